@@ -1,0 +1,159 @@
+//! The kernel: a tile's main loop, then its epilogue through shared memory.
+
+use super::operand::Operand;
+use super::product::{Sums, multiply};
+use super::{STAGES, TILINGS};
+use crate::element::{Bf16, Element, F32, add};
+use crate::gemm::schedule::{Tile, Walk};
+use crate::gemm::{Gemm, Part};
+use crate::matrix::{DType, Mat};
+use crate::pointwise::Output;
+use crate::ptx::*;
+
+/// The kernel, for tiling `T`. A block takes its tile of every part in turn.
+#[inline(always)]
+pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+    parameter: Parameter<Gemm>,
+) {
+    let args = parameter.read();
+    let (mut walk, mut unit) = (Walk::default(), block());
+    while let Some(tile) = args.schedule.next(unit, &mut walk) {
+        let col = tile.column * const { TILINGS[T].cols() };
+        for index in 0..args.part_count {
+            let Part { b, output } = parameter.part(index);
+            let cols = (output.out.cols as u32).saturating_sub(col);
+            if cols == 0 {
+                continue;
+            }
+            let b = Mat { address: b.at(u64::from(tile.weight) * b.rows, 0), ..b };
+            let (k, steps) =
+                ((tile.k_start, tile.k_end), (tile.k_end - tile.k_start).div_ceil(TILINGS[T].step()));
+            let a = Operand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
+            let b = Operand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
+            main_loop(a, b, steps);
+            epilogue::<T>(&args, &tile, index, &parameter.part(opaque(index)).output, col);
+            sync_block();
+        }
+        unit += blocks();
+    }
+}
+
+/// Leaves the tile's sums in shared memory, one copy for each warp along `k`.
+#[inline(always)]
+unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+    a: Operand<T, false, A_TRANSPOSED>,
+    b: Operand<T, true, B_TRANSPOSED>,
+    steps: u32,
+) {
+    let tiling = const { TILINGS[T] };
+    let ([down, across, _], warp) = (tiling.warps, warp());
+    let row = warp % down * 16 * tiling.fragments[0];
+    let col = warp / down % across * 16 * tiling.fragments[1];
+    let layer = if tiling.warps[2] > 1 { warp / (down * across) } else { 0 };
+    let stage = |step: u32| shared() + step % STAGES * tiling.stage_bytes();
+    let mut sums: Sums = [[[0.0; 4]; 8]; 4];
+
+    // Copies run `STAGES - 1` steps ahead of the arithmetic.
+    for ahead in opaque(0)..steps + STAGES - 1 {
+        wait_for_copies::<{ STAGES - 2 }>();
+        sync_block();
+        if ahead < steps {
+            a.copy(ahead, stage(ahead));
+            b.copy(ahead, stage(ahead));
+        }
+        commit_copies();
+        if ahead >= STAGES - 1 {
+            let (stage, first) = (stage(ahead + 1), layer * tiling.slices);
+            multiply::<T>(
+                &mut sums,
+                |i, slice| Operand::<T, false, A_TRANSPOSED>::fragment(stage, row + 16 * i, first + slice),
+                |j, slice| Operand::<T, true, B_TRANSPOSED>::fragment(stage, col + 16 * j, first + slice),
+            );
+        }
+    }
+
+    sync_block();
+    let corner = shared()
+        + (layer * tiling.rows() + row + lane() / 4) * tiling.sums_pitch()
+        + (col + lane() % 4 * 2) * 4;
+    for i in 0..tiling.fragments[0] {
+        for j in 0..2 * tiling.fragments[1] {
+            let [c0, c1, c2, c3] = sums[i as usize][j as usize];
+            let address = corner + 16 * i * tiling.sums_pitch() + 32 * j;
+            store_shared(address, 8, F32::narrow([c0, c1]));
+            store_shared(address + 8 * tiling.sums_pitch(), 8, F32::narrow([c2, c3]));
+        }
+    }
+    sync_block();
+}
+
+/// Calls `visit` with the row and column, within the tile, of each of this thread's vectors of four sums.
+#[inline(always)]
+fn each_vector<const T: usize>(rows: u32, visit: impl Fn(u32, u32)) {
+    let across = const { TILINGS[T].cols() / 4 };
+    let mut row = thread() / across;
+    while row < rows {
+        visit(row, thread() % across * 4);
+        row += const { TILINGS[T].threads() } / across;
+    }
+}
+
+#[inline(always)]
+unsafe fn epilogue<const T: usize>(args: &Gemm, tile: &Tile, part: u32, output: &Output, first_col: u32) {
+    let tiling = const { TILINGS[T] };
+    let own = |row: u32, col: u32| {
+        let layer =
+            |layer| load_shared(shared() + (layer * tiling.rows() + row) * tiling.sums_pitch() + 4 * col);
+        (1..tiling.warps[2]).fold(F32::widen::<4>(layer(0)), |sum, next| add(sum, F32::widen(layer(next))))
+    };
+    let shares = args.schedule.shares;
+    let counter = tile.share.map_or(0, |(split, _)| split * args.part_count + part);
+    let partial = |share: u32, row: u32, col: u32| {
+        args.scratch.partials
+            + 4 * u64::from(((counter * shares + share) * tiling.rows() + row) * tiling.cols() + col)
+    };
+    if let Some((_, share)) = tile.share {
+        each_vector::<T>(tile.rows, |row, col| {
+            store(partial(share, row, col), 16, F32::narrow(own(row, col)))
+        });
+        if !args.scratch.block_is_last(counter, shares) {
+            return;
+        }
+    }
+
+    let (vectors, rounded) =
+        (output.splits_into(4), tiling.dtype == DType::Bf16 && output.out.dtype == DType::Bf16);
+    each_vector::<T>(
+        tile.rows,
+        #[inline(always)]
+        |row, col| {
+            let sums = match tile.share {
+                None => own(row, col),
+                Some(_) => (0..shares.div_ceil(4)).fold([0.0; 4], |sum, batch| {
+                    let fetch =
+                        |share| if share < shares { load(partial(share, row, col), 16) } else { [0; 4] };
+                    let fetched = [0, 1, 2, 3].map(|turn| fetch(4 * batch + turn));
+                    fetched.iter().fold(sum, |sum, &share| add(sum, F32::widen(share)))
+                }),
+            };
+            let (row, col) = (u64::from(tile.out_row + row), u64::from(first_col + col));
+            if rounded {
+                write::<Bf16>(output, vectors, row, col, sums)
+            } else {
+                write::<F32>(output, vectors, row, col, sums)
+            }
+        },
+    );
+}
+
+#[inline(always)]
+unsafe fn write<E: Element>(output: &Output, vectors: bool, row: u64, mut col: u64, mut sums: [f32; 4]) {
+    let end = (col + 4).min(output.out.cols);
+    if vectors && col < end {
+        return output.write::<E, 4>(row, col, sums);
+    }
+    while col < end {
+        output.write::<E, 1>(row, col, [sums[0]]);
+        (col, sums) = (col + 1, [sums[1], sums[2], sums[3], 0.0]);
+    }
+}

@@ -1,0 +1,112 @@
+//! One operand's way from global memory, through a stage, into fragments.
+
+use super::{TILINGS, Tiling};
+use crate::matrix::Mat;
+use crate::ptx::*;
+
+/// A (`IS_B` false) or B under tiling `T`. Its *outer* dimension is the one that is not `k`.
+#[derive(Clone, Copy)]
+pub struct Operand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
+    /// Narrowed to start at the tile's first element, and to end with the matrix or the tile's sums.
+    first: u64,
+    pitch: u64,
+    outer: u32,
+    depth: u32,
+    aligned: bool,
+}
+
+impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, TRANSPOSED> {
+    const TILING: Tiling = TILINGS[T];
+    const BYTES: u32 = Self::TILING.dtype.bytes() as u32;
+    const STEP: u32 = Self::TILING.step();
+    const OUTER: u32 = if IS_B { Self::TILING.cols() } else { Self::TILING.rows() };
+    const OFFSET: u32 = if IS_B { Self::TILING.rows() * Self::STEP * Self::BYTES } else { 0 };
+    /// A stage holds the operand as it is stored: this many rows, of this many chunks of 16 bytes.
+    const ROWS: u32 = if TRANSPOSED { Self::STEP } else { Self::OUTER };
+    const CHUNKS: u32 = if TRANSPOSED { Self::OUTER } else { Self::STEP } * Self::BYTES / 16;
+    const ROWS_AT_ONCE: u32 = Self::TILING.threads() / Self::CHUNKS;
+
+    /// `outer` rows or columns from `first_outer` on, between `k_start` and `k_end`.
+    #[inline(always)]
+    pub fn new(mat: &Mat, (first_outer, outer): (u32, u32), (k_start, k_end): (u32, u32)) -> Self {
+        let (row, col) = if TRANSPOSED { (k_start, first_outer) } else { (first_outer, k_start) };
+        let pitch = mat.stride * u64::from(Self::BYTES);
+        let first = mat.address + u64::from(row) * pitch + u64::from(col) * u64::from(Self::BYTES);
+        Self { first, pitch, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
+    }
+
+    /// Where a chunk is in a stage. The swizzle spreads whatever one instruction reads over all the banks.
+    #[inline(always)]
+    fn place(row: u32, chunk: u32) -> u32 {
+        const { assert!(Self::CHUNKS.is_multiple_of(8) && Self::ROWS.is_multiple_of(Self::ROWS_AT_ONCE)) };
+        let swizzle = if TRANSPOSED && Self::BYTES == 4 { row % 4 * 2 } else { row % 8 };
+        Self::OFFSET + row * Self::CHUNKS * 16 + (chunk ^ swizzle) * 16
+    }
+
+    /// Starts this thread's part of copying a step into a stage. What lies outside the operand becomes zeros.
+    #[inline(always)]
+    pub unsafe fn copy(&self, step: u32, stage: u32) {
+        let (first_row, chunk) = (thread() / Self::CHUNKS, thread() % Self::CHUNKS);
+        let (k, depth) = (u64::from(step * Self::STEP), self.depth - step * Self::STEP);
+        let along_k = if TRANSPOSED { k * self.pitch } else { k * u64::from(Self::BYTES) };
+        let mut from = self.first + along_k + u64::from(first_row) * self.pitch + u64::from(16 * chunk);
+        let down = u64::from(Self::ROWS_AT_ONCE) * self.pitch;
+
+        if self.aligned && self.outer >= Self::OUTER && depth >= Self::STEP {
+            for turn in 0..Self::ROWS / Self::ROWS_AT_ONCE {
+                copy_async(stage + Self::place(first_row + turn * Self::ROWS_AT_ONCE, chunk), from);
+                from += down;
+            }
+            return;
+        }
+        let (rows, cols) = if TRANSPOSED { (depth, self.outer) } else { (self.outer, depth) };
+        let inside = cols.saturating_sub(16 / Self::BYTES * chunk).min(16 / Self::BYTES) * Self::BYTES;
+        let mut row = opaque(first_row);
+        while row < Self::ROWS {
+            let (to, bytes) = (stage + Self::place(row, chunk), if row < rows { inside } else { 0 });
+            if self.aligned && bytes > 0 {
+                copy_async_partial(to, from, bytes);
+            } else {
+                store_shared(to, 16, Self::load_singly(from, bytes));
+            }
+            (row, from) = (row + Self::ROWS_AT_ONCE, from + down);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_singly(from: u64, bytes: u32) -> Raw {
+        let mut words = [0; 4];
+        if bytes > 0 {
+            for element in 0..16 / Self::BYTES {
+                let offset = element * Self::BYTES;
+                let bits =
+                    if offset < bytes { load(from + u64::from(offset), Self::BYTES as usize)[0] } else { 0 };
+                words[offset as usize / 4] |= bits << (offset % 4 * 8);
+            }
+        }
+        words
+    }
+
+    /// The 16 rows or columns from `outer` on, of one slice: one fragment of A, or two of B. The whole warp calls it.
+    #[inline(always)]
+    pub unsafe fn fragment(stage: u32, outer: u32, slice: u32) -> Raw {
+        // Each register holds a quarter: half of the 16, and half of the slice.
+        let halves =
+            |quarter: u32| if IS_B { (quarter / 2, quarter % 2) } else { (quarter % 2, quarter / 2) };
+        if TRANSPOSED && Self::BYTES == 4 {
+            return core::array::from_fn(|quarter| {
+                let (outer_half, k_half) = halves(quarter as u32);
+                let col = outer + 8 * outer_half + lane() / 4;
+                let in_first_rows = Self::place(lane() % 4, col / 4) + col % 4 * 4;
+                load_shared_u32(stage + in_first_rows + (8 * slice + 4 * k_half) * Self::CHUNKS * 16)
+            });
+        }
+        let (outer_half, k_half) = halves(lane() / 8 % 4);
+        let place = if TRANSPOSED {
+            Self::place(lane() % 8, outer / 8 + outer_half) + (16 * slice + 8 * k_half) * Self::CHUNKS * 16
+        } else {
+            Self::place(lane() % 8, 2 * slice + k_half) + (outer + 8 * outer_half) * Self::CHUNKS * 16
+        };
+        load_matrices(stage + place, TRANSPOSED)
+    }
+}

@@ -1,0 +1,184 @@
+//! The Hopper main loop, for aligned bf16: TMA fills a ring of stages and `wgmma` empties it.
+//!
+//! A block has three warpgroups. One warp of the first is the *producer*: it walks the schedule and loads
+//! operands, in boxes of 64 x 64. The other two are *consumers*, each with 64 of the tile's 128 rows. A finished
+//! tile goes to the warp's *outbox*, and its epilogue runs piece by piece while the tensor cores work on the next.
+
+#[cfg(target_arch = "nvptx64")]
+mod consumer;
+#[cfg(target_arch = "nvptx64")]
+mod outbox;
+#[cfg(target_arch = "nvptx64")]
+mod producer;
+#[cfg(target_arch = "nvptx64")]
+mod ring;
+
+use super::{Gemm, MAX_PARTS};
+
+/// Threads in a block.
+pub const THREADS: u32 = 384;
+/// Rows in a block's tile.
+pub const TILE_ROWS: u32 = 128;
+/// The side of a box in elements: one step along `k`, and the width of a slab of columns.
+pub const BOX: u32 = 64;
+/// The size of a box.
+pub const BOX_BYTES: u32 = BOX * BOX * 2;
+/// Warps that hold accumulators.
+pub const CONSUMER_WARPS: u32 = 8;
+
+const RING_BYTES: u32 = 24 * BOX_BYTES;
+#[cfg(target_arch = "nvptx64")]
+const OUTBOX_OFFSET: u32 = RING_BYTES;
+const OUTBOX_BYTES: u32 = 2 * 16 * BOX * 2;
+const CONTROL_OFFSET: u32 = RING_BYTES + CONSUMER_WARPS * OUTBOX_BYTES;
+/// Shared memory: the ring, the outboxes, then each stage's barriers and work order.
+pub const SHARED_BYTES: u32 = CONTROL_OFFSET + 1024;
+const _: () = assert!(SHARED_BYTES <= 227 << 10);
+
+/// Stages in the ring, for tiles `width` columns wide.
+pub const fn stages(width: u32) -> u32 {
+    RING_BYTES / ((TILE_ROWS + width) / BOX * BOX_BYTES)
+}
+
+/// A TMA descriptor, which the driver encodes.
+#[repr(C, align(16))]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TensorMap(pub [u64; 16]);
+
+/// Whether two blocks form a cluster and load their common operand once.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pairing {
+    /// Each block works alone.
+    Alone,
+    /// One tile above the other, sharing B.
+    Stacked,
+    /// Side by side, sharing A.
+    Abreast,
+}
+
+impl Pairing {
+    /// Blocks in a cluster.
+    pub const fn blocks(self) -> u32 {
+        if matches!(self, Self::Alone) { 1 } else { 2 }
+    }
+}
+
+/// The parts' columns as one run of slabs, so that a tile may span parts and only a part's last slab is ragged.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Slabs {
+    /// Where each part after the first starts; `u32::MAX` for those not in use.
+    starts: [u32; MAX_PARTS - 1],
+    /// 1 if two parts take turns instead, which puts equal columns in one thread.
+    alternate: u32,
+    /// The number of slabs.
+    pub count: u32,
+}
+
+impl Slabs {
+    /// The slabs of parts this wide. To `alternate`, there must be two of one width.
+    pub fn new(widths: &[u32], alternate: bool) -> Self {
+        let mut slabs = Self { starts: [u32::MAX; MAX_PARTS - 1], alternate: alternate.into(), count: 0 };
+        for (part, width) in widths.iter().enumerate() {
+            if part > 0 {
+                slabs.starts[part - 1] = slabs.count;
+            }
+            slabs.count += width.div_ceil(BOX);
+        }
+        slabs
+    }
+
+    /// A slab's part and first column. Past the last slab, the column is past its part's width.
+    #[inline(always)]
+    pub fn locate(&self, slab: u32) -> (u32, u32) {
+        if self.alternate != 0 {
+            return (slab % 2, slab / 2 * BOX);
+        }
+        let (mut part, mut first) = (0, 0);
+        for start in self.starts {
+            if slab >= start {
+                (part, first) = (part + 1, start);
+            }
+        }
+        (part, (slab - first) * BOX)
+    }
+}
+
+/// The argument of the `wgmma` kernels. Each map is `[group, row, column]`, with boxes of one group.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct HopperGemm {
+    /// A's map.
+    pub a_map: TensorMap,
+    /// Each part's map of B.
+    pub b_maps: [TensorMap; MAX_PARTS],
+    /// Its schedule's tiles are those of a whole cluster.
+    pub gemm: Gemm,
+    /// The columns.
+    pub slabs: Slabs,
+    /// The cluster.
+    pub pairing: Pairing,
+    /// Bytes of A in a stage: two boxes, or one short box where A has few rows.
+    pub a_bytes: u32,
+}
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod device {
+    use super::*;
+    use crate::ptx::*;
+
+    impl Parameter<HopperGemm> {
+        #[inline(always)]
+        pub(super) unsafe fn gemm(self) -> Parameter<Gemm> {
+            self.element(core::mem::offset_of!(HopperGemm, gemm), 0)
+        }
+
+        /// Map 0 is A's, and the parts' follow.
+        #[inline(always)]
+        pub(super) unsafe fn map(self, index: u32) -> u64 {
+            self.element::<TensorMap>(0, index).generic()
+        }
+    }
+
+    /// The kernel, for tiles `N` columns wide.
+    #[inline(always)]
+    pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+        parameter: Parameter<HopperGemm>,
+    ) {
+        let args = parameter.read();
+        if thread() < stages(N) {
+            ring::Ring::<N>::init(thread(), args.pairing.blocks());
+        }
+        if thread() <= args.gemm.part_count {
+            prefetch_tensor_map(parameter.map(thread()));
+        }
+        sync_cluster();
+        follow_previous_kernel();
+
+        let warp = warp();
+        if warp < 4 {
+            shrink_registers::<40>();
+            if warp == 0 {
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(parameter);
+            }
+        } else {
+            grow_registers::<232>();
+            consumer::consume::<N, A_TRANSPOSED, B_TRANSPOSED>(parameter, warp - 4);
+        }
+        // A block must outlive its partner's arrivals at its barriers.
+        meet_cluster();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slabs_run_through_the_parts_in_order_or_in_turn() {
+        let located = |slabs: Slabs| (0..=slabs.count).map(|slab| slabs.locate(slab)).collect::<Vec<_>>();
+        assert_eq!(located(Slabs::new(&[72, 8, 64], false)), [(0, 0), (0, 64), (1, 0), (2, 0), (2, 64)]);
+        assert_eq!(located(Slabs::new(&[72, 72], true)), [(0, 0), (1, 0), (0, 64), (1, 64), (0, 128)]);
+    }
+}

@@ -1,0 +1,176 @@
+//! The epilogue of the Hopper loop.
+//!
+//! A warp rounds its finished strip to bf16 and parks it: two slabs in shared memory and the rest in registers.
+//! That frees the accumulators at once. Between the next tile's steps it reads back a piece of 8 x 64, now with
+//! 16 contiguous bytes in each thread, and finishes it. No other warp is involved.
+
+use super::ring::Order;
+use super::{BOX, HopperGemm, OUTBOX_BYTES, OUTBOX_OFFSET};
+use crate::element::{Bf16, Element, F32};
+use crate::pointwise::{Function, Output};
+use crate::ptx::*;
+
+const SLAB_BYTES: u32 = OUTBOX_BYTES / 2;
+
+/// A warp's 16 rows of a tile.
+#[derive(Clone, Copy, Default)]
+pub struct Strip {
+    row: u32,
+    /// How many of them exist.
+    pub rows: u32,
+    first_slab: u32,
+}
+
+impl Strip {
+    #[inline(always)]
+    pub fn of(order: &Order, warp: u32) -> Self {
+        Self {
+            row: order.out_row + 16 * warp,
+            rows: order.rows.saturating_sub(16 * warp),
+            first_slab: order.first_slab,
+        }
+    }
+
+    /// A slab's output and first column.
+    #[inline(always)]
+    unsafe fn slab(&self, parameter: Parameter<HopperGemm>, slab: u32) -> (Output, u64) {
+        let (part, col) = parameter.read().slabs.locate(self.first_slab + slab);
+        (parameter.gemm().part(part).output, col.into())
+    }
+
+    /// Brings what the epilogue will read into L2.
+    #[inline(always)]
+    pub unsafe fn prefetch_inputs<const N: u32>(&self, parameter: Parameter<HopperGemm>) {
+        let Output { function, out, .. } = parameter.read().gemm.parts[0].output;
+        if function.inputs() == 0 || out.dtype != crate::matrix::DType::Bf16 {
+            return;
+        }
+        for pair in 0..N.div_ceil(2 * BOX) {
+            let (output, col) = self.slab(parameter, 2 * pair + lane() / 16);
+            for input in output.inputs {
+                if lane() % 16 < self.rows && col < input.cols {
+                    prefetch(Bf16::at(&input, (self.row + lane() % 16).into(), col));
+                }
+            }
+        }
+    }
+
+    /// Stores or accumulates unrounded sums, straight from the accumulators.
+    #[inline(always)]
+    pub unsafe fn write_f32<const N: u32>(&self, parameter: Parameter<HopperGemm>, sums: &Accumulators) {
+        for slab in 0..N / BOX {
+            let (output, col) = self.slab(parameter, slab);
+            let room = output.out.cols.saturating_sub(col).min(BOX.into()) as u32;
+            for half in 0..2 {
+                let row = 8 * half + lane() / 4;
+                let start = F32::at(&output.out, (self.row + row).into(), col + u64::from(lane() % 4 * 2));
+                let room = if row < self.rows { room } else { 0 };
+                for eighth in 0..8 {
+                    let at = (32 * slab + 4 * eighth + 2 * half) as usize;
+                    let address = start + u64::from(32 * eighth);
+                    if 8 * eighth < room && output.function == Function::Add {
+                        add_pair(address, sums[at], sums[at + 1]);
+                    } else if 8 * eighth < room {
+                        store(address, 8, F32::narrow([sums[at], sums[at + 1]]));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// A finished strip, `N` columns wide, on its way out.
+pub struct Outbox<const N: u32> {
+    parameter: Parameter<HopperGemm>,
+    buffer: u32,
+    strip: Strip,
+    /// The next piece: two to a slab.
+    piece: u32,
+    /// The third and fourth slabs.
+    held: [Raw; 8],
+}
+
+impl<const N: u32> Outbox<N> {
+    const PIECES: u32 = 2 * N / BOX;
+
+    #[inline(always)]
+    pub fn new(parameter: Parameter<HopperGemm>, warp: u32) -> Self {
+        let buffer = shared() + OUTBOX_OFFSET + warp * OUTBOX_BYTES;
+        Self { parameter, buffer, strip: Strip::default(), piece: Self::PIECES, held: [[0; 4]; 8] }
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.piece == Self::PIECES
+    }
+
+    /// The address of 16 bytes of a parked slab, swizzled so that neither side has bank conflicts.
+    #[inline(always)]
+    fn at(&self, slab: u32, row: u32, chunk: u32) -> u32 {
+        self.buffer + slab % 2 * SLAB_BYTES + row * 128 + (chunk ^ (row % 8)) * 16
+    }
+
+    /// Parks the `index`th block of 16 x 16.
+    #[inline(always)]
+    unsafe fn park(&self, index: u32, block: Raw) {
+        store_matrices(self.at(index / 4, lane() % 16, index % 4 * 2 + lane() / 16), block);
+    }
+
+    /// Takes a strip, and sends it if it is `wanted`. The outbox must be empty.
+    #[inline(always)]
+    pub unsafe fn fill(&mut self, strip: Strip, sums: &Accumulators, wanted: bool) {
+        sync_warp();
+        for index in 0..N as usize / 16 {
+            let block = Bf16::narrow::<8>(core::array::from_fn(|i| sums[8 * index + i]));
+            if index < 8 {
+                self.park(index as u32, block);
+            } else {
+                self.held[index - 8] = block;
+            }
+        }
+        sync_warp();
+        (self.strip, self.piece) = (strip, if wanted { 0 } else { Self::PIECES });
+    }
+
+    /// Finishes and stores the next piece.
+    #[inline(always)]
+    pub unsafe fn send_piece(&mut self) {
+        let (slab, chunk) = (self.piece / 2, lane() % 8);
+        let (output, first_col) = self.strip.slab(self.parameter, slab);
+        let col = first_col + u64::from(8 * chunk);
+        let rows = [0, 4].map(|down| self.piece % 2 * 8 + down + lane() / 8);
+        let places =
+            rows.map(|row| (row < self.strip.rows && col < output.out.cols).then_some(self.strip.row + row));
+
+        if output.function == Function::Store && !output.bias.is_present() {
+            let values = rows.map(|row| load_shared(self.at(slab, row, chunk)));
+            for turn in 0..2 {
+                if let Some(row) = places[turn] {
+                    store(Bf16::at(&output.out, row.into(), col), 16, values[turn]);
+                }
+            }
+        } else {
+            let inputs = places
+                .map(|row| row.map_or([[0; 4]; 2], |row| output.fetch_inputs::<Bf16, 8>(row.into(), col)));
+            for turn in 0..2 {
+                if let Some(row) = places[turn] {
+                    let values = Bf16::widen(load_shared(self.at(slab, rows[turn], chunk)));
+                    output.finish::<Bf16, 8>(
+                        (row.into(), col),
+                        values,
+                        output.fetch_bias::<Bf16, 8>(col),
+                        inputs[turn],
+                    );
+                }
+            }
+        }
+        sync_warp();
+        self.piece += 1;
+        if N > 2 * BOX && self.piece == 4 {
+            for index in 0..8 {
+                self.park(index, self.held[index as usize]);
+            }
+            sync_warp();
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! How a step reports to the host without anyone waiting: its last kernel writes an entry in host memory.
+
+/// The words of an entry, each a `u64`.
+pub mod entry {
+    /// The number of steps done. It is written last, and only its low half.
+    pub const DONE: u64 = 0;
+    /// The rank's status word.
+    pub const STATUS: u64 = 1;
+    /// When the step ended.
+    pub const END: u64 = 2;
+    /// When it began, then its other stamps, then its metrics (an f32 in each low half).
+    pub const STAMPS: u64 = 3;
+}
+
+/// The argument of the `stamp` kernel, which stores the time.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    /// Where, as nanoseconds in a `u64`.
+    pub to: u64,
+}
+
+/// The argument of the `end_step` kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct EndStep {
+    /// The address of the step number, which it raises by one.
+    pub step: u64,
+    /// The address of the rank's status word.
+    pub status: u64,
+    /// The address of the stamps. It sets the first, the next step's beginning.
+    pub stamps: u64,
+    /// The address of the metrics.
+    pub metrics: u64,
+    /// The address of a ring of entries. Step `s` writes entry `s % entries`.
+    pub ring: u64,
+    /// The number of stamps.
+    pub stamp_count: u32,
+    /// The number of metrics.
+    pub metric_count: u32,
+    /// The number of entries, a power of two.
+    pub entries: u32,
+}
+
+impl EndStep {
+    /// Words in an entry.
+    pub const fn entry_words(&self) -> u64 {
+        entry::STAMPS + self.stamp_count as u64 + self.metric_count as u64
+    }
+}
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod device {
+    use super::*;
+    use crate::ptx::*;
+
+    #[inline(always)]
+    pub unsafe fn stamp(args: Parameter<Stamp>) {
+        if thread() == 0 {
+            store_u64(args.read().to, now());
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn end_step(args: Parameter<EndStep>) {
+        let args = args.read();
+        let (step, status, end) = (load_u64(args.step), load_u64(args.status), now());
+        let word =
+            |index: u64| args.ring + 8 * ((step & u64::from(args.entries - 1)) * args.entry_words() + index);
+        let mut index = lane();
+        while index < args.stamp_count + args.metric_count {
+            let value = match index.checked_sub(args.stamp_count) {
+                None => load_u64(args.stamps + 8 * u64::from(index)),
+                Some(metric) => load_u32(args.metrics + 4 * u64::from(metric)).into(),
+            };
+            store_u64(word(entry::STAMPS + u64::from(index)), value);
+            index += 32;
+        }
+        sync_warp();
+        if lane() == 0 {
+            store_u64(word(entry::STATUS), status);
+            store_u64(word(entry::END), end);
+            store_u64(args.stamps, end);
+            store_u64(args.step, step + 1);
+            release(word(entry::DONE), (step + 1) as u32);
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Collectives over peer memory.
+//!
+//! Each member of a group owns a window that the others can write. For every sender and every block, a window
+//! holds a ring of [`SLOTS`] slots and four counters. A message is cut into chunks, which are dealt to the
+//! blocks in turn. A block talks only to the blocks of its own index:
+//!
+//! 1. It waits until the receiver has *consumed* enough chunks to free a slot.
+//! 2. It writes the chunk into the receiver's window and raises the receiver's *ready* counter.
+//! 3. It waits for its own chunks, copies or sums them out, and raises each sender's *consumed* counter.
+//!
+//! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of
+//! fixed size carries a message of any size.
+
+use crate::matrix::DType;
+use crate::watch::Watch;
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod device;
+
+/// The largest group.
+pub const MAX_MEMBERS: usize = 16;
+/// Threads in a block.
+pub const THREADS: u32 = 512;
+/// Chunks that a block may be ahead of its receiver.
+pub const SLOTS: u32 = 2;
+/// The largest chunk.
+pub const SLOT_BYTES: u64 = 64 << 10;
+/// Shared memory: the counts sent and received for each member.
+pub const SHARED_BYTES: u32 = MAX_MEMBERS as u32 * 8;
+
+/// The counters of one block for one peer, as byte offsets.
+pub mod counter {
+    /// Chunks that the peer has delivered to this rank.
+    pub const READY: u64 = 0;
+    /// Chunks from this rank that the peer is done with.
+    pub const CONSUMED: u64 = 4;
+    /// Chunks that this rank sent in earlier launches.
+    pub const SENT: u64 = 8;
+    /// Chunks that this rank received in earlier launches.
+    pub const RECEIVED: u64 = 12;
+}
+
+/// The shape of a group's windows.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Channels {
+    /// Ranks in the group.
+    pub members: u32,
+    /// The most blocks in a launch.
+    pub blocks: u32,
+}
+
+impl Channels {
+    /// The offset of a block's counters for a peer.
+    pub const fn counters(&self, peer: u32, block: u32) -> u64 {
+        (peer * self.blocks + block) as u64 * 32
+    }
+
+    /// Bytes of counters at the start of a window. All must start equal.
+    pub const fn counter_bytes(&self) -> u64 {
+        self.counters(self.members, 0).next_multiple_of(1024)
+    }
+
+    /// The offset of the slot for a block's `count`th chunk from a peer.
+    pub const fn slot(&self, peer: u32, block: u32, count: u32) -> u64 {
+        self.counter_bytes() + ((peer * self.blocks + block) * SLOTS + count % SLOTS) as u64 * SLOT_BYTES
+    }
+
+    /// The size of a window.
+    pub const fn bytes(&self) -> u64 {
+        self.slot(self.members, 0, 0)
+    }
+
+    /// The chunk size for a message: small enough to keep all blocks busy, and a vector a thread at least.
+    pub fn chunk_bytes(&self, message: u64) -> u64 {
+        message.div_ceil(self.blocks.into()).next_multiple_of(THREADS as u64 * 16).min(SLOT_BYTES)
+    }
+}
+
+/// One side of a message: dense bytes, or rows chosen by an index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Span {
+    /// The message, or the dense matrix that the index refers to.
+    pub address: u64,
+    /// The message's size.
+    pub bytes: u64,
+    /// [`Channels::chunk_bytes`] of that size.
+    pub chunk_bytes: u64,
+    /// The address of a `u32` for each of the message's rows, or 0.
+    pub index: u64,
+    /// The size of a row, where there is an index.
+    pub row_bytes: u64,
+}
+
+/// What one launch exchanges with one member.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Route {
+    /// The member's window.
+    pub window: u64,
+    /// What it gets from this rank.
+    pub send: Span,
+    /// Where its message goes. For `peer_sum` this is the same for all members.
+    pub receive: Span,
+}
+
+/// The argument of `peer_copy` and `peer_sum`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Exchange {
+    /// One for each member, this rank included.
+    pub routes: [Route; MAX_MEMBERS],
+    /// The windows' shape.
+    pub channels: Channels,
+    /// This rank's place in the group.
+    pub me: u32,
+    /// The most chunks that a block has of any one message.
+    pub rounds: u32,
+    /// The type that `peer_sum` adds.
+    pub dtype: DType,
+    /// Bounds each wait.
+    pub watch: Watch,
+}

@@ -1,0 +1,108 @@
+//! Packing rows into the order that an all-to-all sends them in, and unpacking what comes back.
+//!
+//! Both only gather, so neither needs atomics. Each is the other's backward, with the inverse index.
+
+use crate::matrix::Mat;
+use crate::sweep::Sweep;
+
+/// Vectors that a thread takes.
+pub const DEPTH: usize = 2;
+
+/// The argument of `pack` and `unpack`: `out[r] = sum over j of weights[r, j] * input[index[r, j]]`.
+///
+/// An index past the input's last row stands for a row of zeros, which is how padding is written.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Permute {
+    /// The rows to choose from.
+    pub input: Mat,
+    /// A row of `u32` for each row of the output. `pack` takes one column.
+    pub index: Mat,
+    /// f32, shaped like the index, or absent for 1. Only `unpack` reads it.
+    pub weights: Mat,
+    /// The chosen rows.
+    pub out: Mat,
+    /// Over the output.
+    pub sweep: Sweep,
+}
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod device {
+    use super::*;
+    use crate::element::{Element, F32, for_element};
+    use crate::ptx::{self, Parameter, Raw, block, fma, load_f32, load_u32, thread};
+
+    /// Starts loading the `choice`th source of each of a thread's vectors.
+    #[inline(always)]
+    unsafe fn fetch<T: Element, const N: usize>(
+        args: &Permute,
+        places: &[Option<(u64, u64)>; DEPTH],
+        choice: u64,
+    ) -> [(Raw, f32); DEPTH] {
+        let mut sources = [(u32::MAX, 1.0); DEPTH];
+        for turn in 0..DEPTH {
+            if let Some((row, _)) = places[turn] {
+                sources[turn].0 = load_u32(F32::at(&args.index, row, choice));
+                if args.weights.is_present() {
+                    sources[turn].1 = load_f32(F32::at(&args.weights, row, choice));
+                }
+            }
+        }
+        let mut fetched = [([0; 4], 0.0); DEPTH];
+        for turn in 0..DEPTH {
+            let (source, weight) = sources[turn];
+            if let Some((_, col)) = places[turn]
+                && u64::from(source) < args.input.rows
+            {
+                fetched[turn] = (T::fetch::<N>(&args.input, source.into(), col), weight);
+            }
+        }
+        fetched
+    }
+
+    #[inline(always)]
+    fn places(args: &Permute) -> [Option<(u64, u64)>; DEPTH] {
+        core::array::from_fn(|turn| args.sweep.place(block(), thread(), turn as u32))
+    }
+
+    #[inline(always)]
+    unsafe fn copy<T: Element, const N: usize>(args: &Permute) {
+        let places = places(args);
+        let fetched = fetch::<T, N>(args, &places, 0);
+        for turn in 0..DEPTH {
+            if let Some((row, col)) = places[turn] {
+                ptx::store(T::at(&args.out, row, col), N * T::BYTES, fetched[turn].0);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn combine<T: Element, const N: usize>(args: &Permute) {
+        let places = places(args);
+        let mut sums = [[0.0; N]; DEPTH];
+        for choice in 0..args.index.cols {
+            let fetched = fetch::<T, N>(args, &places, choice);
+            for turn in 0..DEPTH {
+                let (row, weight) = fetched[turn];
+                sums[turn] = core::array::from_fn(|i| fma(weight, T::get(&row, i), sums[turn][i]));
+            }
+        }
+        for turn in 0..DEPTH {
+            if let Some((row, col)) = places[turn] {
+                T::put(&args.out, row, col, sums[turn]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn pack(args: Parameter<Permute>) {
+        let args = Permute { weights: Mat::default(), ..args.read() };
+        for_element!(args.out.dtype, args.sweep.lanes, copy(&args));
+    }
+
+    #[inline(always)]
+    pub unsafe fn unpack(args: Parameter<Permute>) {
+        let args = args.read();
+        for_element!(args.out.dtype, args.sweep.lanes, combine(&args));
+    }
+}

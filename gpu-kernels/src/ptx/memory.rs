@@ -1,0 +1,152 @@
+//! Loads, stores and atomics. Ordered ones are written out because rustc drops an atomic's ordering here.
+
+use core::arch::asm;
+
+/// Up to 16 bytes as they were loaded.
+pub type Raw = [u32; 4];
+
+/// Loads `bytes` (2, 4, 8 or 16, known at compile time) from an address aligned to them.
+#[inline(always)]
+pub unsafe fn load(address: u64, bytes: usize) -> Raw {
+    let mut r = [0; 4];
+    match bytes {
+        2 => asm!("ld.global.u16 {}, [{}];", out(reg32) r[0], in(reg64) address),
+        4 => asm!("ld.global.b32 {}, [{}];", out(reg32) r[0], in(reg64) address),
+        8 => asm!("ld.global.v2.b32 {{{}, {}}}, [{}];", out(reg32) r[0], out(reg32) r[1], in(reg64) address),
+        _ => asm!("ld.global.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+            out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg64) address),
+    }
+    r
+}
+
+/// Stores `bytes` (2, 4, 8 or 16, known at compile time) at an address aligned to them.
+#[inline(always)]
+pub unsafe fn store(address: u64, bytes: usize, r: Raw) {
+    match bytes {
+        2 => asm!("st.global.u16 [{}], {};", in(reg64) address, in(reg32) r[0]),
+        4 => asm!("st.global.b32 [{}], {};", in(reg64) address, in(reg32) r[0]),
+        8 => asm!("st.global.v2.b32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) r[0], in(reg32) r[1]),
+        _ => asm!("st.global.v4.b32 [{}], {{{}, {}, {}, {}}};",
+            in(reg64) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]),
+    }
+}
+
+/// Loads a word.
+#[inline(always)]
+pub unsafe fn load_u32(address: u64) -> u32 {
+    load(address, 4)[0]
+}
+
+/// Stores a word.
+#[inline(always)]
+pub unsafe fn store_u32(address: u64, value: u32) {
+    store(address, 4, [value, 0, 0, 0]);
+}
+
+/// Loads a number.
+#[inline(always)]
+pub unsafe fn load_f32(address: u64) -> f32 {
+    f32::from_bits(load_u32(address))
+}
+
+/// Stores a number.
+#[inline(always)]
+pub unsafe fn store_f32(address: u64, value: f32) {
+    store_u32(address, value.to_bits());
+}
+
+/// Loads two words as one.
+#[inline(always)]
+pub unsafe fn load_u64(address: u64) -> u64 {
+    let [low, high, ..] = load(address, 8);
+    u64::from(high) << 32 | u64::from(low)
+}
+
+/// Stores two words as one.
+#[inline(always)]
+pub unsafe fn store_u64(address: u64, value: u64) {
+    store(address, 8, [value as u32, (value >> 32) as u32, 0, 0]);
+}
+
+/// Starts bringing a line into L2.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64) {
+    asm!("prefetch.global.L2 [{}];", in(reg64) address);
+}
+
+/// Adds two numbers to memory without waiting for it. Subnormals become 0. Needs sm_90.
+#[inline(always)]
+pub unsafe fn add_pair(address: u64, first: f32, second: f32) {
+    asm!("red.global.add.v2.f32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) first, in(reg32) second);
+}
+
+/// Reads a flag; later accesses see all that its writer released, on any GPU or the host.
+#[inline(always)]
+pub unsafe fn acquire(address: u64) -> u32 {
+    let value;
+    asm!("ld.acquire.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address);
+    value
+}
+
+/// Sets a flag after all earlier accesses, those of threads that this one has synchronised with included.
+#[inline(always)]
+pub unsafe fn release(address: u64, value: u32) {
+    asm!("st.release.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value);
+}
+
+/// Reads a flag, ordering nothing.
+#[inline(always)]
+pub unsafe fn peek(address: u64) -> u32 {
+    let value;
+    asm!("ld.relaxed.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address);
+    value
+}
+
+/// Sets a flag, ordering nothing.
+#[inline(always)]
+pub unsafe fn post(address: u64, value: u32) {
+    asm!("st.relaxed.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value);
+}
+
+/// Counts one of `total` arrivals and returns how many came before. The last resets the counter to 0.
+/// It both releases and acquires, within this GPU.
+#[inline(always)]
+pub unsafe fn count_arrival(address: u64, total: u32) -> u32 {
+    let before;
+    asm!("atom.acq_rel.gpu.global.inc.u32 {}, [{}], {};", out(reg32) before, in(reg64) address, in(reg32) total - 1);
+    before
+}
+
+/// Writes `value` if the word is 0, atomically.
+#[inline(always)]
+pub unsafe fn set_if_zero(address: u64, value: u64) {
+    asm!("atom.relaxed.gpu.global.cas.b64 {}, [{}], 0, {};", out(reg64) _, in(reg64) address, in(reg64) value);
+}
+
+/// Loads a word of shared memory.
+#[inline(always)]
+pub unsafe fn load_shared_u32(address: u32) -> u32 {
+    let value;
+    asm!("ld.shared.b32 {}, [{}];", out(reg32) value, in(reg32) address);
+    value
+}
+
+/// Loads 16 bytes of shared memory.
+#[inline(always)]
+pub unsafe fn load_shared(address: u32) -> Raw {
+    let mut r = [0; 4];
+    asm!("ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg32) address);
+    r
+}
+
+/// Stores `bytes` (4, 8 or 16, known at compile time) in shared memory.
+#[inline(always)]
+pub unsafe fn store_shared(address: u32, bytes: usize, r: Raw) {
+    match bytes {
+        4 => asm!("st.shared.b32 [{}], {};", in(reg32) address, in(reg32) r[0]),
+        8 => asm!("st.shared.v2.b32 [{}], {{{}, {}}};", in(reg32) address, in(reg32) r[0], in(reg32) r[1]),
+        _ => asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};",
+            in(reg32) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]),
+    }
+}

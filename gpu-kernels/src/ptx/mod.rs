@@ -1,0 +1,14 @@
+//! One small wrapper for each PTX instruction that the kernels use.
+//!
+//! Global addresses are `u64` and shared-memory addresses are `u32`.
+
+mod arithmetic;
+mod cluster;
+mod memory;
+mod mma;
+mod parameters;
+mod threads;
+mod wgmma;
+
+pub use arithmetic::*;
+pub(crate) use {cluster::*, memory::*, mma::*, parameters::*, threads::*, wgmma::*};

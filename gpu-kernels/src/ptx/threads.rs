@@ -1,0 +1,109 @@
+//! Who a thread is, and how the threads of a block meet.
+
+use core::arch::{asm, global_asm};
+
+global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
+
+macro_rules! constant_register {
+    ($(#[$doc:meta])* $name:ident = $source:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name() -> u32 {
+            let value;
+            // SAFETY: reads a value that is fixed for the thread's life.
+            unsafe { asm!(concat!("mov.u32 {}, ", $source, ";"), out(reg32) value, options(pure, nomem, nostack)) };
+            value
+        }
+    };
+}
+
+constant_register!(
+    /// The thread's index in its block.
+    thread = "%tid.x"
+);
+constant_register!(
+    /// The thread's index in its warp.
+    lane = "%laneid"
+);
+constant_register!(
+    /// The block's index in the grid.
+    block = "%ctaid.x"
+);
+constant_register!(
+    /// The number of blocks in the grid.
+    blocks = "%nctaid.x"
+);
+constant_register!(
+    /// The start of the block's shared memory, a multiple of 1024.
+    shared = "dynamic_shared"
+);
+
+/// The warp's index in its block, in a form that ptxas knows to be uniform. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn warp() -> u32 {
+    broadcast(thread() / 32)
+}
+
+/// Lane 0's value. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn broadcast(value: u32) -> u32 {
+    let result;
+    asm!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) result, in(reg32) value);
+    result
+}
+
+/// Whether any lane passes `true`. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn warp_any(flag: bool) -> bool {
+    let any: u32;
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; vote.sync.any.pred p, p, -1; selp.u32 {0}, 1, 0, p; }}",
+        out(reg32) any, in(reg32) u32::from(flag));
+    any != 0
+}
+
+/// The sum over the warp, in a fixed order, in every lane. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn warp_sum(mut value: f32) -> f32 {
+    for distance in [16u32, 8, 4, 2, 1] {
+        let other: f32;
+        asm!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", out(reg32) other, in(reg32) value, in(reg32) distance);
+        value += other;
+    }
+    value
+}
+
+/// Orders the warp's memory accesses. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn sync_warp() {
+    asm!("bar.warp.sync -1;");
+}
+
+/// Orders the block's memory accesses. The whole block calls it.
+#[inline(always)]
+pub unsafe fn sync_block() {
+    asm!("barrier.sync 0;");
+}
+
+/// [`sync_block`], which also tells every thread whether any passed `true`.
+#[inline(always)]
+pub unsafe fn sync_block_any(flag: bool) -> bool {
+    let any: u32;
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; barrier.red.or.pred p, 0, p; selp.u32 {0}, 1, 0, p; }}",
+        out(reg32) any, in(reg32) u32::from(flag));
+    any != 0
+}
+
+/// Nanoseconds on a clock that the whole GPU shares.
+#[inline(always)]
+pub fn now() -> u64 {
+    let time;
+    // SAFETY: reads a register.
+    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) time, options(nomem, nostack)) };
+    time
+}
+
+/// Ends the kernel with an error.
+pub fn trap() -> ! {
+    // SAFETY: nothing runs afterwards.
+    unsafe { asm!("trap;", options(noreturn)) }
+}

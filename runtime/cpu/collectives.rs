@@ -1,0 +1,47 @@
+//! Collectives between threads.
+
+use super::Memory;
+use super::kernels::sum_in_order;
+use crate::Result;
+use crate::error::require;
+use crate::launch::Mailbox;
+use crate::plan::{Collective, Mat, Transfer};
+use crate::values::decode;
+
+pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>) -> Result<()> {
+    collective.validate()?;
+    let (group, (sends, receives)) = (collective.group, collective.messages());
+    let mut outgoing = Vec::new();
+    for send in &sends {
+        let mut bytes = Vec::with_capacity(send.bytes() as usize);
+        rows(memory, send)?.into_iter().for_each(|row| bytes.extend_from_slice(memory.row(&send.data, row)));
+        outgoing.push((group.rank(send.member), bytes));
+    }
+    let sources: Vec<usize> = receives.iter().map(|receive| group.rank(receive.member)).collect();
+    let messages = mailbox.exchange(outgoing, &sources)?;
+    for ((receive, message), source) in receives.iter().zip(&messages).zip(sources) {
+        let (sent, expected) = (message.len() as u64, receive.bytes());
+        require!(sent == expected, "rank {source} sent {sent} bytes where {expected} were expected");
+    }
+
+    if collective.sums() {
+        let out = receives[0].data;
+        memory.write(&out, &sum_in_order(messages.iter().map(|message| decode(out.dtype, message))));
+        return Ok(());
+    }
+    for (receive, message) in receives.iter().zip(&messages) {
+        let row_bytes = (receive.data.cols * receive.data.dtype.bytes()).max(1) as usize;
+        for (row, bytes) in rows(memory, receive)?.into_iter().zip(message.chunks(row_bytes)) {
+            memory.row_mut(&receive.data, row).copy_from_slice(bytes);
+        }
+    }
+    Ok(())
+}
+
+/// The rows of its matrix that a message is made of.
+fn rows(memory: &Memory, transfer: &Transfer<Mat>) -> Result<Vec<u64>> {
+    let count = transfer.data.rows;
+    let rows = transfer.rows.map_or_else(|| (0..count).collect(), |index| memory.indices(&index));
+    require!(rows.iter().all(|&row| row < count), "an index names a row past the {count} that there are");
+    Ok(rows)
+}

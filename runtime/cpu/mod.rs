@@ -1,0 +1,115 @@
+//! Runs a program on a thread, one op after another. Every GPU kernel has its twin here.
+
+mod collectives;
+mod gemm;
+mod kernels;
+mod memory;
+
+pub use kernels::run_kernel;
+pub use memory::Memory;
+
+use crate::Result;
+use crate::executor::{Executor, Rank, Step};
+use crate::launch::Mailbox;
+use crate::plan::{Arena, Lanes, Mat, Program, View, Work};
+use std::time::Instant;
+
+/// A rank with no GPU.
+pub struct CpuRank(pub Mailbox);
+
+impl Rank for CpuRank {
+    fn rank(&self) -> usize {
+        self.0.rank
+    }
+
+    fn share(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.0.share(bytes)
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.share(Vec::new()).map(drop)
+    }
+
+    fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>> {
+        let arena = Arena::new(program, &Lanes::new(program));
+        let mut memory = Memory::new(arena.bytes)?;
+        let mut dying = vec![Vec::new(); program.ops.len()];
+        for (index, (buffer, last_use)) in program.buffers.iter().zip(program.last_uses()).enumerate() {
+            if let Some(initial) = &buffer.initial {
+                memory.bytes_mut(arena.offset(index), buffer.bytes).copy_from_slice(&initial());
+            }
+            if let Some(op) = last_use.filter(|_| cfg!(debug_assertions) && !buffer.persistent) {
+                dying[op].push((arena.offset(index), buffer.bytes));
+            }
+        }
+        let work = program.ops.iter().map(|op| op.work.map(|view, _| arena.resolve(0, view))).collect();
+        Ok(Box::new(CpuExecutor {
+            mailbox: &self.0,
+            program,
+            timed: timed.to_vec(),
+            arena,
+            memory,
+            work,
+            dying,
+        }))
+    }
+}
+
+struct CpuExecutor<'a> {
+    mailbox: &'a Mailbox,
+    program: &'a Program,
+    timed: Vec<usize>,
+    arena: Arena,
+    memory: Memory,
+    work: Vec<Work<Mat>>,
+    /// In a debug build, the ranges to fill with NaN after each op, so that a use after the last one shows.
+    dying: Vec<Vec<(u64, u64)>>,
+}
+
+impl CpuExecutor<'_> {
+    fn step(&mut self) -> Result<Step> {
+        let start = Instant::now();
+        let elapsed_us = || start.elapsed().as_secs_f64() * 1e6;
+        let mut op_ends_us = Vec::new();
+        for (index, work) in self.work.iter().enumerate() {
+            match work {
+                Work::Kernel(kernel) => run_kernel(&mut self.memory, kernel),
+                Work::Collective(collective) => collectives::run(&mut self.memory, self.mailbox, collective),
+            }
+            .map_err(|error| error.within(&self.program.ops[index]))?;
+            if self.timed.get(op_ends_us.len()) == Some(&index) {
+                op_ends_us.push(elapsed_us());
+            }
+            self.dying[index]
+                .iter()
+                .for_each(|&(start, bytes)| self.memory.bytes_mut(start, bytes).fill(memory::POISON));
+        }
+        let step = self.arena.resolve(0, self.program.step);
+        let done = self.memory.counter(&step) + 1;
+        self.memory.bytes_mut(step.address, 8).copy_from_slice(&done.to_le_bytes());
+        let (metrics, us) = (self.memory.read(&self.arena.resolve(0, self.program.metrics)), elapsed_us());
+        Ok(Step { device_us: us, host_us: us, op_ends_us, metrics })
+    }
+}
+
+impl Executor for CpuExecutor<'_> {
+    fn write(&mut self, view: View, bytes: &[u8]) -> Result<()> {
+        let mat = self.arena.resolve(0, view);
+        crate::error::require!(
+            bytes.len() as u64 == mat.extent(),
+            "{} bytes do not fill {mat:?}",
+            bytes.len()
+        );
+        self.memory.bytes_mut(mat.address, mat.extent()).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&mut self, view: View) -> Result<Vec<u8>> {
+        let mat = self.arena.resolve(0, view);
+        Ok(self.memory.bytes(mat.address, mat.extent()).to_vec())
+    }
+
+    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
+        (0..steps).try_for_each(|_| self.step().map(&mut *report))
+    }
+}

@@ -1,0 +1,76 @@
+//! The host's end of what steps report. It is read from pinned memory, so steps stay queued ahead.
+
+use super::CudaRank;
+use super::launcher::Launch;
+use super::memory::{DeviceMemory, PinnedMemory};
+use crate::Result;
+use crate::executor::Step;
+use crate::plan::Mat;
+use gpu_kernels::journal::{EndStep, Stamp, entry};
+use gpu_kernels::table;
+use gpu_kernels::watch::Expired;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// How many steps may be queued and not yet read.
+pub const AHEAD: u64 = 4;
+
+pub struct Journal {
+    args: EndStep,
+    ring: PinnedMemory,
+    _stamps: DeviceMemory,
+}
+
+impl Journal {
+    /// For a program with this step number and these metrics, and `timed` ops.
+    pub fn new(rank: &CudaRank, step: Mat, metrics: Mat, timed: usize) -> Result<Self> {
+        let stamps = DeviceMemory::filled(&rank.share.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
+        let mut args = EndStep {
+            step: step.address,
+            status: rank.launcher.watch(0).status,
+            stamps: stamps.address,
+            metrics: metrics.address,
+            ring: 0,
+            stamp_count: timed as u32 + 1,
+            metric_count: metrics.cols as u32,
+            entries: AHEAD as u32,
+        };
+        let ring = PinnedMemory::new(&rank.share.gpu, (AHEAD * args.entry_words()) as usize)?;
+        args.ring = ring.address;
+        Ok(Self { args, ring, _stamps: stamps })
+    }
+
+    /// The launch that takes a stamp: 0 begins a run, and the timed ops' follow.
+    pub fn stamp(&self, rank: &CudaRank, index: usize) -> Result<Launch> {
+        rank.launcher.launch(table::stamp, 1, Stamp { to: self.args.stamps + 8 * index as u64 })
+    }
+
+    /// The launch that ends a step.
+    pub fn end_step(&self, rank: &CudaRank) -> Result<Launch> {
+        rank.launcher.launch(table::end_step, 1, self.args)
+    }
+
+    fn entry(&self, step: u64) -> &[AtomicU64] {
+        let words = self.args.entry_words() as usize;
+        &self.ring.words()[(step % AHEAD) as usize * words..][..words]
+    }
+
+    pub fn has_ended(&self, step: u64) -> bool {
+        self.entry(step)[entry::DONE as usize].load(Ordering::Acquire) as u32 == (step + 1) as u32
+    }
+
+    /// What a step that has ended reported, or the wait that ran out.
+    pub fn read(&self, step: u64, host_us: f64) -> Result<Step, Expired> {
+        let words: Vec<u64> = self.entry(step).iter().map(|word| word.load(Ordering::Relaxed)).collect();
+        if let Some(expired) = Expired::decode(words[entry::STATUS as usize]) {
+            return Err(expired);
+        }
+        let (stamps, metrics) = words[entry::STAMPS as usize..].split_at(self.args.stamp_count as usize);
+        let since_start = |time: &u64| time.saturating_sub(stamps[0]) as f64 / 1e3;
+        Ok(Step {
+            device_us: since_start(&words[entry::END as usize]),
+            host_us,
+            op_ends_us: stamps[1..].iter().map(since_start).collect(),
+            metrics: metrics.iter().map(|&bits| f32::from_bits(bits as u32)).collect(),
+        })
+    }
+}

@@ -1,0 +1,229 @@
+//! Choosing a product's tiles and how to split them, by a model of the cycles that each choice takes.
+//!
+//! The choice is a function of the shape and the number of multiprocessors, so a run repeats its bits.
+
+use crate::Result;
+use crate::error::error;
+use crate::plan::{DType, Layout};
+use gpu_kernels::gemm::Gemm;
+use gpu_kernels::gemm::mma::TILINGS;
+use gpu_kernels::gemm::schedule::{Grouping, Schedule};
+use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Pairing, TILE_ROWS};
+use gpu_kernels::scratch::Scratch;
+use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
+
+const MAX_SHARES: u32 = 32;
+
+/// Overrides of the choice, for tests and benchmarks. One that does not apply to a product is ignored.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tuning {
+    /// Use the `mma.sync` loop even where `wgmma` could run.
+    pub force_mma: bool,
+    /// The tile's width.
+    pub width: Option<u32>,
+    pub pairing: Option<Pairing>,
+    /// How many shares the last wave's tiles are split into.
+    pub shares: Option<u32>,
+    pub band: Option<u32>,
+}
+
+impl Tuning {
+    /// `WARPWEAVE_GEMM=mma` forces that loop.
+    pub(super) fn from_environment() -> Result<Self> {
+        match std::env::var_os("WARPWEAVE_GEMM") {
+            Some(value) if value == "mma" => Ok(Self { force_mma: true, ..Self::default() }),
+            Some(value) if value != "auto" => {
+                Err(error!(Input, "WARPWEAVE_GEMM is {value:?}, not `auto` or `mma`"))
+            }
+            _ => Ok(Self::default()),
+        }
+    }
+}
+
+/// What the choice depends on.
+pub(super) struct Problem {
+    pub layout: Layout,
+    pub dtype: DType,
+    /// The schedule's counts, grouping, groups, `m` and `k`.
+    pub base: Schedule,
+    /// Each part's columns.
+    pub widths: Vec<u32>,
+    /// Whether the second of two parts reads what the first stores.
+    pub gated: bool,
+    /// The multiprocessors that it may take.
+    pub budget: u32,
+    pub tuning: Tuning,
+}
+
+/// A schedule, its number of units, and its modelled cycles.
+#[derive(Clone, Copy)]
+pub(super) struct Plan {
+    pub schedule: Schedule,
+    /// For grouped rows, an upper bound.
+    pub units: u64,
+    cycles: f64,
+}
+
+/// One way to tile a problem. Costs are cycles of one worker.
+struct Candidate {
+    tile: [u32; 2],
+    columns: u32,
+    step: u32,
+    workers: u32,
+    step_cycles: f64,
+    /// What a unit costs beside its steps.
+    unit_cycles: f64,
+    /// What the launch costs beside its units.
+    fixed_cycles: f64,
+    /// Scratch counters that a split tile takes, and copies of itself for each share.
+    counters: u32,
+    copies: u32,
+    /// Multiprocessors in a worker.
+    blocks: u32,
+}
+
+impl Problem {
+    /// The best way to split a candidate's last wave.
+    fn plan(&self, c: &Candidate) -> Plan {
+        let Schedule { m, k, groups, grouping, .. } = self.base;
+        let down = u64::from(m.div_ceil(c.tile[0]));
+        let (most, likely, k) = match grouping {
+            Grouping::None => (down, down, k),
+            Grouping::Rows => (
+                down + u64::from(groups),
+                down + u64::from(groups) * u64::from(c.tile[0] - 64) / u64::from(2 * c.tile[0]),
+                k,
+            ),
+            Grouping::Depth => (down * u64::from(groups), down * u64::from(groups), k / groups),
+        };
+        let (tiles, workers, steps) =
+            (likely * u64::from(c.columns), u64::from(c.workers), k.div_ceil(c.step));
+        let unit = |steps: u32| f64::from(steps) * c.step_cycles + c.unit_cycles;
+
+        // If all of B stays in L2, going row by row reads A once. Otherwise a wave should be about square.
+        let b_bytes = u64::from(c.columns * c.tile[1]) * u64::from(k) * self.dtype.bytes();
+        let band = self.tuning.band.unwrap_or(if b_bytes <= 12 << 20 { 1 } else { 2048 / c.tile[0] });
+        let schedule = Schedule {
+            tile_rows: c.tile[0],
+            columns: c.columns,
+            step: c.step,
+            band,
+            split_tiles: 0,
+            shares: 1,
+            ..self.base
+        };
+        let cycles = c.fixed_cycles + tiles.div_ceil(workers) as f64 * unit(steps);
+        let whole = Plan { schedule, units: most * u64::from(c.columns), cycles };
+
+        let rest = tiles % workers;
+        let tile_bytes = u64::from(c.tile[0] * c.tile[1] * 4 * c.copies);
+        let split = |shares: u32| {
+            let units = rest * u64::from(shares);
+            let fits = units * tile_bytes <= Scratch::partial_bytes(self.budget)
+                && rest * u64::from(c.counters) <= Scratch::COUNTERS.into();
+            // A multiprocessor moves about 32 bytes of partial sums a cycle, and a hand-over has a latency too.
+            let transfer = tile_bytes as f64 * (f64::from(m) / f64::from(c.tile[0] / c.blocks)).min(1.0)
+                / f64::from(32 * c.blocks);
+            let last_waves =
+                units.div_ceil(workers) as f64 * (unit(steps.div_ceil(shares)) + transfer + 1500.0);
+            let cycles = c.fixed_cycles
+                + (tiles / workers) as f64 * unit(steps)
+                + last_waves
+                + f64::from(shares) * (transfer + 300.0);
+            let schedule = Schedule { split_tiles: rest as u32, shares, ..schedule };
+            fits.then_some(Plan { schedule, units: tiles - rest + units, cycles })
+        };
+        let allowed = if grouping == Grouping::None && rest > 0 { steps.min(MAX_SHARES) } else { 1 };
+        let plans = std::iter::once(whole).chain((2..=allowed).filter_map(split));
+        let distance = |plan: &Plan| {
+            self.tuning.shares.map_or(plan.cycles, |shares| shares.abs_diff(plan.schedule.shares).into())
+        };
+        plans.min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(whole)
+    }
+
+    /// The cheapest of the options, each with its tile's width, unless the tuning names a width among them.
+    fn best<T>(&self, options: impl Iterator<Item = (u32, T, Plan)>) -> Result<(T, Plan)> {
+        let key = |(width, _, plan): &(u32, T, Plan)| (self.tuning.width != Some(*width), plan.cycles as u64);
+        let best = options.filter(|(.., plan)| plan.units <= i32::MAX as u64).min_by_key(key);
+        best.map(|(_, option, plan)| (option, plan))
+            .ok_or_else(|| error!(Input, "the product has too many tiles"))
+    }
+
+    /// A `wgmma` kernel and its cluster.
+    pub fn for_hopper(&self) -> Result<((Entry<HopperGemm>, Pairing), Plan)> {
+        let slabs: u32 = self.widths.iter().map(|width| width.div_ceil(BOX)).sum();
+        let option = |width: u32, entry: Entry<HopperGemm>, pairing: Pairing| {
+            // Narrow tiles are bound by shared memory. Loading an operand twice costs power, and so clock speed.
+            let step_cycles = match width {
+                256 => 1024.0,
+                128 => 580.0,
+                _ => 400.0,
+            };
+            let (tile, traffic) = match pairing {
+                Pairing::Alone => ([TILE_ROWS, width], 1.03),
+                Pairing::Stacked => ([2 * TILE_ROWS, width], 1.0),
+                Pairing::Abreast => ([TILE_ROWS, 2 * width], if width == 256 { 1.015 } else { 1.0 }),
+            };
+            let candidate = Candidate {
+                tile,
+                columns: slabs.div_ceil(tile[1] / BOX),
+                step: BOX,
+                workers: self.budget / pairing.blocks(),
+                step_cycles: step_cycles * traffic,
+                unit_cycles: 200.0,
+                fixed_cycles: f64::from(8 * width + 500 * pairing.blocks()),
+                counters: CONSUMER_WARPS * pairing.blocks(),
+                copies: 1,
+                blocks: pairing.blocks(),
+            };
+            (width, (entry, pairing), self.plan(&candidate))
+        };
+        let pairings = [Pairing::Stacked, Pairing::Abreast, Pairing::Alone].into_iter().filter(|&pairing| {
+            if self.budget < 2 {
+                pairing == Pairing::Alone
+            } else {
+                self.tuning.pairing.is_none_or(|only| only == pairing)
+            }
+        });
+        // A gate and its other half must be in one tile.
+        let kernels = HOPPER_GEMMS
+            .into_iter()
+            .filter(|&(layout, width, _)| layout == self.layout && (width > BOX || !self.gated));
+        self.best(
+            kernels.flat_map(|(_, width, entry)| {
+                pairings.clone().map(move |pairing| option(width, entry, pairing))
+            }),
+        )
+    }
+
+    /// An `mma.sync` kernel.
+    pub fn for_mma(&self) -> Result<(Entry<Gemm>, Plan)> {
+        let parts = self.widths.len() as u32;
+        let kernels = MMA_GEMMS
+            .into_iter()
+            .filter(|&(layout, index, _)| layout == self.layout && TILINGS[index].dtype == self.dtype);
+        self.best(kernels.map(|(_, index, entry)| {
+            let tiling = TILINGS[index];
+            let products_a_cycle = match (self.dtype, tiling.rows()) {
+                (DType::Bf16, _) => 1000.0,
+                (_, 128) => 190.0,
+                (_, 64) => 150.0,
+                _ => 130.0,
+            };
+            let candidate = Candidate {
+                tile: [tiling.rows(), tiling.cols()],
+                columns: self.widths.iter().map(|width| width.div_ceil(tiling.cols())).max().unwrap_or(0),
+                step: tiling.step(),
+                workers: self.budget,
+                step_cycles: f64::from(parts * tiling.rows() * tiling.cols() * tiling.step())
+                    / products_a_cycle,
+                unit_cycles: f64::from(parts * (1000 + tiling.rows() * tiling.cols() / 4)),
+                fixed_cycles: 0.0,
+                counters: parts,
+                copies: parts,
+                blocks: 1,
+            };
+            (tiling.cols(), entry, self.plan(&candidate))
+        }))
+    }
+}

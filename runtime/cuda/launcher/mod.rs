@@ -1,0 +1,170 @@
+//! From checked operands to a launch: which kernel, on what grid, with what argument.
+
+mod choice;
+mod gemm;
+mod streaming;
+
+pub use choice::Tuning;
+
+use super::Gpu;
+use super::driver::cu;
+use super::memory::DeviceMemory;
+use super::stream::Stream;
+use crate::Result;
+use crate::plan::{Kernel, Mat};
+use cudarc::driver::sys;
+use gpu_kernels::gemm::schedule::Schedule;
+use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::scratch::Scratch;
+use gpu_kernels::table::{Entry, Variant};
+use gpu_kernels::watch::{Expired, TICK_NANOSECONDS, Watch};
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Everything that a launch needs but its stream.
+pub struct Launch {
+    pub variant: Variant,
+    /// For a product, the tiling that was chosen.
+    pub tiling: Option<(Option<Pairing>, Schedule)>,
+    function: sys::CUfunction,
+    blocks: u32,
+    /// Blocks in a cluster.
+    cluster: u32,
+    /// Whether it may set itself up while the stream's previous kernel is ending.
+    starts_early: bool,
+    argument: Box<dyn Any>,
+}
+
+impl Launch {
+    /// # Safety
+    /// The memory that it was prepared for, and its launcher, must stay alive until it has run.
+    pub unsafe fn enqueue(&self, stream: &Stream) -> Result<()> {
+        use sys::CUlaunchAttributeID::*;
+        if self.blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: attributes are plain data. The argument has the type that the kernel's entry in the table names.
+        unsafe {
+            let (mut attributes, mut count): ([sys::CUlaunchAttribute; 2], _) = (std::mem::zeroed(), 0);
+            if self.cluster > 1 {
+                attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+                let size = &mut attributes[count].value.clusterDim;
+                (size.x, size.y, size.z) = (self.cluster, 1, 1);
+                count += 1;
+            }
+            if self.starts_early {
+                attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+                attributes[count].value.programmaticStreamSerializationAllowed = 1;
+                count += 1;
+            }
+            let config = sys::CUlaunchConfig {
+                gridDimX: self.blocks,
+                gridDimY: 1,
+                gridDimZ: 1,
+                blockDimX: self.variant.block.threads,
+                blockDimY: 1,
+                blockDimZ: 1,
+                sharedMemBytes: self.variant.block.shared_bytes,
+                hStream: stream.raw(),
+                attrs: attributes.as_mut_ptr(),
+                numAttrs: count as u32,
+            };
+            let mut arguments = [std::ptr::from_ref(&*self.argument).cast_mut().cast()];
+            cu!(cuLaunchKernelEx(
+                &raw const config,
+                self.function,
+                arguments.as_mut_ptr(),
+                std::ptr::null_mut()
+            ))
+            .map_err(|error| error.within(self.variant.name))
+        }
+    }
+}
+
+impl std::fmt::Display for Launch {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.variant.name)?;
+        let Some((pairing, schedule)) = self.tiling else { return Ok(()) };
+        pairing.map_or(Ok(()), |pairing| write!(f, " {pairing:?}"))?;
+        write!(f, ", band {}", schedule.band)?;
+        if schedule.shares > 1 {
+            write!(f, ", {} tiles in {} shares", schedule.split_tiles, schedule.shares)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// What the kernels of one rank share. Those that use its scratch memory must run on one stream.
+pub struct Launcher {
+    pub gpu: Arc<Gpu>,
+    /// How many its stream can reach.
+    pub multiprocessors: u32,
+    /// How long any one wait in a kernel may take.
+    pub timeout: Duration,
+    pub tuning: Tuning,
+    /// The status word, the counters, then the partial sums.
+    memory: DeviceMemory,
+}
+
+const COUNTERS_OFFSET: u64 = 256;
+const PARTIALS_OFFSET: u64 = COUNTERS_OFFSET + 4 * Scratch::COUNTERS as u64;
+
+impl Launcher {
+    pub fn new(gpu: &Arc<Gpu>, stream: &Stream, multiprocessors: u32, timeout: Duration) -> Result<Self> {
+        let memory =
+            DeviceMemory::filled(gpu, stream, PARTIALS_OFFSET + Scratch::partial_bytes(multiprocessors), 0)?;
+        Ok(Self { gpu: gpu.clone(), multiprocessors, timeout, tuning: Tuning::from_environment()?, memory })
+    }
+
+    /// Checks a kernel's operands and prepares its launches. `op` names it if a wait runs out, and a product
+    /// takes no more than `budget` multiprocessors.
+    pub fn prepare(&self, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Launch>> {
+        kernel.validate()?;
+        match kernel {
+            Kernel::Gemm(product) => gemm::prepare(self, product, op, budget.clamp(1, self.multiprocessors)),
+            _ => streaming::prepare(self, kernel, op).map(|launch| vec![launch]),
+        }
+    }
+
+    /// A launch of `blocks` blocks. With none, it does nothing.
+    pub fn launch<A: 'static>(&self, entry: Entry<A>, blocks: u32, argument: A) -> Result<Launch> {
+        let function = self.gpu.function(&entry.0)?;
+        Ok(Launch {
+            variant: entry.0,
+            tiling: None,
+            function,
+            blocks,
+            cluster: 1,
+            starts_early: false,
+            argument: Box::new(argument),
+        })
+    }
+
+    pub fn watch(&self, op: u32) -> Watch {
+        let ticks = self.timeout.as_nanos().div_ceil(TICK_NANOSECONDS.into());
+        Watch { status: self.memory.address, timeout_ticks: ticks.min(i32::MAX as u128) as u32, op }
+    }
+
+    fn scratch(&self) -> Scratch {
+        Scratch {
+            counters: self.memory.address + COUNTERS_OFFSET,
+            partials: self.memory.address + PARTIALS_OFFSET,
+        }
+    }
+
+    /// The first wait that ran out, once the stream's work has ended.
+    pub fn expired(&self, stream: &Stream) -> Result<Option<Expired>> {
+        let status = self.memory.read(stream, self.memory.address, 8)?;
+        Ok(Expired::decode(bytemuck::pod_read_unaligned(&status)))
+    }
+
+    /// Makes every wait give up, those in progress included.
+    pub fn cancel(&self) -> Result<()> {
+        // SAFETY: the null stream always exists. Ours do not wait for it, and a copy engine needs no multiprocessor.
+        let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
+        let status = Expired { op: u32::MAX, peer: gpu_kernels::watch::NO_PEER }.encode();
+        self.memory.write(&aside, self.memory.address, &status.to_le_bytes())
+    }
+}

@@ -1,0 +1,167 @@
+//! Launches of the memory-bound kernels.
+
+use super::{Launch, Launcher};
+use crate::Result;
+use crate::error::error;
+use crate::plan::{Function, Kernel, Mat, Over, Sink};
+use gpu_kernels::pointwise::{Output, Pointwise};
+use gpu_kernels::reduce::{AxisSum, RankSum, Total};
+use gpu_kernels::scratch::Scratch;
+use gpu_kernels::sweep::{Sweep, THREADS};
+use gpu_kernels::{optimizer, permute, pointwise, random, reduce, table};
+
+/// A sink as the kernels take it.
+pub(super) fn output(sink: &Sink<Mat>) -> Output {
+    Output {
+        function: sink.function,
+        out: sink.out,
+        second: sink.second.unwrap_or_default(),
+        inputs: sink.inputs.map(Option::unwrap_or_default),
+        bias: sink.bias.unwrap_or_default(),
+    }
+}
+
+/// Elements in a vector: 16 bytes of the widest type if every matrix allows it, else one.
+fn lanes(mats: &[Mat]) -> u32 {
+    let given = || mats.iter().filter(|mat| **mat != Mat::default());
+    let lanes = 16 / given().map(|mat| mat.dtype.bytes()).max().unwrap_or(4);
+    if given().all(|mat| mat.splits_into(lanes)) { lanes as u32 } else { 1 }
+}
+
+/// A sweep over the first of the matrices.
+fn sweep(mats: &[Mat], depth: usize) -> Result<Sweep> {
+    let Mat { rows, cols, .. } = mats[0];
+    Sweep::new(rows, cols, lanes(mats), depth as u32)
+        .ok_or_else(|| error!(Input, "{rows} x {cols} is too large"))
+}
+
+/// Matrices of one shape, each as a single row if all are dense. Rows then need not be whole vectors.
+fn flat<const N: usize>(mats: [Mat; N]) -> [Mat; N] {
+    let flatten = |mat: Mat| if mat == Mat::default() { mat } else { mat.flattened() };
+    if mats.iter().all(Mat::is_dense) { mats.map(flatten) } else { mats }
+}
+
+pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Result<Launch> {
+    match *kernel {
+        Kernel::Gemm(_) => Err(error!(Failed, "a product is not a memory-bound kernel")),
+        Kernel::Pointwise { input, ref sink } => map(launcher, input, sink),
+        Kernel::Sum { input, over: Over::All, out, accumulate } => {
+            let (blocks, args) =
+                total(launcher, [input, Mat::default(), Mat::default()], out, 1.0, accumulate)?;
+            launcher.launch(table::sum, blocks, args)
+        }
+        Kernel::Sum { input, over, out, accumulate } => axis_sum(launcher, input, over, out, accumulate),
+        Kernel::SumRanks { input, out } => {
+            let (spacing, ranks) =
+                (out.rows * input.stride * input.dtype.bytes(), input.rows / out.rows.max(1));
+            let [out, first] =
+                if input.is_dense() { flat([out, input.slice_rows(0, out.rows)]) } else { [out, input] };
+            let sweep = sweep(&[out, Mat { rows: first.rows.max(ranks), ..first }], reduce::RANK_DEPTH)?;
+            launcher.launch(
+                table::sum_ranks,
+                sweep.patches,
+                RankSum { first, spacing, ranks: ranks as u32, out, sweep },
+            )
+        }
+        Kernel::SquaredError { input, target, scale, loss, accumulate, gradient } => {
+            let mats = [input, target.unwrap_or_default(), gradient.unwrap_or_default()];
+            let (blocks, args) = total(launcher, mats, loss, scale, accumulate)?;
+            launcher.launch(table::squared_error, blocks, args)
+        }
+        Kernel::Pack { input, index, out } => {
+            let (sweep, index) = (sweep(&[out, input], permute::DEPTH)?, Mat { stride: 1, ..index });
+            launcher.launch(
+                table::pack,
+                sweep.patches,
+                permute::Permute { input, index, weights: Mat::default(), out, sweep },
+            )
+        }
+        Kernel::Unpack { input, index, weights, out } => {
+            let (sweep, weights) = (sweep(&[out, input], permute::DEPTH)?, weights.unwrap_or_default());
+            launcher.launch(
+                table::unpack,
+                sweep.patches,
+                permute::Permute { input, index, weights, out, sweep },
+            )
+        }
+        Kernel::Sgd { master, gradient, rounded, rate, scale } => {
+            let mats @ [master, gradient, rounded] = flat([master, gradient, rounded.unwrap_or_default()]);
+            let (sweep, watch) = (sweep(&mats, optimizer::DEPTH)?, launcher.watch(op));
+            let args = optimizer::Sgd { master, gradient, rounded, rate: rate.address, scale, watch, sweep };
+            launcher.launch(table::sgd, sweep.patches, args)
+        }
+        Kernel::Normal { out, step, draw } => {
+            let [out] = flat([out]);
+            let sweep = sweep(&[out], 1)?;
+            launcher.launch(
+                table::normal,
+                sweep.patches,
+                random::Normal { out, step: step.address, draw, sweep },
+            )
+        }
+    }
+}
+
+fn map(launcher: &Launcher, input: Mat, sink: &Sink<Mat>) -> Result<Launch> {
+    let Output { function, out, second, inputs: [a, b], bias } = output(sink);
+    let mats = [input, out, second, a, b, bias];
+    let mats @ [input, out, second, a, b, _] = if sink.bias.is_none() { flat(mats) } else { mats };
+    let sweep = sweep(&mats, pointwise::DEPTH)?;
+    let entry = match function {
+        _ if sink.bias.is_some() || sink.second.is_some() => table::pointwise_any,
+        Function::Store => table::cast,
+        Function::Gelu if input.dtype == out.dtype => table::gelu,
+        Function::GeluBackward if input.dtype == out.dtype => table::gelu_backward,
+        _ => table::pointwise_any,
+    };
+    let output = Output { function, out, second, inputs: [a, b], bias };
+    launcher.launch(entry, sweep.patches, Pointwise { input, output, sweep })
+}
+
+/// The grid and argument for an input, target and gradient. An empty input still has its 0 written.
+fn total(
+    launcher: &Launcher,
+    mats: [Mat; 3],
+    out: Mat,
+    scale: f32,
+    accumulate: bool,
+) -> Result<(u32, Total)> {
+    let mats @ [input, target, gradient] = flat(mats);
+    let (sweep, scratch) = (sweep(&mats, reduce::DEPTH)?, launcher.scratch());
+    let args = Total {
+        input,
+        target,
+        gradient,
+        out: out.address,
+        scale,
+        accumulate: accumulate.into(),
+        sweep,
+        scratch,
+    };
+    Ok((sweep.patches.clamp(1, reduce::MAX_PARTIALS), args))
+}
+
+fn axis_sum(launcher: &Launcher, input: Mat, over: Over, out: Mat, accumulate: bool) -> Result<Launch> {
+    let lanes = lanes(&[input]);
+    let vectors = input.cols / u64::from(lanes);
+    let (entry, sharers, blocks) = if over == Over::EachRow {
+        let sharers = if vectors >= u64::from(THREADS) * reduce::DEPTH as u64 { THREADS } else { 32 };
+        (table::sum_rows, sharers, input.rows.div_ceil((THREADS / sharers).into()))
+    } else {
+        // Enough blocks to fill a GPU several times, each with enough rows to be worth its partial sums.
+        const BLOCKS: u64 = 2048;
+        const _: () =
+            assert!(BLOCKS * 256 * 4 <= Scratch::partial_bytes(0) && BLOCKS <= Scratch::COUNTERS as u64);
+        let strips = vectors.div_ceil(reduce::STRIP_VECTORS.into());
+        let sharers = (BLOCKS / strips.max(1)).min(input.rows / 128).clamp(1, 256);
+        (table::sum_columns, sharers as u32, strips * sharers)
+    };
+    let blocks =
+        i32::try_from(blocks).map_err(|_| error!(Input, "{} x {} is too large", input.rows, input.cols))?;
+    let (accumulate, scratch) = (accumulate.into(), launcher.scratch());
+    launcher.launch(
+        entry,
+        blocks as u32,
+        AxisSum { input, out: out.address, accumulate, lanes, sharers, scratch },
+    )
+}

@@ -1,0 +1,78 @@
+//! Finding NVIDIA's libraries where people have them.
+
+use crate::Result;
+use crate::error::error;
+use libloading::Library;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+/// A library that is loaded at run time.
+pub struct Wanted {
+    pub name: &'static str,
+    /// The variable that may hold its path. If it is set, nothing else is tried.
+    pub setting: &'static str,
+    /// Its file names, as the loader knows them.
+    pub files: &'static [&'static str],
+    /// Its folders inside `site-packages/nvidia`.
+    pub wheel_folders: &'static [&'static str],
+    /// The package that has it.
+    pub wheel: &'static str,
+}
+
+impl Wanted {
+    /// Tries the setting, the loader's path, then the wheels that `python3` can see.
+    pub fn load(&self) -> Result<Library> {
+        // SAFETY: loading runs the library's initialisers, which is what the user asks for by having it there.
+        let open = |path: PathBuf| unsafe { Library::new(path) };
+        let Self { name, setting, files, wheel, .. } = self;
+        if let Some(path) = std::env::var_os(setting) {
+            return open(path.clone().into()).map_err(|cause| {
+                let cause = std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string);
+                error!(Unavailable, "{name} cannot be loaded from {setting}={}: {cause}", path.display())
+            });
+        }
+        let in_wheels = std::iter::once_with(python_paths).flatten().flat_map(|site| {
+            let folders = self.wheel_folders.iter().map(move |folder| site.join("nvidia").join(folder));
+            folders.flat_map(|folder| files.iter().map(move |file| folder.join(file)))
+        });
+        files.iter().map(PathBuf::from).chain(in_wheels).find_map(|path| open(path).ok()).ok_or_else(|| {
+            error!(
+                Unavailable,
+                "{name} ({}) was not found: `pip install {wheel}`, or set {setting} to its path", files[0]
+            )
+        })
+    }
+}
+
+/// `sys.path`, less the current folder.
+fn python_paths() -> Vec<PathBuf> {
+    let mut python = Command::new("python3");
+    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null());
+    let listing = python.output().map(|output| output.stdout).unwrap_or_default();
+    String::from_utf8_lossy(&listing).lines().map(PathBuf::from).filter(|path| path.is_absolute()).collect()
+}
+
+/// Declares a struct of a library's functions, and `bind` to look them up.
+macro_rules! functions {
+    ($(#[$doc:meta])* struct $api:ident { $(fn $name:ident($($argument:ty),*) -> $result:ty;)* }) => {
+        $(#[$doc])*
+        #[allow(non_snake_case)]
+        struct $api {
+            $($name: unsafe extern "C" fn($($argument),*) -> $result,)*
+            _library: libloading::Library,
+        }
+
+        impl $api {
+            fn bind(wanted: &$crate::cuda::libraries::Wanted) -> $crate::Result<Self> {
+                let library = wanted.load()?;
+                let missing = |name| $crate::error::error!(Unavailable, "this {} is too old: it has no {name}", wanted.name);
+                // SAFETY: the signatures are those of the library's header, and it stays loaded beside them.
+                Ok(Self {
+                    $($name: *unsafe { library.get(stringify!($name)) }.map_err(|_| missing(stringify!($name)))?,)*
+                    _library: library,
+                })
+            }
+        }
+    };
+}
+pub(crate) use functions;

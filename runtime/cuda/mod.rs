@@ -1,0 +1,20 @@
+//! The GPU: the driver, kernel launchers, peer memory and NCCL, and the executor that runs a program on them.
+
+pub mod cublas;
+pub mod driver;
+mod executor;
+mod gpu;
+mod journal;
+pub mod launcher;
+pub mod libraries;
+pub mod memory;
+pub mod nccl;
+mod partition;
+mod rank;
+pub mod stream;
+mod transport;
+mod window;
+
+pub use gpu::Gpu;
+pub use partition::Share;
+pub use rank::{CudaRank, Peers};

@@ -1,0 +1,219 @@
+//! NCCL, loaded at run time. Its calls may block for ever, so callers keep a [`crate::launch::Watchdog`] on them.
+
+use super::libraries::{Wanted, functions};
+use super::stream::Stream;
+use crate::Result;
+use crate::error::{error, require};
+use crate::plan::{Collective, DType, Group, Mat, Operation};
+use cudarc::driver::sys::CUstream;
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+
+type Handle = *mut c_void;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct UniqueId([u8; 128]);
+
+const SUM: c_int = 0;
+const NO_COLOUR: c_int = -1;
+
+functions! {
+    /// Device pointers are passed as `u64`.
+    struct Api {
+        fn ncclGetVersion(*mut c_int) -> c_int;
+        fn ncclGetErrorString(c_int) -> *const c_char;
+        fn ncclGetLastError(Handle) -> *const c_char;
+        fn ncclGetUniqueId(*mut UniqueId) -> c_int;
+        fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
+        fn ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut c_void) -> c_int;
+        fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
+        fn ncclCommDestroy(Handle) -> c_int;
+        fn ncclGroupStart() -> c_int;
+        fn ncclGroupEnd() -> c_int;
+        fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
+        fn ncclAllGather(u64, u64, usize, c_int, Handle, CUstream) -> c_int;
+        fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
+        fn ncclReduce(u64, u64, usize, c_int, c_int, c_int, Handle, CUstream) -> c_int;
+        fn ncclSend(u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
+        fn ncclRecv(u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
+    }
+}
+
+fn api() -> Result<&'static Api> {
+    const NCCL: Wanted = Wanted {
+        name: "NCCL",
+        setting: "WARPWEAVE_NCCL",
+        files: &["libnccl.so.2"],
+        wheel_folders: &["nccl/lib"],
+        wheel: "nvidia-nccl-cu13",
+    };
+    static API: OnceLock<Result<Api>> = OnceLock::new();
+    API.get_or_init(|| Api::bind(&NCCL)).as_ref().map_err(Clone::clone)
+}
+
+/// Calls NCCL, inside `unsafe`, and names the call if it fails.
+macro_rules! nccl {
+    ($name:ident($($argument:expr),*)) => { api().and_then(|api| api.check(stringify!($name), (api.$name)($($argument),*))) };
+}
+
+impl Api {
+    fn check(&self, call: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        // SAFETY: both return static strings, and the last error is kept for the process and not a communicator.
+        let [text, last] = unsafe {
+            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(null_mut())]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Err(error!(Failed, "{call} failed: {text} ({last})"))
+    }
+}
+
+/// Loads NCCL and returns its version, such as `2.28.9`.
+pub fn version() -> Result<String> {
+    let mut code = 0;
+    // SAFETY: it writes one integer.
+    unsafe { nccl!(ncclGetVersion(&raw mut code))? };
+    Ok(format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100))
+}
+
+fn datatype(dtype: DType) -> c_int {
+    match dtype {
+        DType::U32 => 3,
+        DType::F16 => 6,
+        DType::F32 => 7,
+        DType::Bf16 => 9,
+    }
+}
+
+fn count(mat: &Mat) -> usize {
+    (mat.rows * mat.cols) as usize
+}
+
+/// A group of ranks in NCCL. Dropping it does nothing, because destroying one that has failed may hang.
+pub struct Communicator(Handle);
+
+// SAFETY: it may move between threads, and is used by one at a time.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    /// Joins the world at the address in `NCCL_COMM_ID`, on this thread's GPU.
+    pub fn join(rank: usize, world: usize) -> Result<Self> {
+        let (mut id, mut handle) = (UniqueId([0; 128]), null_mut());
+        // SAFETY: both write to locals of the right type.
+        unsafe {
+            nccl!(ncclGetUniqueId(&raw mut id))?;
+            nccl!(ncclCommInitRank(&raw mut handle, world as c_int, id, rank as c_int))?;
+        }
+        Ok(Self(handle))
+    }
+
+    fn split_by(&self, colour: c_int, key: c_int) -> Result<Self> {
+        let mut handle = null_mut();
+        // SAFETY: the handle is live, and a null configuration inherits the parent's.
+        unsafe { nccl!(ncclCommSplit(self.0, colour, key, &raw mut handle, null_mut()))? };
+        Ok(Self(handle))
+    }
+
+    /// Every rank of the world calls it, each for its own group.
+    pub fn split(&self, group: Group) -> Result<Self> {
+        self.split_by(group.index() as c_int, group.me as c_int)
+    }
+
+    /// Returns once every rank has called it. A split that nobody joins is one exchange over sockets, and no kernel.
+    pub fn barrier(&self) -> Result<()> {
+        self.split_by(NO_COLOUR, 0).map(drop)
+    }
+
+    /// Reports an error that NCCL's own threads have met.
+    pub fn check(&self) -> Result<()> {
+        let mut status = 0;
+        // SAFETY: the handle is live.
+        unsafe { nccl!(ncclCommGetAsyncError(self.0, &raw mut status))? };
+        api()?.check("a collective", status)
+    }
+
+    /// Graphs that captured its collectives must be gone.
+    pub fn destroy(self) -> Result<()> {
+        // SAFETY: the handle is live, and is not used again.
+        unsafe { nccl!(ncclCommDestroy(self.0)) }
+    }
+
+    /// Enqueues a collective of this communicator's group.
+    ///
+    /// # Safety
+    /// Its matrices must be device memory that stays alive until it has run.
+    pub unsafe fn enqueue(&self, collective: &Collective<Mat>, stream: &Stream) -> Result<()> {
+        let (handle, stream) = (self.0, stream.raw());
+        let equal = |counts: &[u64]| counts.iter().all(|&count| count == counts[0]);
+        // SAFETY: passed on to the caller. A group that is started is ended on every path.
+        unsafe {
+            match &collective.operation {
+                Operation::AllReduce { input: i, out } => {
+                    nccl!(ncclAllReduce(
+                        i.address,
+                        out.address,
+                        count(i),
+                        datatype(i.dtype),
+                        SUM,
+                        handle,
+                        stream
+                    ))
+                }
+                Operation::AllGather { input: i, out, counts } if equal(counts) => {
+                    nccl!(ncclAllGather(i.address, out.address, count(i), datatype(i.dtype), handle, stream))
+                }
+                Operation::ReduceScatter { input: i, out, counts } if equal(counts) => {
+                    nccl!(ncclReduceScatter(
+                        i.address,
+                        out.address,
+                        count(out),
+                        datatype(i.dtype),
+                        SUM,
+                        handle,
+                        stream
+                    ))
+                }
+                _ => {
+                    nccl!(ncclGroupStart())?;
+                    let enqueued = self.enqueue_messages(collective, stream);
+                    enqueued.and(nccl!(ncclGroupEnd()))
+                }
+            }
+        }
+    }
+
+    /// What NCCL has no single call for: exchanges, and uneven gathers and scatters.
+    unsafe fn enqueue_messages(&self, collective: &Collective<Mat>, stream: CUstream) -> Result<()> {
+        let (sends, receives) = collective.messages();
+        let sides =
+            sends.iter().map(|send| (send, true)).chain(receives.iter().map(|receive| (receive, false)));
+        for (transfer, sending) in sides.filter(|(transfer, _)| transfer.bytes() > 0) {
+            require!(transfer.rows.is_none(), "NCCL cannot pick rows by an index");
+            let (data, peer) = (transfer.data, transfer.member as c_int);
+            let (address, count, dtype) = (data.address, count(&data), datatype(data.dtype));
+            // SAFETY: as for `enqueue`.
+            unsafe {
+                match (collective.sums(), sending) {
+                    (true, true) => nccl!(ncclReduce(
+                        address,
+                        receives[0].data.address,
+                        count,
+                        dtype,
+                        SUM,
+                        peer,
+                        self.0,
+                        stream
+                    ))?,
+                    (true, false) => {}
+                    (false, true) => nccl!(ncclSend(address, count, dtype, peer, self.0, stream))?,
+                    (false, false) => nccl!(ncclRecv(address, count, dtype, peer, self.0, stream))?,
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A group's windows of peer memory, and the launches that communicate through them.
+
+use super::driver::{cu, cu_get};
+use super::launcher::{Launch, Launcher};
+use super::memory::DeviceMemory;
+use super::{CudaRank, Peers};
+use crate::Result;
+use crate::error::{error, require};
+use crate::executor::Rank;
+use crate::plan::{Collective, Group, Mat, Operation, Transfer};
+use cudarc::driver::sys;
+use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, Route, Span};
+use gpu_kernels::table;
+use serde::{Deserialize, Serialize};
+
+/// Beyond this many multiprocessors, more blocks only take them from the products.
+const MAX_BLOCKS: u32 = 32;
+/// Above this size, a group of more than two sums in two passes that each move a fraction of the data.
+const ONE_PASS_BYTES: u64 = 256 << 10;
+
+/// What a rank tells the others about its window.
+#[derive(Serialize, Deserialize)]
+struct Offer {
+    bytes: u64,
+    address: u64,
+    /// For other processes.
+    handle: Vec<u8>,
+}
+
+/// Another process's allocation, mapped into this one.
+struct Mapping(u64);
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: it was opened once, and the rank's kernels have ended.
+        let _ = unsafe { sys::cuIpcCloseMemHandle(self.0) };
+    }
+}
+
+/// One allocation on each member of a group, which all of them can reach.
+pub struct Window {
+    /// By member.
+    pub addresses: Vec<u64>,
+    _mappings: Vec<Mapping>,
+    _own: DeviceMemory,
+}
+
+impl Window {
+    /// Every rank of the world calls it, each for its own group. Every word is `fill` before a peer can see it.
+    pub fn open(rank: &CudaRank, group: Group, bytes: u64, fill: u32) -> Result<Self> {
+        require!(
+            group.size <= MAX_MEMBERS,
+            "peer memory joins up to {MAX_MEMBERS} ranks, and {group} has {}",
+            group.size
+        );
+        let own = DeviceMemory::filled(&rank.share.gpu, rank.stream(), bytes, fill)?;
+        let processes = matches!(rank.peers, Peers::Processes { .. });
+        let mut handle = Vec::new();
+        if processes {
+            // SAFETY: the allocation is a plain one.
+            let exported: sys::CUipcMemHandle = unsafe { cu_get!(cuIpcGetMemHandle(own.address)) }?;
+            handle.extend(exported.reserved.map(|byte| byte as u8));
+        }
+        let offers = (rank as &dyn Rank).share_value(&Offer { bytes, address: own.address, handle })?;
+        if let Some(other) = offers.iter().position(|offer| offer.bytes != offers[0].bytes) {
+            let sizes =
+                format!("rank 0 has {} bytes and rank {other} has {}", offers[0].bytes, offers[other].bytes);
+            return Err(error!(Input, "the ranks disagree on the size of a window: {sizes}"));
+        }
+
+        let (mut addresses, mut mappings) = (Vec::new(), Vec::new());
+        for member in 0..group.size {
+            let offer = &offers[group.rank(member)];
+            if processes && member != group.me {
+                let mapping = Mapping::open(offer).map_err(|error| {
+                    error.within(format_args!(
+                        "rank {}'s memory is out of reach, so use --transport nccl",
+                        group.rank(member)
+                    ))
+                })?;
+                addresses.push(mapping.0);
+                mappings.push(mapping);
+            } else {
+                addresses.push(offer.address);
+            }
+        }
+        Ok(Self { addresses, _mappings: mappings, _own: own })
+    }
+}
+
+impl Mapping {
+    fn open(offer: &Offer) -> Result<Self> {
+        let reserved = std::array::from_fn(|index| offer.handle.get(index).map_or(0, |&byte| byte as _));
+        let (flags, mut address) = (sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32, 0);
+        // SAFETY: the driver checks the handle.
+        unsafe { cu!(cuIpcOpenMemHandle_v2(&raw mut address, sys::CUipcMemHandle { reserved }, flags))? };
+        Ok(Self(address))
+    }
+}
+
+/// A group's collectives over peer memory.
+pub struct PeerGroup {
+    window: Window,
+    channels: Channels,
+}
+
+impl PeerGroup {
+    /// Every rank of the world calls it, each for its own group.
+    pub fn open(rank: &CudaRank, group: Group) -> Result<Self> {
+        // Blocks wait for their counterparts, so all of them must fit on a rank's share at once.
+        let channels =
+            Channels { members: group.size as u32, blocks: rank.share.multiprocessors.min(MAX_BLOCKS) };
+        Ok(Self { window: Window::open(rank, group, channels.bytes(), rank.first_count)?, channels })
+    }
+
+    /// A collective's launches, in order.
+    pub fn prepare(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Vec<Launch>> {
+        let group = collective.group;
+        match collective.operation {
+            Operation::AllReduce { input, out } if group.size > 2 && input.extent() > ONE_PASS_BYTES => {
+                let column = |mat: Mat| Mat::dense(mat.address, mat.dtype, mat.rows * mat.cols, 1);
+                let (input, out) = (column(input), column(out));
+                let each = input.rows.div_ceil(group.size as u64).next_multiple_of(64);
+                let start = |member: usize| (each * member as u64).min(input.rows);
+                let counts: Vec<u64> =
+                    (0..group.size).map(|member| start(member + 1) - start(member)).collect();
+                let own = out.slice_rows(start(group.me), counts[group.me]);
+                let passes = [
+                    Operation::ReduceScatter { input, out: own, counts: counts.clone() },
+                    Operation::AllGather { input: own, out, counts },
+                ];
+                passes
+                    .into_iter()
+                    .map(|operation| self.one_pass(launcher, &Collective { group, operation }, op))
+                    .collect()
+            }
+            _ => Ok(vec![self.one_pass(launcher, collective, op)?]),
+        }
+    }
+
+    fn one_pass(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Launch> {
+        let (sends, receives) = collective.messages();
+        let mut routes = [Route::default(); MAX_MEMBERS];
+        routes.iter_mut().zip(&self.window.addresses).for_each(|(route, &window)| route.window = window);
+        sends.iter().for_each(|send| routes[send.member].send = self.span(send));
+        receives.iter().for_each(|receive| routes[receive.member].receive = self.span(receive));
+
+        let chunks = |span: &Span| span.bytes.div_ceil(span.chunk_bytes.max(1));
+        let most =
+            routes.iter().map(|route| chunks(&route.send).max(chunks(&route.receive))).max().unwrap_or(0);
+        let blocks = most.min(self.channels.blocks.into());
+        let args = Exchange {
+            routes,
+            channels: self.channels,
+            me: collective.group.me as u32,
+            rounds: most.div_ceil(blocks.max(1)) as u32,
+            dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
+            watch: launcher.watch(op),
+        };
+        launcher.launch(
+            if collective.sums() { table::peer_sum } else { table::peer_copy },
+            blocks as u32,
+            args,
+        )
+    }
+
+    fn span(&self, transfer: &Transfer<Mat>) -> Span {
+        let (data, bytes) = (transfer.data, transfer.bytes());
+        let (index, row_bytes) =
+            transfer.rows.map_or((0, 0), |rows| (rows.address, data.cols * data.dtype.bytes()));
+        Span { address: data.address, bytes, chunk_bytes: self.channels.chunk_bytes(bytes), index, row_bytes }
+    }
+}

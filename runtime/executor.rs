@@ -1,0 +1,58 @@
+//! What the training loop asks of a backend.
+
+use crate::Result;
+use crate::plan::{Program, View};
+use serde::{Deserialize, Serialize};
+
+/// One of the ranks of a run. All of them make the same calls in the same order.
+pub trait Rank {
+    fn rank(&self) -> usize;
+
+    /// Gives every rank all ranks' bytes, in rank order.
+    fn share(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// Returns once every rank has called it. It runs no kernel.
+    fn barrier(&self) -> Result<()>;
+
+    /// Readies a program. Each step will report when the ops that `timed` lists, in order, ended.
+    fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>>;
+}
+
+/// A loaded program.
+pub trait Executor {
+    /// Replaces a dense view of a persistent buffer.
+    fn write(&mut self, view: View, bytes: &[u8]) -> Result<()>;
+
+    /// The bytes of a dense view of a persistent buffer.
+    fn read(&mut self, view: View) -> Result<Vec<u8>>;
+
+    /// Runs steps back to back, and returns when the last has ended.
+    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()>;
+
+    /// Runs one step op by op, between the CUDA profiler's start and stop where there is one.
+    fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
+        self.run(1, report)
+    }
+}
+
+/// What one step reports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    /// From the end of the step before, or the start of the run, on the device's clock.
+    pub device_us: f64,
+    /// The same on the host's.
+    pub host_us: f64,
+    /// When each timed op ended, from the step's start.
+    pub op_ends_us: Vec<f64>,
+    /// The program's metrics.
+    pub metrics: Vec<f32>,
+}
+
+impl dyn Rank + '_ {
+    /// [`Rank::share`] for any value.
+    pub fn share_value<T: Serialize + serde::de::DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let failed = |cause| crate::error::error!(Failed, "the ranks do not understand each other: {cause}");
+        let all = self.share(postcard::to_stdvec(value).map_err(failed)?)?;
+        all.iter().map(|bytes| postcard::from_bytes(bytes).map_err(failed)).collect()
+    }
+}

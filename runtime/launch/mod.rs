@@ -1,0 +1,96 @@
+//! Who the ranks are, and starting and supervising them.
+
+mod mailbox;
+mod placement;
+mod processes;
+mod watchdog;
+
+pub use mailbox::Mailbox;
+pub use placement::{Device, Placement, Transport, Venue};
+pub use watchdog::Watchdog;
+
+use crate::cpu::CpuRank;
+use crate::cuda::{CudaRank, Gpu, Peers, Share};
+use crate::error::error;
+use crate::executor::Rank;
+use crate::{ErrorKind, Result};
+use std::ffi::OsString;
+use std::time::Duration;
+
+/// A set of ranks that is about to start.
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub venue: Venue,
+    pub world: usize,
+    /// Bounds every wait for another rank.
+    pub timeout: Duration,
+    /// Where ranks are processes, each is this executable again, with these arguments.
+    pub arguments: Vec<OsString>,
+    /// What the counters in peer memory start at. Tests start them just before they wrap.
+    pub first_count: u32,
+}
+
+impl Job {
+    /// A job whose rank processes, if it has any, repeat this process's command line.
+    pub fn new(venue: Venue, world: usize, timeout: Duration) -> Self {
+        Self { venue, world, timeout, arguments: std::env::args_os().skip(1).collect(), first_count: 0 }
+    }
+
+    /// Whether this is the process that the user started, and not one of its ranks.
+    pub fn is_origin(&self) -> bool {
+        std::env::var_os(processes::RANK).is_none()
+    }
+
+    /// Runs `body` on every rank. The process that holds rank 0 gets that rank's result, and any other `None`.
+    pub fn run<T: Send>(&self, body: impl Fn(&dyn Rank) -> Result<T> + Sync) -> Result<Option<T>> {
+        match self.venue {
+            Venue::Cpu => {
+                self.on_threads(vec![(); self.world], |mailbox, ()| body(&CpuRank(mailbox))).map(Some)
+            }
+            _ => self.run_on_gpus(|rank| body(rank)),
+        }
+    }
+
+    /// [`Self::run`] for a venue with a GPU.
+    pub fn run_on_gpus<T: Send>(&self, body: impl Fn(&CudaRank) -> Result<T> + Sync) -> Result<Option<T>> {
+        if let Venue::Processes { gpus, over_nccl } = self.venue {
+            return processes::run(self, gpus, over_nccl, body);
+        }
+        let shares = Share::divide(&Gpu::open(0)?, self.world)?;
+        let stopped = std::sync::Barrier::new(self.world);
+        let on_thread = |mailbox: Mailbox, share| {
+            let rank = CudaRank::new(share, Peers::Threads(mailbox.clone()), self.timeout, self.first_count);
+            let result = mailbox.supervise(|| body(rank.as_ref().map_err(Clone::clone)?));
+            // Whatever happened, a window outlives every kernel that may write to it.
+            stopped.wait();
+            result
+        };
+        self.on_threads(shares, on_thread).map(Some)
+    }
+
+    /// Runs a thread for each item. Of several failures it reports the first that is not another's echo.
+    fn on_threads<I: Send, T: Send>(
+        &self,
+        items: Vec<I>,
+        body: impl Fn(Mailbox, I) -> Result<T> + Sync,
+    ) -> Result<T> {
+        let results: Vec<Result<T>> = std::thread::scope(|scope| {
+            let start = |(mailbox, item): (Mailbox, I)| {
+                let body = &body;
+                scope.spawn(move || mailbox.supervise(|| body(mailbox.clone(), item)))
+            };
+            let threads: Vec<_> =
+                Mailbox::for_world(self.world, self.timeout).into_iter().zip(items).map(start).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().unwrap_or_else(|_| Err(error!(Failed, "it panicked"))))
+                .collect()
+        });
+        let failures =
+            results.iter().enumerate().filter_map(|(rank, result)| Some((rank, result.as_ref().err()?)));
+        match failures.min_by_key(|(_, error)| error.kind() == ErrorKind::Cancelled) {
+            Some((rank, error)) => Err(error.clone().within(format_args!("rank {rank}"))),
+            None => results.into_iter().next().unwrap_or_else(|| Err(error!(Input, "there are no ranks"))),
+        }
+    }
+}

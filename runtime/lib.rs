@@ -1,0 +1,35 @@
+//! GPU kernels written in Rust, and a small model-parallel training runtime on top of them.
+//!
+//! Start at [`Kernels`]. The items on this page are the public API, and later releases keep them working.
+
+mod error;
+mod kernels;
+
+pub use cudarc;
+pub use error::{Error, ErrorKind, Result};
+pub use half::bf16;
+pub use kernels::{Element, Float, Kernels, Matrix, MatrixMut, Output};
+
+// The command, the tests and the benchmarks use these. They are not API, and may change in any release.
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
+pub mod cpu;
+#[doc(hidden)]
+pub mod cuda;
+#[doc(hidden)]
+pub mod executor;
+#[doc(hidden)]
+pub mod launch;
+#[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
+pub mod report;
+#[doc(hidden)]
+pub mod statistics;
+#[doc(hidden)]
+pub mod train;
+#[doc(hidden)]
+pub mod values;

@@ -1,0 +1,113 @@
+//! Weights: what they are in the whole model, and what one rank holds of them.
+
+use crate::plan::{Axis, Builder, DType, Kernel, Operation, Phase, View};
+use rand_mt::Mt;
+
+const STANDARD_DEVIATION: f32 = 0.02;
+
+/// A matrix of the whole model, `[out, in]` as PyTorch holds it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Weight {
+    pub name: String,
+    pub rows: u64,
+    pub cols: u64,
+    /// Decides its initial values.
+    pub seed: u32,
+}
+
+impl Weight {
+    /// Its initial values, as `torch.randn` draws them on the CPU for 16 elements or more.
+    pub fn initial(&self) -> Vec<f32> {
+        let count = (self.rows * self.cols) as usize;
+        let mut generator = Mt::new(self.seed);
+        let mut uniform = || (generator.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
+        let mut values: Vec<f32> = (0..count.max(16)).map(|_| uniform()).collect();
+        let (blocks, rest) = values.as_chunks_mut();
+        blocks.iter_mut().for_each(box_muller);
+        if !rest.is_empty()
+            && let Some(last) = values.last_chunk_mut()
+        {
+            *last = std::array::from_fn(|_| uniform());
+            box_muller(last);
+        }
+        values.truncate(count);
+        values
+    }
+}
+
+fn box_muller(block: &mut [f32; 16]) {
+    for j in 0..8 {
+        let radius = (-2.0 * (1.0 - block[j]).ln()).sqrt();
+        let (sin, cos) = (std::f32::consts::TAU * block[j + 8]).sin_cos();
+        (block[j], block[j + 8]) = (radius * cos * STANDARD_DEVIATION, radius * sin * STANDARD_DEVIATION);
+    }
+}
+
+/// How a weight is cut among a group.
+#[derive(Clone, Copy)]
+pub(super) enum Sharding {
+    Whole,
+    Rows(Axis),
+    Columns(Axis),
+}
+
+/// One rank's shard of a weight.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub weight: Weight,
+    /// The shard's first row and column in the whole.
+    pub origin: [u64; 2],
+    /// The f32 values that are updated. bf16 alone would lose small updates.
+    pub master: View,
+    /// What the layers multiply by: the master, or its bf16 copy.
+    pub value: View,
+    /// In f32.
+    pub gradient: View,
+    /// The ranks that hold the same shard, and average their gradients.
+    pub replicas: Axis,
+}
+
+impl Parameter {
+    pub(super) fn new(step: &mut Builder, weight: Weight, sharding: Sharding, dtype: DType) -> Self {
+        let cut = |length: u64, axis| {
+            let group = step.group(axis);
+            (length / group.size as u64 * group.me as u64, length / group.size as u64)
+        };
+        let ((first_row, rows), (first_col, cols)) = match sharding {
+            Sharding::Whole => ((0, weight.rows), (0, weight.cols)),
+            Sharding::Rows(axis) => (cut(weight.rows, axis), (0, weight.cols)),
+            Sharding::Columns(axis) => ((0, weight.rows), cut(weight.cols, axis)),
+        };
+        let master = step.temporary(DType::F32, rows, cols);
+        let value = if dtype == DType::F32 { master } else { step.temporary(dtype, rows, cols) };
+        let (master, value, gradient) = (step.keep(master), step.keep(value), step.like(master));
+        Self { weight, origin: [first_row, first_col], master, value, gradient, replicas: Axis::Dp }
+    }
+
+    /// Where each of the shard's rows lies among the whole weight's elements.
+    pub fn rows_in_whole(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+        let ([first_row, first_col], shard, width) = (self.origin, self.master.mat, self.weight.cols);
+        (first_row..first_row + shard.rows).map(move |row| {
+            let start = (row * width + first_col) as usize;
+            start..start + shard.cols as usize
+        })
+    }
+
+    /// Emits the sum of the replicas' gradients, and a step down their mean.
+    pub(super) fn update(&self, step: &mut Builder, rate: View) {
+        let (replicas, gradient) = (step.group(self.replicas).size, self.gradient);
+        if replicas > 1 {
+            step.tag.phase = Phase::DpGradient;
+            step.collective(self.replicas, Operation::AllReduce { input: gradient, out: gradient });
+        }
+        step.tag.phase = Phase::Update;
+        let rounded = (self.value != self.master).then_some(self.value);
+        step.kernel(Kernel::Sgd {
+            master: self.master,
+            gradient,
+            rounded,
+            rate,
+            scale: 1.0 / replicas as f32,
+        });
+    }
+}

@@ -1,0 +1,174 @@
+//! The operations that a group runs together. All their matrices are dense.
+
+use super::Access::{self, Read, Write};
+use super::shapes::expect;
+use super::{DType, Group, Mat};
+use crate::Result;
+use crate::error::require;
+
+/// One side of a message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Transfer<M> {
+    /// The member at the other end, which may be this rank.
+    pub member: usize,
+    pub data: M,
+    /// If present, the message is these rows of `data`, one to a row of the index. That packs or unpacks in the
+    /// transport itself, which NCCL cannot do.
+    pub rows: Option<M>,
+}
+
+impl<M> Transfer<M> {
+    /// A message that is all of `data`.
+    pub fn whole(member: usize, data: M) -> Self {
+        Self { member, data, rows: None }
+    }
+}
+
+impl Transfer<Mat> {
+    /// The message's size.
+    pub fn bytes(&self) -> u64 {
+        self.rows.unwrap_or(self.data).rows * self.data.cols * self.data.dtype.bytes()
+    }
+}
+
+/// What a collective does. Sums over our own transports are in f32, in rank order, and rounded once.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operation<M> {
+    /// `input` may be `out`.
+    AllReduce { input: M, out: M },
+    /// Member `i` brings `counts[i]` rows.
+    AllGather { input: M, out: M, counts: Vec<u64> },
+    /// Member `i` keeps `counts[i]` rows.
+    ReduceScatter { input: M, out: M, counts: Vec<u64> },
+    /// Messages that progress together, at most one each way for a member. A send may block until it is received.
+    Exchange { sends: Vec<Transfer<M>>, receives: Vec<Transfer<M>> },
+}
+
+/// An operation and who takes part.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Collective<M> {
+    pub group: Group,
+    pub operation: Operation<M>,
+}
+
+impl<M: Copy> Collective<M> {
+    /// The same collective with every matrix passed through `f`.
+    pub fn map<N>(&self, mut f: impl FnMut(M, Access) -> N) -> Collective<N> {
+        let mut transfers = |transfers: &[Transfer<M>], access| {
+            let one = |t: &Transfer<M>| Transfer {
+                member: t.member,
+                rows: t.rows.map(|m| f(m, Read)),
+                data: f(t.data, access),
+            };
+            transfers.iter().map(one).collect()
+        };
+        let operation = match self.operation {
+            Operation::Exchange { ref sends, ref receives } => {
+                Operation::Exchange { sends: transfers(sends, Read), receives: transfers(receives, Write) }
+            }
+            Operation::AllReduce { input, out } => {
+                Operation::AllReduce { input: f(input, Read), out: f(out, Write) }
+            }
+            Operation::AllGather { input, out, ref counts } => {
+                Operation::AllGather { input: f(input, Read), out: f(out, Write), counts: counts.clone() }
+            }
+            Operation::ReduceScatter { input, out, ref counts } => {
+                Operation::ReduceScatter { input: f(input, Read), out: f(out, Write), counts: counts.clone() }
+            }
+        };
+        Collective { group: self.group, operation }
+    }
+
+    /// Its name in the operation log.
+    pub fn name(&self) -> &'static str {
+        match &self.operation {
+            Operation::AllReduce { .. } => "AllReduce",
+            Operation::AllGather { .. } => "AllGather",
+            Operation::ReduceScatter { .. } => "ReduceScatter",
+            Operation::Exchange { receives, .. } if receives.is_empty() => "Send",
+            Operation::Exchange { sends, .. } if sends.is_empty() => "Recv",
+            Operation::Exchange { .. } => "AllToAll",
+        }
+    }
+}
+
+/// Each member's rows of a matrix.
+fn segments(whole: Mat, counts: &[u64]) -> Vec<Transfer<Mat>> {
+    let mut first = 0;
+    let segment = |(member, &count): (usize, &u64)| {
+        first += count;
+        Transfer::whole(member, whole.slice_rows(first - count, count))
+    };
+    counts.iter().enumerate().map(segment).collect()
+}
+
+impl Collective<Mat> {
+    /// Whether the messages that arrive are added up, into the one place that they all name.
+    pub fn sums(&self) -> bool {
+        matches!(self.operation, Operation::AllReduce { .. } | Operation::ReduceScatter { .. })
+    }
+
+    /// The collective as direct messages: what this rank sends, and what it receives.
+    pub fn messages(&self) -> (Vec<Transfer<Mat>>, Vec<Transfer<Mat>>) {
+        let for_all =
+            |data: &Mat| (0..self.group.size).map(|member| Transfer::whole(member, *data)).collect();
+        match &self.operation {
+            Operation::AllReduce { input, out } => (for_all(input), for_all(out)),
+            Operation::AllGather { input, out, counts } => (for_all(input), segments(*out, counts)),
+            Operation::ReduceScatter { input, out, counts } => (segments(*input, counts), for_all(out)),
+            Operation::Exchange { sends, receives } => (sends.clone(), receives.clone()),
+        }
+    }
+
+    /// The bytes that this rank puts in, or for a receive the bytes that it gets.
+    pub fn payload_bytes(&self) -> u64 {
+        match &self.operation {
+            Operation::AllReduce { input, .. }
+            | Operation::AllGather { input, .. }
+            | Operation::ReduceScatter { input, .. } => input.extent(),
+            Operation::Exchange { sends, receives } => {
+                if sends.is_empty() { receives } else { sends }.iter().map(Transfer::bytes).sum()
+            }
+        }
+    }
+
+    /// Checks this rank's operands. [`super::check`] compares them with the other ranks'.
+    pub fn validate(&self) -> Result<()> {
+        self.validate_operands().map_err(|error| error.within(self.name()))
+    }
+
+    fn validate_operands(&self) -> Result<()> {
+        let Group { size, me, .. } = self.group;
+        match &self.operation {
+            Operation::AllReduce { input, out } => {
+                expect("output", out, input.dtype, input.rows, input.cols)?
+            }
+            Operation::AllGather { input: own, out: all, counts }
+            | Operation::ReduceScatter { input: all, out: own, counts } => {
+                require!(counts.len() == size, "there are {} row counts for {size} ranks", counts.len());
+                let rows = counts.iter().fold(0u64, |sum, &count| sum.saturating_add(count));
+                expect("matrix of all ranks' rows", all, own.dtype, rows, own.cols)?;
+                expect("matrix of this rank's rows", own, own.dtype, counts[me], own.cols)?;
+            }
+            Operation::Exchange { .. } => {}
+        }
+        let (sends, receives) = self.messages();
+        for transfers in [&sends, &receives] {
+            let mut seen = vec![false; size];
+            for Transfer { member, data, rows } in transfers {
+                require!(*member < size, "{} has no member {member}", self.group);
+                require!(
+                    !std::mem::replace(&mut seen[*member], true),
+                    "member {member} has two messages one way"
+                );
+                require!(data.is_dense(), "a message must have no gaps between its rows");
+                require!(!self.sums() || data.dtype != DType::U32, "indices cannot be summed");
+                if let Some(rows) = rows {
+                    require!(rows.is_dense(), "an index must have no gaps between its rows");
+                    expect("index", rows, DType::U32, rows.rows, 1)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,209 @@
+//! The operations that a rank runs by itself.
+//!
+//! `M` is how a matrix is named: a [`super::View`] in a program, or a [`super::Mat`] once it has an address.
+
+use super::{Draw, Function, Layout};
+
+/// What an op does with a matrix. To accumulate is to write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+use Access::{Read, Write};
+
+/// Where values go, and through which [`Function`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sink<M> {
+    pub function: Function,
+    pub out: M,
+    pub second: Option<M>,
+    pub inputs: [Option<M>; 2],
+    pub bias: Option<M>,
+}
+
+impl<M: Copy> Sink<M> {
+    /// `out = function(value, inputs)`.
+    pub fn new(function: Function, out: M, inputs: &[M]) -> Self {
+        Self { function, out, second: None, inputs: [0, 1].map(|i| inputs.get(i).copied()), bias: None }
+    }
+
+    /// `out = value`.
+    pub fn store(out: M) -> Self {
+        Self::new(Function::Store, out, &[])
+    }
+
+    /// `out += value`.
+    pub fn accumulate(out: M) -> Self {
+        Self::new(Function::Add, out, &[out])
+    }
+
+    pub(super) fn map<N>(&self, f: &mut impl FnMut(M, Access) -> N) -> Sink<N> {
+        Sink {
+            function: self.function,
+            inputs: self.inputs.map(|input| input.map(|m| f(m, Read))),
+            bias: self.bias.map(|m| f(m, Read)),
+            out: f(self.out, Write),
+            second: self.second.map(|m| f(m, Write)),
+        }
+    }
+}
+
+/// One matrix times one or several others.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gemm<M> {
+    pub layout: Layout,
+    pub a: M,
+    /// Each B, and what becomes of its product. A sink may read what an earlier one stored.
+    pub parts: Vec<(M, Sink<M>)>,
+    /// Routed rows: one row of counts on the device, with A's rows as their capacity. Each group's rows start at a
+    /// multiple of 64, with zeros between. The groups' weights, or their gradients, are stacked down the rows.
+    pub counts: Option<M>,
+}
+
+impl<M: Copy> Gemm<M> {
+    /// A product with one B and fixed rows.
+    pub fn new(layout: Layout, a: M, b: M, sink: Sink<M>) -> Self {
+        Self { layout, a, parts: vec![(b, sink)], counts: None }
+    }
+
+    pub(super) fn map<N>(&self, f: &mut impl FnMut(M, Access) -> N) -> Gemm<N> {
+        Gemm {
+            layout: self.layout,
+            a: f(self.a, Read),
+            counts: self.counts.map(|m| f(m, Read)),
+            parts: self.parts.iter().map(|(b, sink)| (f(*b, Read), sink.map(f))).collect(),
+        }
+    }
+}
+
+/// What a sum leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Over {
+    /// One number.
+    All,
+    /// A number for each row.
+    EachRow,
+    /// A number for each column.
+    EachColumn,
+}
+
+/// One kernel launch.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kernel<M> {
+    Gemm(Gemm<M>),
+    Pointwise {
+        input: M,
+        sink: Sink<M>,
+    },
+    /// `out` is dense f32.
+    Sum {
+        input: M,
+        over: Over,
+        out: M,
+        accumulate: bool,
+    },
+    /// The sum of the matrices of `out`'s shape that are stacked in `input`, in order, rounded once.
+    SumRanks {
+        input: M,
+        out: M,
+    },
+    /// `loss = scale * sum((input - target)^2)`, and its gradient.
+    SquaredError {
+        input: M,
+        target: Option<M>,
+        scale: f32,
+        loss: M,
+        accumulate: bool,
+        gradient: Option<M>,
+    },
+    /// `out[r] = input[index[r]]`, or zeros where that is past the last row.
+    Pack {
+        input: M,
+        index: M,
+        out: M,
+    },
+    /// `out[r] = sum over j of weights[r, j] * input[index[r, j]]`, likewise.
+    Unpack {
+        input: M,
+        index: M,
+        weights: Option<M>,
+        out: M,
+    },
+    /// `master -= rate * scale * gradient`, with a copy in `rounded`.
+    Sgd {
+        master: M,
+        gradient: M,
+        rounded: Option<M>,
+        rate: M,
+        scale: f32,
+    },
+    /// Normal random numbers for the step whose number `step` holds.
+    Normal {
+        out: M,
+        step: M,
+        draw: Draw,
+    },
+}
+
+impl<M: Copy> Kernel<M> {
+    /// The same kernel with every matrix passed through `f`. This alone says what a kernel reads and writes.
+    pub fn map<N>(&self, mut f: impl FnMut(M, Access) -> N) -> Kernel<N> {
+        match *self {
+            Self::Gemm(ref gemm) => Kernel::Gemm(gemm.map(&mut f)),
+            Self::Pointwise { input, ref sink } => {
+                Kernel::Pointwise { input: f(input, Read), sink: sink.map(&mut f) }
+            }
+            Self::Sum { input, over, out, accumulate } => {
+                Kernel::Sum { input: f(input, Read), over, out: f(out, Write), accumulate }
+            }
+            Self::SumRanks { input, out } => Kernel::SumRanks { input: f(input, Read), out: f(out, Write) },
+            Self::SquaredError { input, target, scale, loss, accumulate, gradient } => Kernel::SquaredError {
+                input: f(input, Read),
+                target: target.map(|m| f(m, Read)),
+                scale,
+                loss: f(loss, Write),
+                accumulate,
+                gradient: gradient.map(|m| f(m, Write)),
+            },
+            Self::Pack { input, index, out } => {
+                Kernel::Pack { input: f(input, Read), index: f(index, Read), out: f(out, Write) }
+            }
+            Self::Unpack { input, index, weights, out } => Kernel::Unpack {
+                input: f(input, Read),
+                index: f(index, Read),
+                weights: weights.map(|m| f(m, Read)),
+                out: f(out, Write),
+            },
+            Self::Sgd { master, gradient, rounded, rate, scale } => Kernel::Sgd {
+                gradient: f(gradient, Read),
+                rate: f(rate, Read),
+                master: f(master, Write),
+                rounded: rounded.map(|m| f(m, Write)),
+                scale,
+            },
+            Self::Normal { out, step, draw } => {
+                Kernel::Normal { step: f(step, Read), out: f(out, Write), draw }
+            }
+        }
+    }
+
+    /// Its name in messages and traces.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Gemm(gemm) => match gemm.layout {
+                Layout::Forward => "linear",
+                Layout::InputGradient => "input gradient",
+                Layout::WeightGradient => "weight gradient",
+            },
+            Self::Pointwise { .. } => "pointwise",
+            Self::Sum { .. } => "sum",
+            Self::SumRanks { .. } => "sum over ranks",
+            Self::SquaredError { .. } => "squared error",
+            Self::Pack { .. } => "pack",
+            Self::Unpack { .. } => "unpack",
+            Self::Sgd { .. } => "SGD",
+            Self::Normal { .. } => "random input",
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! A rank's two lanes, and the waits between them that follow from what ops read and write.
+
+use super::{Access, Program};
+use std::ops::Range;
+
+/// A queue of ops that run in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Compute,
+    /// Every op that waits for a peer, so that at most one is in flight.
+    Communication,
+}
+
+/// For each lane, a bound: all its ops with a lower index have finished.
+pub type Progress = [usize; 2];
+
+/// The order among a program's ops.
+pub struct Lanes {
+    /// For each op, the op of the other lane that it must wait for, unless an earlier wait covers it.
+    pub waits: Vec<Option<usize>>,
+    /// For each op, what is certain to have finished when it starts.
+    pub progress: Vec<Progress>,
+    /// For each op, whether it is a kernel that a collective may be running beside.
+    pub overlapped: Vec<bool>,
+}
+
+struct Touch {
+    op: usize,
+    bytes: Range<u64>,
+    access: Access,
+}
+
+impl Lanes {
+    pub fn new(program: &Program) -> Self {
+        let mut touches: Vec<[Vec<Touch>; 2]> = program.buffers.iter().map(|_| Default::default()).collect();
+        let (mut waits, mut progress, mut known) = (Vec::new(), Vec::new(), [[0; 2]; 2]);
+        for (index, op) in program.ops.iter().enumerate() {
+            let (lane, other) = (op.lane() as usize, 1 - op.lane() as usize);
+            let mut wait = None;
+            for (view, access) in op.accesses() {
+                let history = &mut touches[view.buffer];
+                // A temporary's first use takes over all its memory, which may have been another's until then.
+                let first = !program.buffers[view.buffer].persistent && history.iter().all(Vec::is_empty);
+                let touch = if first {
+                    Touch { op: index, bytes: 0..u64::MAX, access: Access::Write }
+                } else {
+                    Touch { op: index, bytes: view.mat.address..view.mat.address + view.mat.extent(), access }
+                };
+                let unsettled =
+                    history[other].iter().rev().take_while(|earlier| earlier.op >= known[lane][other]);
+                wait = wait.max(
+                    unsettled.filter(|earlier| earlier.conflicts(&touch)).map(|earlier| earlier.op).next(),
+                );
+                history[lane].push(touch);
+            }
+            if let Some(waited) = wait {
+                known[lane][other] = waited + 1;
+            }
+            waits.push(wait);
+            progress.push(known[lane]);
+            known[lane][lane] = index + 1;
+        }
+
+        let collectives: Vec<usize> =
+            (0..waits.len()).filter(|&op| program.ops[op].lane() == Lane::Communication).collect();
+        let overlapped = |op: usize| {
+            let finished = collectives.partition_point(|&c| c < progress[op][Lane::Communication as usize]);
+            let independent = |&next: &usize| progress[next][Lane::Compute as usize] <= op;
+            program.ops[op].lane() == Lane::Compute && collectives.get(finished).is_some_and(independent)
+        };
+        Self { overlapped: (0..waits.len()).map(overlapped).collect(), waits, progress }
+    }
+}
+
+impl Touch {
+    fn conflicts(&self, other: &Self) -> bool {
+        (self.access == Access::Write || other.access == Access::Write)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
+    }
+}

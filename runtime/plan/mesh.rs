@@ -1,0 +1,96 @@
+//! The grid of ranks, and the groups along its axes.
+
+use std::fmt;
+
+/// A direction in the mesh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Axis {
+    /// Shards of one layer.
+    Tp,
+    /// Stages of the pipeline.
+    Pp,
+    /// Replicas.
+    Dp,
+    /// Every rank.
+    World,
+}
+
+/// The ranks, numbered with `tp` running fastest and `dp` slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mesh {
+    pub tp: usize,
+    pub pp: usize,
+    pub dp: usize,
+}
+
+impl Mesh {
+    pub fn world(&self) -> usize {
+        self.tp * self.pp * self.dp
+    }
+
+    /// The ranks that differ from `rank` only along `axis`.
+    pub fn group(&self, axis: Axis, rank: usize) -> Group {
+        let (stride, size) = match axis {
+            Axis::Tp => (1, self.tp),
+            Axis::Pp => (self.tp, self.pp),
+            Axis::Dp => (self.tp * self.pp, self.dp),
+            Axis::World => (1, self.world()),
+        };
+        let me = rank / stride % size;
+        Group { axis, size, me, first: rank - me * stride, stride }
+    }
+}
+
+/// One rank's view of a group. Its *members* count from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Group {
+    pub axis: Axis,
+    pub size: usize,
+    /// The member that this rank is.
+    pub me: usize,
+    first: usize,
+    stride: usize,
+}
+
+impl Group {
+    /// A member's rank.
+    pub fn rank(&self, member: usize) -> usize {
+        self.first + member * self.stride
+    }
+
+    /// Which of its axis's groups it is.
+    pub fn index(&self) -> usize {
+        self.first / (self.stride * self.size) * self.stride + self.first % self.stride
+    }
+}
+
+impl fmt::Display for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.axis {
+            Axis::Tp => write!(f, "tp{}", self.index()),
+            Axis::Pp => write!(f, "pp{}", self.index()),
+            Axis::Dp => write!(f, "dp{}", self.index()),
+            Axis::World => f.write_str("world"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn members_agree_on_their_group_and_groups_have_distinct_numbers() {
+        let mesh = Mesh { tp: 2, pp: 3, dp: 4 };
+        for axis in [Axis::Tp, Axis::Pp, Axis::Dp, Axis::World] {
+            let mut numbers = Vec::new();
+            for rank in 0..mesh.world() {
+                let group = mesh.group(axis, rank);
+                assert_eq!(group.rank(group.me), rank);
+                assert_eq!(mesh.group(axis, group.rank(0)), Group { me: 0, ..group });
+                numbers.extend((group.me == 0).then_some(group.index()));
+            }
+            assert_eq!(numbers, (0..mesh.world() / mesh.group(axis, 0).size).collect::<Vec<_>>());
+        }
+    }
+}

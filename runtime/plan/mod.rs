@@ -1,0 +1,25 @@
+//! A step as data: one [`Program`] a rank, and what can be worked out from it. Nothing here knows a device.
+
+mod arena;
+mod builder;
+mod check;
+mod collective;
+mod fuse;
+mod kernel;
+mod lanes;
+mod mesh;
+mod program;
+mod shapes;
+
+pub use arena::Arena;
+pub use builder::Builder;
+pub use check::check;
+pub use collective::{Collective, Operation, Transfer};
+pub use gpu_kernels::gemm::Layout;
+pub use gpu_kernels::matrix::{DType, Mat};
+pub use gpu_kernels::pointwise::Function;
+pub use gpu_kernels::random::Draw;
+pub use kernel::{Access, Gemm, Kernel, Over, Sink};
+pub use lanes::{Lane, Lanes};
+pub use mesh::{Axis, Group, Mesh};
+pub use program::{Buffer, Op, Phase, Program, Tag, View, Work};

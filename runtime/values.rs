@@ -1,0 +1,56 @@
+//! Between the bytes of a matrix and f32, on the host.
+
+use crate::plan::DType;
+use half::{bf16, f16};
+
+/// Appends the numbers that little-endian `bytes` hold.
+pub fn decode_into(values: &mut Vec<f32>, dtype: DType, bytes: &[u8]) {
+    let (halves, words) = (bytes.as_chunks().0.iter(), bytes.as_chunks().0.iter());
+    match dtype {
+        DType::F32 => values.extend(words.map(|&word| f32::from_le_bytes(word))),
+        DType::U32 => values.extend(words.map(|&word| u32::from_le_bytes(word) as f32)),
+        DType::Bf16 => values.extend(halves.map(|&half| bf16::from_le_bytes(half).to_f32())),
+        DType::F16 => values.extend(halves.map(|&half| f16::from_le_bytes(half).to_f32())),
+    }
+}
+
+/// The numbers that `bytes` hold.
+pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
+    let mut values = Vec::new();
+    decode_into(&mut values, dtype, bytes);
+    values
+}
+
+/// Fills `bytes` with the numbers, rounded to nearest.
+pub fn encode_into(bytes: &mut [u8], dtype: DType, values: &[f32]) {
+    fn fill<const N: usize>(bytes: &mut [u8], values: &[f32], encode: impl Fn(f32) -> [u8; N]) {
+        bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(to, &value)| *to = encode(value));
+    }
+    match dtype {
+        DType::F32 => fill(bytes, values, f32::to_le_bytes),
+        DType::U32 => fill(bytes, values, |value| (value as u32).to_le_bytes()),
+        DType::Bf16 => fill(bytes, values, |value| bf16::from_f32(value).to_le_bytes()),
+        DType::F16 => fill(bytes, values, |value| f16::from_f32(value).to_le_bytes()),
+    }
+}
+
+/// The numbers as bytes, rounded to nearest.
+pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
+    let mut bytes = vec![0; values.len() * dtype.bytes() as usize];
+    encode_into(&mut bytes, dtype, values);
+    bytes
+}
+
+/// A number as it would be after a store and a load.
+pub fn round(dtype: DType, value: f32) -> f32 {
+    match dtype {
+        DType::F32 | DType::U32 => value,
+        DType::Bf16 => bf16::from_f32(value).to_f32(),
+        DType::F16 => f16::from_f32(value).to_f32(),
+    }
+}
+
+/// The larger of two errors, where NaN is the largest of all, so that it fails every bound.
+pub fn worse(a: f64, b: f64) -> f64 {
+    if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) }
+}
