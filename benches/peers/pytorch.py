@@ -1,0 +1,126 @@
+"""PyTorch's side of the races. The benchmarks start it and send one request a line.
+
+version              PyTorch's version
+NAME DTYPE SIZE...   makes the work called NAME, on random data, as a CUDA graph
+time RUNS            replays it and answers with the microseconds of one run
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Work = Callable[[], object]
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
+
+
+def random(dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(*shape, dtype=dtype, device="cuda")
+
+
+def streaming(name: str, dtype: torch.dtype, rows: int, cols: int) -> Work:
+    x, other = random(dtype, rows, cols), random(dtype, rows, cols)
+    order, one = torch.randperm(rows, device="cuda"), torch.ones((), dtype=dtype, device="cuda")
+    pairs, weights = order.view(-1, 2), random(dtype, rows // 2, 2)
+    converted = torch.empty_like(x, dtype=torch.bfloat16 if dtype == torch.float32 else torch.float32)
+    works: dict[str, Work] = {
+        "gelu": lambda: F.gelu(x),
+        "gelu_backward": lambda: torch.ops.aten.gelu_backward(x, other),
+        "sum": lambda: x.sum(),
+        "row_sums": lambda: x.sum(1),
+        "column_sums": lambda: x.sum(0),
+        "sum_ranks": lambda: x.view(8, -1, cols).sum(0),
+        "mean_square": lambda: (x.square().mean(), x * (2 / x.numel())),
+        "squared_error": lambda: (F.mse_loss(x, other), torch.ops.aten.mse_loss_backward(one, x, other, 1)),
+        "pack": lambda: x.index_select(0, order),
+        "unpack": lambda: F.embedding_bag(pairs, x, mode="sum", per_sample_weights=weights),
+        "cast": lambda: converted.copy_(x),
+        "sgd": lambda: x.add_(other, alpha=-1e-3),
+        "sgd_and_cast": lambda: converted.copy_(x.add_(other, alpha=-1e-3)),
+    }
+    return works[name]
+
+
+def linear_gelu(dtype: torch.dtype, m: int, n: int, k: int) -> Work:
+    x, w = random(dtype, m, k), random(dtype, n, k)
+    return lambda: F.gelu(F.linear(x, w))
+
+
+def grouped(name: str, dtype: torch.dtype, n: int, k: int, *counts: int) -> Work:
+    x, dy, w = random(dtype, sum(counts), k), random(dtype, sum(counts), n), random(dtype, len(counts), n, k)
+    ends = torch.tensor(counts, device="cuda").cumsum(0).int()
+    a, b = {"forward": (x, w.transpose(1, 2)), "dgrad": (dy, w), "wgrad": (dy.t(), x)}[name]
+    return lambda: torch._grouped_mm(a, b, offs=ends)
+
+
+def preset(name: str, dtype: torch.dtype, batch: int, microbatches: int, d_model: int, hidden: int) -> Work:
+    """Both replicas' step of a preset, unsharded and with no communication."""
+    w1, w2 = (0.02 * random(dtype, *shape) for shape in ((hidden, d_model), (d_model, hidden)))
+    optimizer = torch.optim.SGD((w1.requires_grad_(), w2.requires_grad_()), lr=1e-3)
+
+    def step() -> None:
+        optimizer.zero_grad(set_to_none=True)
+        for _ in range(microbatches):
+            x = random(dtype, 2 * batch // microbatches, d_model)
+            y = F.linear(F.gelu(F.linear(x, w1)), w2)
+            (F.mse_loss(y, x) / microbatches if name == "pp" else y.square().mean()).backward()
+        optimizer.step()
+
+    return step
+
+
+def make(name: str, dtype: torch.dtype, sizes: list[int]) -> Work:
+    family, _, member = name.partition("/")
+    if family == "grouped":
+        return grouped(member, dtype, *sizes)
+    if family == "preset":
+        return preset(member, dtype, *sizes)
+    return linear_gelu(dtype, *sizes) if name == "linear_gelu" else streaming(name, dtype, *sizes)
+
+
+class Replay:
+    """Work captured several times over in a graph, as ours is."""
+
+    RUNS = 4
+
+    def __init__(self, work: Work) -> None:
+        self.work, self.graph, side = work, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            work()
+        with torch.cuda.graph(self.graph, stream=side):
+            for _ in range(self.RUNS):
+                work()
+
+    def microseconds(self, runs: int) -> float:
+        replays = -(-runs // self.RUNS)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self.graph.replay()
+        start.record()
+        for _ in range(replays):
+            self.graph.replay()
+        end.record()
+        end.synchronize()
+        return float(1e3 * start.elapsed_time(end) / (replays * self.RUNS))
+
+
+def main() -> None:
+    replay: Replay | None = None
+    for line in sys.stdin:
+        request, *words = line.split()
+        try:
+            if request == "version":
+                print("ok", torch.__version__)
+            elif request == "time" and replay:
+                print("ok", replay.microseconds(int(words[0])))
+            else:
+                replay = Replay(make(request, DTYPES[words[0]], [int(word) for word in words[1:]]))
+                print("ok ready")
+        except (RuntimeError, AttributeError) as error:
+            print("error", str(error).splitlines()[0])
+
+
+if __name__ == "__main__":
+    main()

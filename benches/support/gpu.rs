@@ -1,0 +1,145 @@
+//! A whole GPU to race on, with cuBLAS, PyTorch and random matrices.
+
+use super::float64::Host;
+use super::race::{Entrant, entrant};
+use super::torch::Torch;
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
+use warpweave::Result;
+use warpweave::cuda::cublas::Cublas;
+use warpweave::cuda::driver::cuda_version;
+use warpweave::cuda::launcher::{Launch, Launcher, Tuning};
+use warpweave::cuda::memory::DeviceMemory;
+use warpweave::cuda::stream::{Event, Stream};
+use warpweave::cuda::{Gpu, Share};
+use warpweave::plan::{DType, Draw, Kernel, Mat};
+
+const POOL_BYTES: u64 = 4 << 30;
+
+pub struct Track {
+    pub cublas: Cublas,
+    pub torch: Option<Torch>,
+    launcher: RefCell<Launcher>,
+    /// Its first 1024 bytes are zeros, and matrices follow.
+    pool: DeviceMemory,
+    used: Cell<u64>,
+    share: Share,
+}
+
+impl Track {
+    pub fn open() -> Result<Self> {
+        let share = Share::whole(&Gpu::open(0)?)?;
+        let (gpu, stream, all) = (&share.gpu, &share.lanes[0], share.multiprocessors);
+        Ok(Self {
+            cublas: Cublas::new(gpu, stream, all)?,
+            torch: Torch::start().inspect_err(|why| println!("PyTorch's rows are skipped: {why}")).ok(),
+            launcher: Launcher::new(gpu, stream, all, Duration::from_secs(10))?.into(),
+            pool: DeviceMemory::filled(gpu, stream, POOL_BYTES, 0)?,
+            used: Cell::new(1024),
+            share,
+        })
+    }
+
+    /// The hardware and versions, for a result file.
+    pub fn describe(&self) -> String {
+        let (gpu, cuda, cublas) =
+            (&self.share.gpu.properties.name, cuda_version().unwrap(), self.cublas.version().unwrap());
+        let torch = self.torch.as_ref().map_or("none", |torch| &torch.version);
+        format!(
+            "{gpu}; driver for CUDA {cuda}; cuBLAS {cublas}; PyTorch {torch}; Warpweave {}.",
+            env!("CARGO_PKG_VERSION")
+        )
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.share.lanes[0]
+    }
+
+    /// Frees every matrix.
+    pub fn clear(&self) {
+        self.used.set(1024);
+    }
+
+    fn take(&self, dtype: DType, [rows, cols]: [u64; 2]) -> Mat {
+        let mat = Mat::dense(self.pool.address + self.used.get(), dtype, rows, cols);
+        self.used.set(self.used.get() + mat.extent().next_multiple_of(1024));
+        assert!(self.used.get() <= POOL_BYTES);
+        mat
+    }
+
+    /// Normal random numbers. An output starts as those too, so that one that is not written is wrong.
+    pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
+        let (out, step) = (self.take(dtype, shape), Mat::dense(self.pool.address, DType::U32, 1, 2));
+        self.run(&Kernel::Normal { out, step, draw: Draw { seed: self.used.get(), per_step: 1, index: 0 } });
+        out
+    }
+
+    pub fn indices(&self, shape: [u64; 2], values: &[u32]) -> Mat {
+        let mat = self.take(DType::U32, shape);
+        self.pool.write(self.stream(), mat.address, bytemuck::cast_slice(values)).unwrap();
+        mat
+    }
+
+    /// Gives `with` a copy of a matrix on the host.
+    pub fn fetch<T>(&self, mat: Mat, with: impl FnOnce(Host) -> T) -> T {
+        with(Host(
+            Mat { address: 0, ..mat },
+            &self.pool.read(self.stream(), mat.address, mat.extent()).unwrap(),
+        ))
+    }
+
+    pub fn rows(&self, mat: Mat, rows: &[u64]) -> Vec<f64> {
+        rows.iter().flat_map(|&row| self.fetch(mat.slice_rows(row, 1), |host| host.values())).collect()
+    }
+
+    pub fn prepare(&self, kernel: &Kernel<Mat>, tuning: Tuning) -> Vec<Launch> {
+        self.launcher.borrow_mut().tuning = tuning;
+        self.launcher.borrow().prepare(kernel, 0, u32::MAX).unwrap()
+    }
+
+    pub fn enqueue(&self, launches: &[Launch]) {
+        // SAFETY: all matrices are in the pool, which outlives every wait.
+        launches.iter().for_each(|launch| unsafe { launch.enqueue(self.stream()) }.unwrap());
+    }
+
+    pub fn run(&self, kernel: &Kernel<Mat>) {
+        self.enqueue(&self.prepare(kernel, Tuning::default()));
+    }
+
+    /// An entrant that replays what `enqueue` gives the stream, which is `runs` runs, as a graph.
+    pub fn replaying(&self, name: impl Into<String>, runs: u64, enqueue: impl Fn()) -> Entrant<'_> {
+        enqueue();
+        let capture = || {
+            enqueue();
+            Ok(())
+        };
+        let graph = self.stream().capture(capture).unwrap();
+        // SAFETY: as for `enqueue`.
+        let replay = move || unsafe { graph.replay(self.stream()) }.unwrap();
+        entrant(name, move |wanted| self.microseconds(wanted.div_ceil(runs), &replay) / runs as f64)
+    }
+
+    /// The time of one of `times` calls' work. One more call first keeps the GPU busy while they are queued.
+    pub fn microseconds(&self, times: u64, enqueue: impl Fn()) -> f64 {
+        let [start, end] = [(); 2].map(|()| Event::timed().unwrap());
+        enqueue();
+        start.record(self.stream()).unwrap();
+        (0..times).for_each(|_| enqueue());
+        end.record(self.stream()).unwrap();
+        assert_eq!(self.launcher.borrow().expired(self.stream()).unwrap(), None);
+        end.microseconds_since(&start).unwrap() / times as f64
+    }
+
+    /// PyTorch as an entrant, if it is there. See `peers/pytorch.py` for the requests.
+    pub fn pytorch(&self, name: &str, request: &str) -> Option<Entrant<'_>> {
+        let torch = self.torch.as_ref()?;
+        torch.ask(request).inspect_err(|why| println!("{name} is skipped: {why}")).ok()?;
+        Some(entrant(name, |runs| torch.ask(&format!("time {runs}")).unwrap().parse().unwrap()))
+    }
+}
+
+/// 64 rows from all over a matrix, the first and last among them.
+pub fn sampled_rows(rows: u64) -> Vec<u64> {
+    let count = rows.min(64);
+    (0..count).map(|index| index * (rows - 1) / (count - 1).max(1)).collect()
+}

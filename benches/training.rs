@@ -1,0 +1,122 @@
+//! Whole steps of the presets, with four ranks sharing one GPU, against cuBLAS and PyTorch on all of it.
+
+mod support;
+
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use support::gpu::Track;
+use support::race::{Entrant, Heat, Races, entrant};
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+use warpweave::model::{Mode, Preset, WORLD};
+use warpweave::plan::{DType, Gemm, Kernel, Mat, Work};
+use warpweave::train::{Settings, Training};
+
+/// Ranks on threads of their own, which run steps when asked and end when the entrant is dropped.
+fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
+    struct Joined(Option<std::thread::JoinHandle<()>>);
+    impl Drop for Joined {
+        fn drop(&mut self) {
+            self.0.take().unwrap().join().unwrap();
+        }
+    }
+    let ((ask, asked), (answer, answered)) = (channel::<u64>(), channel());
+    let asked = Mutex::new(asked);
+    let serve = move |rank: &dyn Rank| {
+        assert!(training.evaluate(rank)?.holds());
+        let mut executor = training.load(rank)?;
+        loop {
+            let wanted = if rank.rank() == 0 { asked.lock().unwrap().recv().ok() } else { None };
+            let Some(steps) = rank.share_value(&wanted)?[0] else { return Ok(()) };
+            let mut times = Vec::new();
+            executor.run(steps + 1, &mut |step| {
+                times.extend(step.metrics[0].is_finite().then_some(step.device_us))
+            })?;
+            assert_eq!(times.len() as u64, steps + 1, "a loss is not finite");
+            // The first step also holds the time by which the ranks started apart.
+            let slowest = rank.share_value(&times[1..].iter().sum::<f64>())?.into_iter().fold(0.0, f64::max);
+            if rank.rank() == 0 {
+                answer.send(slowest / steps as f64).unwrap();
+            }
+        }
+    };
+    let job = Job::new(Venue::SharedGpu, WORLD, Duration::from_secs(600));
+    let ranks = (ask, Joined(Some(std::thread::spawn(move || job.run(serve).map(drop).unwrap()))));
+    let time = move |steps| {
+        let (ask, _) = &ranks;
+        ask.send(steps).unwrap();
+        answered.recv().unwrap()
+    };
+    time(1);
+    entrant("ours", time)
+}
+
+fn heat(track: &Track, preset: Preset) -> Heat<'_> {
+    let settings = Settings { preset, warmup: 0, cycles: 1, profile: false, timeline: false, export: false };
+    let training = Arc::new(Training::new(settings, Venue::SharedGpu).unwrap());
+    let products = |rank: usize| {
+        training.steps[rank].program.ops.iter().filter_map(|op| match op.work.map(|view, _| view.mat) {
+            Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
+            _ => None,
+        })
+    };
+    let flops = |gemm: Gemm<Mat>| 2.0 * (gemm.a.rows * gemm.a.cols * gemm.parts[0].1.out.cols) as f64;
+    let work = (0..WORLD).flat_map(products).map(flops).sum();
+
+    let peer = if preset.dtype == DType::Bf16 {
+        track.clear();
+        let random = |mat: Mat| track.random(preset.dtype, [mat.rows, mat.cols]);
+        let same: Vec<_> = products(0)
+            .map(|gemm| (gemm.layout, [gemm.a, gemm.parts[0].0, gemm.parts[0].1.out].map(random)))
+            .collect();
+        // SAFETY: the matrices have the shapes of a checked product, and are in the track's pool.
+        let all = || {
+            (0..WORLD)
+                .flat_map(|_| &same)
+                .for_each(|(layout, [a, b, out])| unsafe { track.cublas.gemm(*layout, a, b, out) }.unwrap())
+        };
+        Some(track.replaying("cuBLAS on the products alone", 1, all))
+    } else {
+        let Preset { mode, batch, microbatches, d_model, hidden, .. } = preset;
+        track.pytorch(
+            "PyTorch, unsharded",
+            &format!("preset/{} f32 {batch} {microbatches} {d_model} {hidden}", mode.name()),
+        )
+    };
+    Heat { entrants: std::iter::once(ours(training)).chain(peer).collect(), work, note: String::new() }
+}
+
+fn main() -> warpweave::Result<()> {
+    if let Err(why) = warpweave::Kernels::available() {
+        println!(
+            "There is no GPU ({why}), so there is nothing to race. `runtime train` times a step on the CPU."
+        );
+        return Ok(());
+    }
+    let (track, mut races) = (Track::open()?, Races::new(600));
+    let small = |mode, batch, microbatches| Preset {
+        mode,
+        batch,
+        d_model: 512,
+        hidden: 1024,
+        microbatches,
+        dtype: DType::F32,
+    };
+    let large = Preset { d_model: 4096, hidden: 16384, dtype: DType::Bf16, ..small(Mode::TpAr, 8192, 1) };
+    races.race("large", "tp_ar bf16, batch 8192, 4096 x 16384", || heat(&track, large));
+    for (name, preset) in [
+        ("tp_ar_b32", small(Mode::TpAr, 32, 1)),
+        ("tp_ar_b128", small(Mode::TpAr, 128, 1)),
+        ("pp_mb1", small(Mode::Pp, 64, 1)),
+        ("pp_mb8", small(Mode::Pp, 64, 8)),
+    ] {
+        races.race("small", name, || heat(&track, preset));
+    }
+    let method = "Ours is a whole step of the slowest of four ranks, each on its share of the GPU: input, forward, backward, \
+        collectives and update.\nThe peers have the whole GPU and no communication. cuBLAS runs only the four ranks' products, \
+        into bf16. PyTorch replays\nboth replicas' rows through the unsharded model as a CUDA graph.\n\n\
+        Speed-up is the peer's time over ours, the median of 10 interleaved samples. Rates are TFLOP/s.";
+    races.report("training", &format!("{}\n\n{method}", track.describe()));
+    Ok(())
+}

@@ -1,0 +1,307 @@
+//! Matrix products. Small integers make a whole product exact.
+
+use crate::float64::{LAYOUTS, assert_close, operand_shapes, product, relative_error};
+use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
+use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS};
+use warpweave::cuda::launcher::Tuning;
+use warpweave::plan::{DType, Function, Gemm, Kernel, Layout, Sink, View};
+use warpweave::values::round;
+
+on_both!(
+    ragged_shapes_are_exact_in_every_variant,
+    every_depth_of_the_pipeline_is_exact,
+    unaligned_operands_and_empty_sides_are_exact,
+    more_tiles_than_multiprocessors_are_exact,
+    epilogues_match_float64_and_the_separate_kernels_bits,
+    several_weights_share_an_input,
+    a_gate_and_its_other_half_share_a_launch,
+    groups_may_be_empty_and_ignore_what_follows_them,
+    gradients_accumulate_in_f32,
+    f32_products_are_f32_accurate,
+    repeats_are_bit_identical,
+);
+
+/// Every way that the GPU can tile a product of this type, whole and split.
+fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
+    let Some(device) = &rig.device else { return vec![Tuning::default()] };
+    let mut all = vec![Tuning::default()];
+    for shares in [Some(1), Some(3)] {
+        let widths = if dtype == DType::F32 { &[128, 64, 32][..] } else { &[128] };
+        all.extend(widths.iter().map(|&width| Tuning {
+            force_mma: true,
+            width: Some(width),
+            shares,
+            ..Tuning::default()
+        }));
+        for width in
+            [256, 128, 64].into_iter().filter(|_| dtype == DType::Bf16 && device.share.gpu.is_hopper())
+        {
+            let pairings = [Pairing::Alone, Pairing::Stacked, Pairing::Abreast].map(Some);
+            all.extend(pairings.map(|pairing| Tuning {
+                width: Some(width),
+                pairing,
+                shares,
+                band: Some(2),
+                force_mma: false,
+            }));
+        }
+    }
+    all
+}
+
+/// Runs `case` for each type, tuning and layout.
+fn for_each_variant(rig: &mut Rig, layouts: &[Layout], mut case: impl FnMut(&mut Rig, DType, Layout)) {
+    for dtype in FLOATS {
+        for (tuning, &layout) in
+            tunings(rig, dtype).into_iter().flat_map(|t| layouts.iter().map(move |layout| (t, layout)))
+        {
+            rig.tune(tuning);
+            rig.clear();
+            case(rig, dtype, layout);
+        }
+    }
+}
+
+fn exact_product(rig: &Rig, layout: Layout, a: View, b: View) -> Vec<f64> {
+    let rows: Vec<u64> = (0..if layout.a_transposed() { a.mat.cols } else { a.mat.rows }).collect();
+    product(layout, rig.host(a), rig.host(b), &rows)
+}
+
+#[track_caller]
+fn assert_exact(rig: &Rig, layout: Layout, a: View, b: View, out: View) {
+    let expected: Vec<f64> =
+        exact_product(rig, layout, a, b).iter().map(|&v| round(out.mat.dtype, v as f32).into()).collect();
+    assert_close(
+        &format!("{:?} by {:?}, {}", a.mat, b.mat, rig.context()),
+        &rig.read(out),
+        &expected,
+        0.0,
+        0.0,
+    );
+}
+
+#[track_caller]
+fn check_exactly(rig: &mut Rig, layout: Layout, [dtype, out_dtype]: [DType; 2], size: [u64; 3]) {
+    rig.clear();
+    let [a, b] = operand_shapes(layout, size).map(|shape| rig.integers(dtype, shape));
+    let out = rig.blank(out_dtype, [size[0], size[1]]);
+    rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Sink::store(out))));
+    assert_exact(rig, layout, a, b, out);
+}
+
+fn ragged_shapes_are_exact_in_every_variant(rig: &mut Rig) {
+    rig.placing = Placing::Padded;
+    for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
+        for size in [[128, 256, 64], [1, 8, 1], [37, 200, 330], [65, 72, 103], [300, 584, 391]] {
+            check_exactly(rig, layout, [dtype, dtype], size);
+        }
+        check_exactly(rig, layout, [dtype, DType::F32], [131, 328, 200]);
+    });
+    if let Some(device) = &rig.device {
+        let hopper =
+            HOPPER_GEMMS.iter().map(|(.., entry)| entry.0.name).filter(|_| device.share.gpu.is_hopper());
+        assert_eq!(rig.launched, hopper.chain(MMA_GEMMS.iter().map(|(.., entry)| entry.0.name)).collect());
+    }
+}
+
+fn every_depth_of_the_pipeline_is_exact(rig: &mut Rig) {
+    // With two multiprocessors each block takes several tiles, so a tile starts at every place in the ring.
+    rig.budget = 2;
+    let mut turn = 0;
+    for_each_variant(rig, &[Layout::Forward], |rig, dtype, _| {
+        for steps in 1..=17 {
+            turn += 1;
+            check_exactly(rig, LAYOUTS[turn % 3], [dtype, dtype], [264, 264, steps * 128 / dtype.bytes()]);
+        }
+    });
+}
+
+fn unaligned_operands_and_empty_sides_are_exact(rig: &mut Rig) {
+    for (placing, dtype) in [Placing::Crooked, Placing::Dense]
+        .into_iter()
+        .flat_map(|placing| FLOATS.map(|dtype| (placing, dtype)))
+    {
+        rig.placing = placing;
+        // A crooked matrix of 64 columns has a leading dimension of 65.
+        for size in [
+            [64, 64, 64],
+            [37, 165, 200],
+            [165, 200, 1],
+            [200, 165, 103],
+            [3, 5, 2000],
+            [0, 8, 8],
+            [8, 0, 8],
+            [8, 8, 0],
+        ] {
+            for (layout, out_dtype) in
+                LAYOUTS.into_iter().flat_map(|layout| [(layout, dtype), (layout, DType::F32)])
+            {
+                check_exactly(rig, layout, [dtype, out_dtype], size);
+            }
+        }
+    }
+}
+
+fn more_tiles_than_multiprocessors_are_exact(rig: &mut Rig) {
+    for (layout, budget) in LAYOUTS.into_iter().zip([u32::MAX, 78, 15]) {
+        rig.budget = budget;
+        FLOATS.into_iter().for_each(|dtype| check_exactly(rig, layout, [dtype, dtype], [2312, 2568, 136]));
+    }
+}
+
+fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
+    rig.budget = 4;
+    let mut turn = 0;
+    for_each_variant(rig, &[Layout::Forward], |rig, dtype, _| {
+        for function in FUNCTIONS {
+            turn += 1;
+            rig.clear();
+            rig.placing = if turn % 11 == 0 { Placing::Crooked } else { Placing::Padded };
+            let (layout, shape) = (LAYOUTS[turn % 5 % 3], [290, 328]);
+            let [a, b] = operand_shapes(layout, [290, 328, 200]).map(|shape| rig.integers(dtype, shape));
+            // Sixteenths keep the sums exact, and inside GELU's curve.
+            rig.set(b, &rig.read(b).iter().map(|&value| value as f32 / 16.0).collect::<Vec<_>>());
+            let (sink, values) =
+                (rig.sink(function, dtype, shape, turn % 7 < 4), exact_product(rig, layout, a, b));
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, sink.clone())));
+            rig.check_sink(&sink, &values);
+
+            let (fused, input) = (
+                rig.read(sink.out),
+                rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>()),
+            );
+            let separate = Sink { out: rig.blank(dtype, shape), ..sink };
+            rig.run(Kernel::Pointwise { input, sink: separate.clone() });
+            assert_close(&format!("{function:?} alone"), &rig.read(separate.out), &fused, 0.0, 0.0);
+        }
+    });
+}
+
+fn several_weights_share_an_input(rig: &mut Rig) {
+    for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
+        let a = rig.integers(dtype, operand_shapes(layout, [136, 0, 200])[0]);
+        let part = |n| {
+            (
+                rig.integers(dtype, operand_shapes(layout, [136, n, 200])[1]),
+                Sink::store(rig.blank(dtype, [136, n])),
+            )
+        };
+        let parts = Vec::from([328, 8, 72, 64, 16].map(part));
+        rig.run(Kernel::Gemm(Gemm { layout, a, parts: parts.clone(), counts: None }));
+        parts.iter().for_each(|(b, sink)| assert_exact(rig, layout, a, *b, sink.out));
+    });
+}
+
+fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
+    for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
+        let (a, weights, kept) =
+            (rig.integers(dtype, [150, 200]), rig.integers(dtype, [656, 200]), rig.blank(dtype, [150, 656]));
+        let ([w_gate, w_up], [gate, up]) =
+            ([0, 328].map(|at| weights.rows(at, 328)), [0, 328].map(|at| kept.cols(at, 328)));
+        let gated =
+            Sink { second: Some(up), ..Sink::new(Function::SwiGlu, rig.blank(dtype, [150, 328]), &[gate]) };
+        rig.run(Kernel::Gemm(Gemm {
+            layout,
+            a,
+            parts: vec![(w_gate, Sink::store(gate)), (w_up, gated.clone())],
+            counts: None,
+        }));
+        assert_exact(rig, layout, a, weights, kept);
+        rig.check_sink(&gated, &rig.read(up));
+    });
+}
+
+fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
+    const CAPACITY: u64 = 704;
+    let (n, k) = (200, 136);
+    for counts in [&[4u64, 4][..], &[8, 0], &[0, 300, 0, 129, 64]] {
+        for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
+            let groups = counts.len() as u64;
+            let start =
+                |group: usize| counts[..group].iter().map(|count| count.next_multiple_of(64)).sum::<u64>();
+            let rows_of = |view: View, group: usize| view.rows(start(group), start(group + 1) - start(group));
+            // Each group's rows, then zeros up to the next group, and NaN after the last.
+            let mut routed = |cols: u64| {
+                let view = rig.blank(dtype, [CAPACITY, cols]);
+                for (group, &count) in counts.iter().enumerate() {
+                    let value = |at| if at < count * cols { rig.below(7) as f32 - 3.0 } else { 0.0 };
+                    let values: Vec<f32> = (0..count.next_multiple_of(64) * cols).map(value).collect();
+                    rig.set(rows_of(view, group), &values);
+                }
+                view
+            };
+            let (a, x) = (routed(k), routed(n));
+            let [weight_rows, weight_cols] = operand_shapes(layout, [0, n, k])[1];
+            let (b, out) = match layout {
+                Layout::WeightGradient => (x, rig.blank(DType::F32, [groups * k, n])),
+                _ => (
+                    rig.integers(dtype, [groups * weight_rows, weight_cols]),
+                    rig.blank(dtype, [CAPACITY, n]),
+                ),
+            };
+            let listed = rig.given(
+                DType::U32,
+                [1, groups],
+                &counts.iter().map(|&count| count as f32).collect::<Vec<_>>(),
+            );
+            rig.run(Kernel::Gemm(Gemm { counts: Some(listed), ..Gemm::new(layout, a, b, Sink::store(out)) }));
+
+            for (group, index) in (0..counts.len()).zip(0..) {
+                if layout == Layout::WeightGradient {
+                    assert_exact(rig, layout, rows_of(a, group), rows_of(b, group), out.rows(index * k, k));
+                } else {
+                    assert_exact(
+                        rig,
+                        layout,
+                        rows_of(a, group),
+                        b.rows(index * weight_rows, weight_rows),
+                        rows_of(out, group),
+                    );
+                    let end = start(counts.len());
+                    assert!(rig.read(out.rows(end, CAPACITY - end)).iter().all(|value| value.is_nan()));
+                }
+            }
+        });
+    }
+}
+
+fn gradients_accumulate_in_f32(rig: &mut Rig) {
+    for_each_variant(rig, &[Layout::WeightGradient], |rig, dtype, layout| {
+        // Rounding to bf16 at each addition would leave 256.
+        let (x, sum) = (rig.given(dtype, [1, 72], &[1.0; 72]), rig.blank(DType::F32, [136, 72]));
+        for (value, sink) in
+            [(256.0, Sink::store(sum)), (1.0, Sink::accumulate(sum)), (1.0, Sink::accumulate(sum))]
+        {
+            let dy = rig.given(dtype, [1, 136], &[value; 136]);
+            rig.run(Kernel::Gemm(Gemm::new(layout, dy, x, sink)));
+        }
+        assert_close(&rig.context(), &rig.read(sum), &[258.0; 136 * 72], 0.0, 0.0);
+    });
+}
+
+fn f32_products_are_f32_accurate(rig: &mut Rig) {
+    for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
+        if dtype == DType::F32 {
+            let [a, b] = operand_shapes(layout, [70, 90, 4000]).map(|shape| rig.reals(dtype, shape, 1.0));
+            let out = rig.blank(dtype, [70, 90]);
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Sink::store(out))));
+            // Plain TF32 is at 3e-4, and leaving the sum to the tensor cores' truncation at 3e-5.
+            let error = relative_error(&rig.read(out), &exact_product(rig, layout, a, b));
+            assert!(error < 1e-6, "{error:e} {}", rig.context());
+        }
+    });
+}
+
+fn repeats_are_bit_identical(rig: &mut Rig) {
+    rig.tune(Tuning { shares: Some(5), ..Tuning::default() });
+    for dtype in FLOATS {
+        let (dy, x) = (rig.reals(dtype, [700, 136], 1.0), rig.reals(dtype, [700, 264], 1.0));
+        let (out, mut first) = (rig.blank(DType::F32, [136, 264]), None);
+        for _ in 0..200 {
+            rig.set(out, &vec![f32::NAN; 136 * 264]);
+            rig.run(Kernel::Gemm(Gemm::new(Layout::WeightGradient, dy, x, Sink::store(out))));
+            assert!(*first.get_or_insert_with(|| rig.read(out)) == rig.read(out), "{}", rig.context());
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A matrix of more than 2^32 elements. The index arithmetic has a test of its own that needs no GPU.
+
+use crate::float64::{Host, assert_close, gelu, product};
+use crate::rig::Device;
+use warpweave::cuda::memory::DeviceMemory;
+use warpweave::plan::{DType, Draw, Function, Gemm, Kernel, Layout, Mat, Over, Sink};
+use warpweave::values::round;
+
+const ROWS: u64 = 131_073;
+const COLS: u64 = 32_768;
+
+#[test]
+#[ignore = "needs a GPU with 18 GiB"]
+fn no_count_passes_through_32_bits() {
+    let mut device = Device::open();
+    let (gpu, stream) = (device.share.gpu.clone(), warpweave::cuda::stream::Stream::new(0).unwrap());
+    let memory = DeviceMemory::filled(&gpu, &stream, 4 * ROWS * COLS + (16 << 20), u32::MAX).unwrap();
+    let mut free = memory.address;
+    let mut matrix = |dtype, rows, cols| {
+        let mat = Mat::dense(free, dtype, rows, cols);
+        free += mat.extent().next_multiple_of(256);
+        mat
+    };
+    let [x, y] = [(); 2].map(|()| matrix(DType::Bf16, ROWS, COLS));
+    let (words, small) = (matrix(DType::U32, 1, 3), matrix(DType::F32, ROWS, 8));
+    memory.write(&stream, words.address, bytemuck::cast_slice(&[0, 0, ROWS as u32 - 1])).unwrap();
+    let fetch =
+        |mat: Mat| (Mat { address: 0, ..mat }, memory.read(&stream, mat.address, mat.extent()).unwrap());
+    let last_row = |mat: Mat| {
+        let (mat, bytes) = fetch(mat.slice_rows(mat.rows - 1, 1));
+        Host(mat, &bytes).values()
+    };
+
+    device.run(
+        &Kernel::Normal {
+            out: x,
+            step: words.slice_cols(0, 2),
+            draw: Draw { seed: 1, per_step: 1, index: 0 },
+        },
+        1,
+    );
+    let normal =
+        |col| f64::from(round(DType::Bf16, gpu_kernels::random::normal(1, 0, (ROWS - 1) * COLS + col)));
+    let last: Vec<f64> = (0..COLS).map(normal).collect();
+    assert_close("normal", &last_row(x), &last, 0.0, 0.0);
+
+    device.run(&Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) }, 1);
+    assert_close("gelu", &last_row(y), &last.iter().map(|&x| gelu(x)).collect::<Vec<_>>(), 0.004, 1e-6);
+
+    let sums = Mat::dense(small.address, DType::F32, ROWS, 1);
+    device.run(&Kernel::Sum { input: x, over: Over::EachRow, out: sums, accumulate: false }, 1);
+    assert_close("row sums", &last_row(sums), &[last.iter().sum()], 0.0, 1e-3);
+    let (rows, bytes) = fetch(sums);
+    let total: f64 = Host(rows, &bytes).values().iter().sum();
+    device.run(&Kernel::Sum { input: x, over: Over::All, out: sums.slice_rows(0, 1), accumulate: false }, 1);
+    assert_close("sum", &last_row(sums.slice_rows(0, 1)), &[total], 0.0, 0.5);
+
+    device.run(&Kernel::Pack { input: x, index: words.slice_cols(2, 1), out: y.slice_rows(ROWS - 1, 1) }, 1);
+    assert_close("pack", &last_row(y), &last, 0.0, 0.0);
+
+    let ((a, a_bytes), (b, b_bytes)) = (fetch(x.slice_rows(ROWS - 1, 1)), fetch(y.slice_rows(0, 8)));
+    let expected = product(Layout::Forward, Host(a, &a_bytes), Host(b, &b_bytes), &[0]);
+    for force_mma in [false, true] {
+        device.launcher.tuning.force_mma = force_mma;
+        memory.write(&stream, small.at(ROWS - 1, 0), &[0xff; 32]).unwrap();
+        device.run(
+            &Kernel::Gemm(Gemm::new(Layout::Forward, x, y.slice_rows(0, 8), Sink::store(small))),
+            u32::MAX,
+        );
+        assert_close("product", &last_row(small), &expected, 0.0, 0.05);
+    }
+}

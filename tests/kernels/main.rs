@@ -1,0 +1,17 @@
+//! Each kernel against float64, on the CPU and, with `--ignored`, on the GPU.
+
+/// Makes each function of a `Rig` a test on the CPU and one on the GPU.
+macro_rules! on_both {
+    ($($name:ident),* $(,)?) => {
+        mod cpu { $(#[test] fn $name() { super::$name(&mut crate::rig::Rig::cpu()) })* }
+        mod gpu { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::$name(&mut crate::rig::Rig::gpu()) })* }
+    };
+}
+
+mod api;
+#[path = "../support/float64.rs"]
+mod float64;
+mod gemm;
+mod huge;
+mod rig;
+mod streaming;

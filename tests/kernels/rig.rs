@@ -1,0 +1,259 @@
+//! Runs one kernel on matrices that a test makes up, and proves that it wrote nowhere else.
+
+use crate::float64::{self, Host};
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use warpweave::cpu::{Memory, run_kernel};
+use warpweave::cuda::launcher::{Launcher, Tuning};
+use warpweave::cuda::memory::DeviceMemory;
+use warpweave::cuda::{Gpu, Share};
+use warpweave::plan::{Access, DType, Function, Kernel, Mat, Sink, View};
+use warpweave::values::{encode, round};
+
+pub const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
+pub const FUNCTIONS: [Function; 6] = [
+    Function::Store,
+    Function::Add,
+    Function::Gelu,
+    Function::GeluBackward,
+    Function::SwiGlu,
+    Function::SwiGluBackward,
+];
+
+/// Tests take turns on the GPU.
+pub fn gpu_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct Device {
+    pub launcher: Launcher,
+    pub share: Share,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl Device {
+    pub fn open() -> Self {
+        let _turn = gpu_turn();
+        let share = Share::whole(&Gpu::open(0).unwrap()).unwrap();
+        let launcher =
+            Launcher::new(&share.gpu, &share.lanes[0], share.multiprocessors, Duration::from_secs(5))
+                .unwrap();
+        Self { launcher, share, _turn }
+    }
+
+    /// Runs a kernel on memory that outlives the call, and returns the variants that it took.
+    pub fn run(&self, kernel: &Kernel<Mat>, budget: u32) -> Vec<&'static str> {
+        let launches = self.launcher.prepare(kernel, 0, budget).unwrap();
+        // SAFETY: `expired` waits for the stream.
+        launches.iter().for_each(|launch| unsafe { launch.enqueue(&self.share.lanes[0]) }.unwrap());
+        let names: Vec<_> = launches.iter().map(|launch| launch.variant.name).collect();
+        assert_eq!(
+            self.launcher.expired(&self.share.lanes[0]).map_err(|e| e.to_string()),
+            Ok(None),
+            "{names:?} {kernel:?}"
+        );
+        names
+    }
+}
+
+/// How matrices lie in their buffers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Placing {
+    Dense,
+    /// Rows are aligned, with NaN between them.
+    Padded,
+    /// The first element is one off, and the stride is odd.
+    Crooked,
+}
+
+pub struct Rig {
+    pub device: Option<Device>,
+    pub placing: Placing,
+    pub budget: u32,
+    /// The variants that have run.
+    pub launched: BTreeSet<&'static str>,
+    last: Vec<&'static str>,
+    buffers: Vec<Vec<u8>>,
+    random: rand_mt::Mt,
+}
+
+impl Rig {
+    pub fn cpu() -> Self {
+        let (launched, last, buffers) = Default::default();
+        Self {
+            device: None,
+            placing: Placing::Dense,
+            budget: u32::MAX,
+            launched,
+            last,
+            buffers,
+            random: rand_mt::Mt::new(1),
+        }
+    }
+
+    pub fn gpu() -> Self {
+        Self { device: Some(Device::open()), ..Self::cpu() }
+    }
+
+    pub fn tune(&mut self, tuning: Tuning) {
+        self.device.iter_mut().for_each(|device| device.launcher.tuning = tuning);
+    }
+
+    /// Frees every matrix.
+    pub fn clear(&mut self) {
+        self.buffers.clear();
+    }
+
+    /// What last ran, for messages.
+    pub fn context(&self) -> String {
+        format!(
+            "{:?} {:?} {:?}",
+            self.last,
+            self.placing,
+            self.device.as_ref().map(|device| device.launcher.tuning)
+        )
+    }
+
+    pub fn below(&mut self, limit: u32) -> u32 {
+        self.random.next_u32() % limit
+    }
+
+    /// A matrix of NaN.
+    pub fn blank(&mut self, dtype: DType, [rows, cols]: [u64; 2]) -> View {
+        let (address, stride) = match self.placing {
+            Placing::Dense => (0, cols),
+            Placing::Padded => (16, cols.next_multiple_of(8) + 8),
+            Placing::Crooked => (dtype.bytes(), (cols + 1) | 1),
+        };
+        let mat = Mat { address, rows, cols, stride, dtype };
+        self.buffers.push(vec![0xff; (address + mat.extent()).next_multiple_of(4) as usize]);
+        View { buffer: self.buffers.len() - 1, mat }
+    }
+
+    /// A dense row of NaN.
+    pub fn list(&mut self, dtype: DType, count: u64) -> View {
+        self.blank(dtype, [1, count])
+    }
+
+    pub fn set(&mut self, view: View, values: &[f32]) {
+        for (row, values) in (0..).zip(values.chunks(view.mat.cols.max(1) as usize)) {
+            let bytes = encode(view.mat.dtype, values);
+            self.buffers[view.buffer][view.mat.at(row, 0) as usize..][..bytes.len()].copy_from_slice(&bytes);
+        }
+    }
+
+    pub fn given(&mut self, dtype: DType, shape: [u64; 2], values: &[f32]) -> View {
+        let view = self.blank(dtype, shape);
+        self.set(view, values);
+        view
+    }
+
+    /// Whole numbers from -3 to 3, whose sums of products are exact.
+    pub fn integers(&mut self, dtype: DType, shape: [u64; 2]) -> View {
+        let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| self.below(7) as f32 - 3.0).collect();
+        self.given(dtype, shape, &values)
+    }
+
+    /// Numbers from `-size` to `size`.
+    pub fn reals(&mut self, dtype: DType, shape: [u64; 2], size: f32) -> View {
+        let values: Vec<f32> = (0..shape[0] * shape[1])
+            .map(|_| self.random.next_u32() as i32 as f32 / 2f32.powi(31) * size)
+            .collect();
+        self.given(dtype, shape, &values)
+    }
+
+    /// A sink with everything that its function can take.
+    pub fn sink(&mut self, function: Function, dtype: DType, shape: [u64; 2], extras: bool) -> Sink<View> {
+        let inputs: Vec<View> = (0..function.inputs()).map(|_| self.reals(dtype, shape, 4.0)).collect();
+        let second = (extras || function == Function::SwiGluBackward).then(|| self.blank(dtype, shape));
+        let bias = extras.then(|| self.reals(dtype, [1, shape[1]], 1.0));
+        Sink { second, bias, ..Sink::new(function, self.blank(dtype, shape), &inputs) }
+    }
+
+    pub fn host(&self, view: View) -> Host<'_> {
+        Host(view.mat, &self.buffers[view.buffer])
+    }
+
+    pub fn read(&self, view: View) -> Vec<f64> {
+        self.host(view).values()
+    }
+
+    /// Checks that a sink holds its function of `values`, to within its type's rounding.
+    pub fn check_sink(&self, sink: &Sink<View>, values: &[f64]) {
+        let dtype = sink.out.mat.dtype;
+        let read = |view: Option<View>| view.map(|view| self.read(view));
+        let (bias, [a, b]) = (read(sink.bias), sink.inputs.map(read));
+        let at = |values: &Option<Vec<f64>>, index: usize| {
+            values.as_ref().map_or(0.0, |values| values[index % values.len()])
+        };
+        let results = values.iter().enumerate().map(|(index, &value)| {
+            let value = round(dtype, round(dtype, value as f32) + at(&bias, index) as f32);
+            float64::apply(sink.function, value.into(), at(&a, index), at(&b, index))
+        });
+        let results: Vec<[f64; 2]> = results.collect();
+        let largest = values.iter().fold(1.0, |largest, value| value.abs().max(largest));
+        let relative = if dtype == DType::F32 { 2e-6 } else { 1.01 / 256.0 };
+        for (which, view) in
+            [Some(sink.out), sink.second].into_iter().enumerate().filter_map(|(i, view)| Some((i, view?)))
+        {
+            let expected: Vec<f64> = results.iter().map(|result| result[which]).collect();
+            let what = format!("{:?} {} result {which}, {}", sink.function, dtype.name(), self.context());
+            float64::assert_close(&what, &self.read(view), &expected, relative, 2e-6 * largest);
+        }
+    }
+
+    /// On the GPU each matrix is an allocation of its own, so that memcheck sees any access outside it.
+    pub fn run(&mut self, kernel: Kernel<View>) {
+        let mut views = Vec::new();
+        kernel.map(|view, access| views.push((view, access)));
+        let used: BTreeSet<usize> = views.iter().map(|(view, _)| view.buffer).collect();
+        let (mut before, mut bases) = (self.buffers.clone(), vec![0; self.buffers.len()]);
+        let placed = |bases: &[u64]| {
+            kernel.map(|view, _| Mat { address: bases[view.buffer] + view.mat.address, ..view.mat })
+        };
+        if let Some(device) = &self.device {
+            let stream = &device.share.lanes[0];
+            let upload = |&buffer: &usize| {
+                let memory =
+                    DeviceMemory::filled(&device.share.gpu, stream, before[buffer].len() as u64, 0).unwrap();
+                memory.write(stream, memory.address, &before[buffer]).unwrap();
+                bases[buffer] = memory.address;
+                (buffer, memory)
+            };
+            let memories: Vec<_> = used.iter().map(upload).collect();
+            self.last = device.run(&placed(&bases), self.budget);
+            self.launched.extend(&self.last);
+            for (buffer, memory) in memories {
+                self.buffers[buffer] =
+                    memory.read(stream, memory.address, before[buffer].len() as u64).unwrap();
+            }
+        } else {
+            let total = used.iter().fold(0, |end, &buffer| {
+                bases[buffer] = end;
+                end + before[buffer].len() as u64
+            });
+            let mut memory = Memory::new(total).unwrap();
+            used.iter().for_each(|&b| {
+                memory.bytes_mut(bases[b], before[b].len() as u64).copy_from_slice(&before[b])
+            });
+            run_kernel(&mut memory, &placed(&bases)).unwrap();
+            used.iter()
+                .for_each(|&b| self.buffers[b] = memory.bytes(bases[b], before[b].len() as u64).to_vec());
+        }
+
+        for (View { buffer, mat }, _) in
+            views.into_iter().filter(|(view, access)| *access == Access::Write && !view.mat.is_empty())
+        {
+            for row in (0..mat.rows).map(|row| mat.at(row, 0) as usize..mat.at(row, mat.cols) as usize) {
+                before[buffer][row.clone()].copy_from_slice(&self.buffers[buffer][row]);
+            }
+        }
+        assert!(
+            before == self.buffers,
+            "something outside the outputs changed: {} {kernel:?}",
+            self.context()
+        );
+    }
+}

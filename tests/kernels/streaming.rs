@@ -1,0 +1,199 @@
+//! The memory-bound kernels.
+
+use crate::float64::{assert_close, gelu, gelu_slope};
+use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
+use warpweave::bf16;
+use warpweave::plan::{DType, Draw, Function, Kernel, Over, Sink};
+use warpweave::values::round;
+
+on_both!(
+    gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32,
+    functions_and_casts_match_float64,
+    sums_are_exact,
+    the_sum_over_ranks_rounds_once,
+    losses_and_their_gradients_match_float64,
+    pack_and_unpack_move_the_right_rows,
+    sgd_updates_the_master_and_its_copy,
+    random_numbers_follow_the_step_and_the_rule,
+);
+
+/// Runs `case` for each type, placing and shape.
+fn for_each_shape(rig: &mut Rig, mut case: impl FnMut(&mut Rig, DType, [u64; 2])) {
+    for placing in [Placing::Dense, Placing::Padded, Placing::Crooked] {
+        for shape in [[1, 1], [37, 165], [38, 200], [3, 9000], [2100, 24], [0, 8], [8, 0]] {
+            for dtype in FLOATS {
+                rig.placing = placing;
+                rig.clear();
+                case(rig, dtype, shape);
+            }
+        }
+    }
+}
+
+#[track_caller]
+fn assert_rounded(rig: &Rig, view: warpweave::plan::View, exact: impl IntoIterator<Item = f64>) {
+    let expected: Vec<f64> =
+        exact.into_iter().map(|value| round(view.mat.dtype, value as f32).into()).collect();
+    assert_close(&format!("{:?} {}", view.mat, rig.context()), &rig.read(view), &expected, 0.0, 0.0);
+}
+
+fn gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32(rig: &mut Rig) {
+    let mut inputs: Vec<f32> = (0..=u16::MAX).map(|bits| bf16::from_bits(bits).to_f32()).collect();
+    inputs.extend([10.5, -10.5, 1e20, -1e20, 3e38, -3e38]);
+    inputs.extend((-8000..8002).map(|step| step as f32 / 999.0));
+    for dtype in FLOATS {
+        let shape = [1, inputs.len() as u64];
+        let (x, ones) = (rig.given(dtype, shape, &inputs), rig.given(dtype, shape, &vec![1.0; inputs.len()]));
+        let (y, slope) = (rig.blank(dtype, shape), rig.blank(dtype, shape));
+        rig.run(Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) });
+        rig.run(Kernel::Pointwise { input: ones, sink: Sink::new(Function::GeluBackward, slope, &[x]) });
+
+        let relative = if dtype == DType::F32 { 3e-7 } else { 1.01 / 256.0 };
+        for (x, (y, slope)) in rig.read(x).into_iter().zip(rig.read(y).into_iter().zip(rig.read(slope))) {
+            if x.is_finite() {
+                assert!(
+                    (y - gelu(x)).abs() <= relative * gelu(x).abs() + 2e-7 * x.abs().min(3.0) + 1e-38,
+                    "gelu({x}) = {y}"
+                );
+                assert!(
+                    (slope - gelu_slope(x)).abs() <= relative * gelu_slope(x).abs() + 3e-7,
+                    "slope({x}) = {slope}"
+                );
+                assert!(x.abs() < 20.0 || slope == if x > 0.0 { 1.0 } else { 0.0 }, "slope({x}) = {slope}");
+            }
+            assert!(!x.is_nan() || (y.is_nan() && slope.is_nan()));
+        }
+    }
+}
+
+fn functions_and_casts_match_float64(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        for (function, extras) in
+            FUNCTIONS.into_iter().flat_map(|function| [(function, false), (function, true)])
+        {
+            for out_dtype in FLOATS {
+                rig.clear();
+                let (input, sink) =
+                    (rig.reals(dtype, shape, 6.0), rig.sink(function, out_dtype, shape, extras));
+                rig.run(Kernel::Pointwise { input, sink: sink.clone() });
+                rig.check_sink(&sink, &rig.read(input));
+                if (function, extras) == (Function::Store, false) {
+                    assert_rounded(rig, sink.out, rig.read(input));
+                }
+            }
+        }
+    });
+}
+
+fn sums_are_exact(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, [rows, cols]| {
+        let input = rig.integers(dtype, [rows, cols]);
+        for (over, count) in [(Over::All, 1), (Over::EachRow, rows), (Over::EachColumn, cols)] {
+            let mut sums = vec![0.0; count as usize];
+            for (index, value) in (0..).zip(rig.read(input)) {
+                sums[(if over == Over::EachRow { index / cols } else { index } % count) as usize] += value;
+            }
+            let out = rig.list(DType::F32, count);
+            for (accumulate, times) in [(false, 1.0), (true, 2.0)] {
+                rig.run(Kernel::Sum { input, over, out, accumulate });
+                assert_rounded(rig, out, sums.iter().map(|sum| times * sum));
+            }
+        }
+    });
+}
+
+fn the_sum_over_ranks_rounds_once(rig: &mut Rig) {
+    let (input, out) = (rig.given(DType::Bf16, [3, 1], &[256.0, 1.0, 1.0]), rig.blank(DType::Bf16, [1, 1]));
+    rig.run(Kernel::SumRanks { input, out });
+    assert_eq!(rig.read(out), [258.0]);
+    for_each_shape(rig, |rig, dtype, [rows, cols]| {
+        let (input, out) = (rig.integers(dtype, [5 * rows, cols]), rig.blank(dtype, [rows, cols]));
+        rig.run(Kernel::SumRanks { input, out });
+        let (values, each) = (rig.read(input), (rows * cols) as usize);
+        assert_rounded(rig, out, (0..each).map(|index| values[index..].iter().step_by(each).sum()));
+    });
+}
+
+fn losses_and_their_gradients_match_float64(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        let (input, loss, mut expected) = (rig.reals(dtype, shape, 2.0), rig.list(DType::F32, 1), 0.0);
+        for target in [None, Some(rig.reals(dtype, shape, 2.0))] {
+            let mut errors = rig.read(input);
+            errors
+                .iter_mut()
+                .zip(target.map_or(Vec::new(), |target| rig.read(target)))
+                .for_each(|(error, t)| *error -= t);
+            let gradient = rig.blank(dtype, shape);
+            rig.run(Kernel::SquaredError {
+                input,
+                target,
+                scale: 0.25,
+                loss,
+                accumulate: target.is_some(),
+                gradient: Some(gradient),
+            });
+            expected += errors.iter().map(|error| 0.25 * error * error).sum::<f64>();
+            assert_close("loss", &rig.read(loss), &[expected], 1e-6, 0.0);
+            assert_rounded(rig, gradient, errors.iter().map(|error| 0.5 * error));
+        }
+    });
+}
+
+fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, [rows, cols]| {
+        let (input, count) = (rig.integers(dtype, [rows, cols]), rows + 5);
+        // Some of the indices are past the last row.
+        let sources: Vec<f32> = (0..3 * count).map(|_| rig.below(rows as u32 + 2) as f32).collect();
+        let values = rig.read(input);
+        let element = |choice: u64, col: u64| {
+            values.get((sources[choice as usize] as u64 * cols + col) as usize).copied().unwrap_or(0.0)
+        };
+        let places = || (0..count).flat_map(|row| (0..cols).map(move |col| (row, col)));
+
+        let (index, out) =
+            (rig.given(DType::U32, [1, count], &sources[..count as usize]), rig.blank(dtype, [count, cols]));
+        rig.run(Kernel::Pack { input, index, out });
+        assert_rounded(rig, out, places().map(|(row, col)| element(row, col)));
+
+        let index = rig.given(DType::U32, [count, 3], &sources);
+        for weights in [None, Some(rig.integers(DType::F32, [count, 3]))] {
+            let (out, factors) =
+                (rig.blank(dtype, [count, cols]), weights.map_or(vec![1.0; sources.len()], |w| rig.read(w)));
+            rig.run(Kernel::Unpack { input, index, weights, out });
+            let combined = |(row, col)| {
+                (3 * row..3 * row + 3).map(|choice| factors[choice as usize] * element(choice, col)).sum()
+            };
+            assert_rounded(rig, out, places().map(combined));
+        }
+    });
+}
+
+fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        let (master, gradient) = (rig.reals(DType::F32, shape, 1.0), rig.integers(DType::F32, shape));
+        let (rate, rounded) = (
+            rig.given(DType::F32, [1, 1], &[0.125]),
+            (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)),
+        );
+        let expected: Vec<f64> =
+            rig.read(master).iter().zip(rig.read(gradient)).map(|(w, g)| w - g / 16.0).collect();
+        rig.run(Kernel::Sgd { master, gradient, rounded, rate, scale: 0.5 });
+        [Some(master), rounded]
+            .into_iter()
+            .flatten()
+            .for_each(|view| assert_rounded(rig, view, expected.clone()));
+    });
+}
+
+fn random_numbers_follow_the_step_and_the_rule(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        let (out, step) = (rig.blank(dtype, shape), rig.given(DType::U32, [1, 2], &[5.0, 1.0]));
+        rig.run(Kernel::Normal { out, step, draw: Draw { seed: 7, per_step: 3, index: 2 } });
+        let draw = ((1 << 32) + 5) * 3 + 2;
+        assert_rounded(
+            rig,
+            out,
+            (0..shape[0] * shape[1]).map(|index| gpu_kernels::random::normal(7, draw, index).into()),
+        );
+    });
+}

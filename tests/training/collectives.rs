@@ -1,0 +1,210 @@
+//! Collectives on every transport, and what happens when a rank is late or gone.
+
+use crate::ranks::{IPC, PEER, job, on_ranks, turn};
+use std::time::Duration;
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+use warpweave::plan::{
+    Axis, Builder, DType, Draw, Gemm, Kernel, Layout, Mesh, Operation, Sink, Transfer, View,
+};
+use warpweave::values::{decode, encode};
+use warpweave::{ErrorKind, Result};
+
+everywhere!(every_collective_is_exact_at_ragged_sizes);
+
+const THREE: Mesh = Mesh { tp: 3, pp: 1, dp: 1 };
+
+/// Small whole numbers that differ by rank and place.
+fn pattern(rank: usize, count: u64) -> Vec<f32> {
+    (0..count).map(|index| ((index * 7 + index / 251 + rank as u64 * 13) % 31) as f32 - 15.0).collect()
+}
+
+/// A program in the making, and what some of its matrices must hold afterwards.
+struct Case {
+    step: Builder,
+    expected: Vec<(View, Vec<f32>)>,
+}
+
+impl Case {
+    fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
+        Self { step: Builder::new(mesh, rank.rank(), 1), expected: Vec::new() }
+    }
+
+    fn input(&mut self, dtype: DType, cols: u64, values: Vec<f32>) -> View {
+        self.step.initialised(dtype, values.len() as u64 / cols, cols, move || encode(dtype, &values))
+    }
+
+    fn output(&mut self, dtype: DType, cols: u64, expected: Vec<f32>) -> View {
+        let view = self.step.temporary(dtype, expected.len() as u64 / cols, cols);
+        self.expected.push((view, expected));
+        self.step.keep(view)
+    }
+
+    fn check(self, rank: &dyn Rank, steps: u64) -> Result<()> {
+        let program = self.step.finish();
+        let mut executor = rank.load(&program, &[])?;
+        executor.run(steps, &mut drop)?;
+        for (view, expected) in self.expected {
+            let actual = decode(view.mat.dtype, &executor.read(view)?);
+            let wrong = actual.iter().zip(&expected).position(|(actual, expected)| actual != expected);
+            assert_eq!(wrong, None, "rank {}, {view:?}", rank.rank());
+        }
+        Ok(())
+    }
+}
+
+fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
+    let (mut case, me) = (Case::new(THREE, rank), rank.rank());
+    let shapes = [
+        (DType::F32, 1, [1, 1, 1]),
+        (DType::Bf16, 165, [3, 0, 4]),
+        (DType::F16, 8, [5, 5, 5]),
+        (DType::F32, 1024, [700, 1, 900]),
+    ];
+    for (dtype, cols, counts) in shapes {
+        let (total, first) = (counts.iter().sum::<u64>() * cols, counts[..me].iter().sum::<u64>() * cols);
+        let patterns = [0, 1, 2].map(|rank| pattern(rank, total));
+        let sums: Vec<f32> =
+            (0..total as usize).map(|index| patterns.iter().map(|values| values[index]).sum()).collect();
+        let own = sums[first as usize..][..(counts[me] * cols) as usize].to_vec();
+        let input = case.input(dtype, cols, pattern(me, total));
+        let (reduced, scattered) = (case.output(dtype, cols, sums.clone()), case.output(dtype, cols, own));
+        let gathered = case.output(dtype, cols, sums);
+        case.step.collective(Axis::Tp, Operation::AllReduce { input, out: reduced });
+        case.step
+            .collective(Axis::Tp, Operation::ReduceScatter { input, out: scattered, counts: counts.into() });
+        case.step.collective(
+            Axis::Tp,
+            Operation::AllGather { input: scattered, out: gathered, counts: counts.into() },
+        );
+    }
+
+    // An all-to-all in which rank 1 has nothing to send or receive, and then an all-reduce.
+    let rows = |from: usize, to: usize| [[2, 0, 5], [0, 0, 0], [1, 0, 3]][from][to] * 33;
+    let (mut sends, mut receives) = (Vec::new(), Vec::new());
+    for peer in 0..3 {
+        sends
+            .push(Transfer::whole(peer, case.input(DType::Bf16, 33, pattern(3 * me + peer, rows(me, peer)))));
+        receives.push(Transfer::whole(
+            peer,
+            case.output(DType::Bf16, 33, pattern(3 * peer + me, rows(peer, me))),
+        ));
+    }
+    case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
+    // Rounding at each addition, as NCCL does, could give 256.
+    let terms = if picks_rows { [256.0, 1.0, 1.0] } else { [254.0, 2.0, 2.0] };
+    let (input, out) =
+        (case.input(DType::Bf16, 1, vec![terms[me]]), case.output(DType::Bf16, 1, vec![258.0]));
+    case.step.collective(Axis::Tp, Operation::AllReduce { input, out });
+
+    // Round a ring: rows 2, 0 and 1 of the sender become rows 1, 0 and 2 of the receiver.
+    for cols in [5, 4096].into_iter().filter(|_| picks_rows) {
+        let (next, previous) = ((me + 1) % 3, (me + 2) % 3);
+        let theirs = pattern(previous, 3 * cols);
+        let arrived = [0, 2, 1].map(|row| &theirs[row * cols as usize..][..cols as usize]).concat();
+        let [picked, placed] =
+            [[2., 0., 1.], [1., 0., 2.]].map(|index| Some(case.input(DType::U32, 1, index.into())));
+        let sends = vec![Transfer {
+            member: next,
+            data: case.input(DType::F32, cols, pattern(me, 3 * cols)),
+            rows: picked,
+        }];
+        let receives =
+            vec![Transfer { member: previous, data: case.output(DType::F32, cols, arrived), rows: placed }];
+        case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
+    }
+    case.check(rank, 2)
+}
+
+fn every_collective_is_exact_at_ragged_sizes(venue: Venue) {
+    on_ranks(venue, 3, |rank| every_collective(rank, !venue.over_nccl()));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_collective_is_exact_through_cuda_ipc() {
+    on_ranks(IPC, 3, |rank| every_collective(rank, true));
+}
+
+/// Each step multiplies fresh random rows while the rows before are summed in two groups. The host repeats the last.
+fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
+    let (mesh, me) = (Mesh { tp: 4, pp: 1, dp: 2 }, rank.rank());
+    let mut case = Case::new(mesh, rank);
+    let identity = case.input(DType::F32, 64, (0..64 * 64).map(|index| f32::from(index % 65 == 0)).collect());
+    for (index, axis) in (0..4).zip([Axis::Tp, Axis::Dp, Axis::World, Axis::Tp]) {
+        let (group, draw) =
+            (mesh.group(axis, me), |rank: usize| Draw { seed: rank as u64, per_step: 4, index });
+        let value =
+            |rank: usize, at| gpu_kernels::random::normal(draw(rank).seed, draw(rank).at(steps - 1), at);
+        let sums = (0..256 * 64)
+            .map(|at| (0..group.size).fold(0.0, |sum, member| sum + value(group.rank(member), at)));
+        let (input, out) =
+            (case.step.temporary(DType::F32, 256, 64), case.output(DType::F32, 64, sums.collect()));
+        case.step.kernel(Kernel::Normal { out: input, step: case.step.step(), draw: draw(me) });
+        case.step.collective(axis, Operation::AllReduce { input, out });
+        let product = case.step.like(input);
+        case.step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, identity, Sink::store(product))));
+    }
+    case.check(rank, steps)
+}
+
+#[test]
+fn eight_ranks_sum_in_rank_order_on_the_cpu() {
+    on_ranks(Venue::Cpu, 8, |rank| busy_lanes(rank, 3));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn eight_ranks_with_both_lanes_busy_finish_1000_steps_across_a_wrap_of_the_counters() {
+    let _turn = turn(PEER);
+    for first_count in [0, (1 << 31) - 2, u32::MAX - 1] {
+        Job { first_count, ..job(PEER, 8) }.run(|rank| busy_lanes(rank, 1000)).unwrap();
+    }
+}
+
+/// Rank 1 never runs its step. With `fails` it says why, and otherwise it just stays away.
+fn absent_rank(venue: Venue, timeout: Duration, fails: bool) -> warpweave::Error {
+    let _turn = turn(venue);
+    let body = |rank: &dyn Rank| {
+        let mut case = Case::new(THREE, rank);
+        let (weight, rate) = (case.input(DType::F32, 1, vec![5.0]), case.input(DType::F32, 1, vec![1.0]));
+        let sum = case.step.like(weight);
+        case.step.collective(Axis::Tp, Operation::AllReduce { input: weight, out: sum });
+        case.step.kernel(Kernel::Sgd { master: weight, gradient: sum, rounded: None, rate, scale: 1.0 });
+        let program = case.step.finish();
+        let mut executor = rank.load(&program, &[])?;
+        if rank.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(100));
+            return if fails { executor.write(weight, &[]) } else { Ok(()) };
+        }
+        let result = executor.run(10, &mut drop);
+        assert_eq!(decode(DType::F32, &executor.read(weight)?), [5.0], "the update is skipped");
+        result
+    };
+    Job { timeout, ..job(venue, 3) }.run(body).unwrap_err()
+}
+
+fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(venue: Venue) {
+    let error = absent_rank(venue, Duration::from_secs(2), false);
+    let message = error.to_string();
+    assert!(
+        error.kind() == ErrorKind::Timeout
+            && message.contains("AllReduce in tp0")
+            && message.contains("for rank 1"),
+        "{error}"
+    );
+    // Were the others not cancelled, this would take an hour.
+    let error = absent_rank(venue, Duration::from_secs(3600), true);
+    assert!(error.to_string().starts_with("rank 1: 0 bytes do not fill"), "{error}");
+}
+
+#[test]
+fn failures_on_the_cpu() {
+    a_missing_rank_is_named_and_a_failed_one_stops_the_rest(Venue::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn failures_over_peer_memory() {
+    a_missing_rank_is_named_and_a_failed_one_stops_the_rest(PEER);
+}

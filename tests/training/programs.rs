@@ -1,0 +1,146 @@
+//! What is worked out from a program: the checker, the lanes, the arena and fusion.
+
+use crate::ranks::{job, settings};
+use proptest::prelude::*;
+use warpweave::launch::Venue;
+use warpweave::model::{Mode, Preset};
+use warpweave::plan::*;
+use warpweave::train::{Settings, Training};
+
+fn verdict(mode: Mode, damage: impl Fn(&mut Vec<Program>)) -> String {
+    let mut programs: Vec<Program> =
+        (0..4).map(|rank| settings(mode, 8, 2).preset.training(rank, true).program).collect();
+    check(&programs.iter().collect::<Vec<_>>()).unwrap();
+    damage(&mut programs);
+    check(&programs.iter().collect::<Vec<_>>()).unwrap_err().to_string()
+}
+
+fn collectives(program: &Program) -> Vec<usize> {
+    (0..program.ops.len()).filter(|&op| program.ops[op].collective().is_some()).collect()
+}
+
+#[test]
+fn the_checker_rejects_a_missing_receive() {
+    let message = verdict(Mode::Pp, |programs| {
+        let (receive, program) = (collectives(&programs[1])[1], &mut programs[1]);
+        program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
+        program.ops.remove(receive);
+    });
+    assert!(
+        message.contains("deadlock: rank 0 waits for rank 1 at Send in pp0 (forward, microbatch 1)"),
+        "{message}"
+    );
+}
+
+#[test]
+fn the_checker_rejects_swapped_collectives() {
+    let message = verdict(Mode::TpSp, |programs| {
+        let (at, program) = (collectives(&programs[2]), &mut programs[2]);
+        program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
+        program.ops.swap(at[0], at[1]);
+    });
+    assert!(
+        message.contains("while rank 2 is at AllGather in tp1") || message.contains("at AllReduce in dp0"),
+        "{message}"
+    );
+}
+
+#[test]
+fn the_checker_rejects_unequal_sizes() {
+    let message = verdict(Mode::TpAr, |programs| {
+        programs[1] = settings(Mode::TpAr, 9, 1).preset.training(1, true).program
+    });
+    assert!(message.contains("with 16384 bytes of f32, where rank 1 has 18432"), "{message}");
+}
+
+#[test]
+fn the_checker_rejects_a_cycle_of_sends_and_accepts_it_as_one_exchange() {
+    let ring = |together: bool| {
+        let program = |rank: usize| {
+            let mut step = Builder::new(Mesh { tp: 3, pp: 1, dp: 1 }, rank, 1);
+            let mut sends = vec![Transfer::whole((rank + 1) % 3, step.metric(0))];
+            let receives = vec![Transfer::whole((rank + 2) % 3, step.temporary(DType::F32, 1, 1))];
+            if !together {
+                step.collective(
+                    Axis::Tp,
+                    Operation::Exchange { sends: std::mem::take(&mut sends), receives: Vec::new() },
+                );
+            }
+            step.collective(Axis::Tp, Operation::Exchange { sends, receives });
+            step.finish()
+        };
+        check(&[0, 1, 2].map(program).each_ref())
+    };
+    ring(true).unwrap();
+    assert!(ring(false).unwrap_err().to_string().contains("rank 0 waits for rank 1 at Send"));
+}
+
+#[test]
+fn the_checker_rejects_reading_what_nothing_wrote() {
+    assert!(verdict(Mode::TpAr, |programs| drop(programs[0].ops.remove(0))).contains("nothing has written"));
+}
+
+#[test]
+fn fusing_saves_kernels_and_keeps_the_bits() {
+    let base = settings(Mode::TpAr, 9, 1);
+    let settings =
+        Settings { preset: Preset { d_model: 24, hidden: 40, dtype: DType::Bf16, ..base.preset }, ..base };
+    let mut training = Training::new(settings, Venue::Cpu).unwrap();
+    let weights =
+        |training: &Training| job(Venue::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
+    let (fused, kernels) = (weights(&training), training.steps[0].program.ops.len());
+    training.steps = (0..4).map(|rank| settings.preset.training(rank, true)).collect();
+    assert_eq!(training.steps[0].program.ops.len(), kernels + 2);
+    assert!(weights(&training) == fused);
+}
+
+#[test]
+fn a_chain_of_temporaries_takes_two_places() {
+    let mut step = Builder::new(Mesh { tp: 1, pp: 1, dp: 1 }, 0, 1);
+    let mut input = step.temporary(DType::F32, 256, 256);
+    for _ in 0..20 {
+        let out = step.like(input);
+        step.kernel(Kernel::Pointwise { input: std::mem::replace(&mut input, out), sink: Sink::store(out) });
+    }
+    let program = step.finish();
+    assert_eq!(Arena::new(&program, &Lanes::new(&program)).bytes >> 18, 2);
+}
+
+proptest! {
+    /// Each op copies rows of one buffer to another, on either lane.
+    #[test]
+    fn ops_that_may_run_together_never_touch_the_same_memory(
+        sizes in prop::collection::vec(2..9u64, 8),
+        copies in prop::collection::vec((0..8usize, 0..8usize, 0..2u64, any::<bool>()), 1..30),
+    ) {
+        let mut step = Builder::new(Mesh { tp: 1, pp: 1, dp: 1 }, 0, 1);
+        let views: Vec<View> = sizes.iter().map(|&rows| step.temporary(DType::F32, rows, 64)).collect();
+        for (from, to, row, communicates) in copies {
+            let (input, out) = (views[from].rows(row, 1), views[to].rows(row, 1));
+            if communicates {
+                step.collective(Axis::Tp, Operation::AllReduce { input, out });
+            } else {
+                step.kernel(Kernel::Pointwise { input, sink: Sink::store(out) });
+            }
+        }
+        let program = step.finish();
+        let (lanes, last_uses) = (Lanes::new(&program), program.last_uses());
+        let arena = Arena::new(&program, &lanes);
+
+        // Which ops each one follows, from the streams' order and the waits alone.
+        let mut follows: Vec<u64> = Vec::new();
+        for (later, op) in program.ops.iter().enumerate() {
+            let previous = (0..later).rfind(|&earlier| program.ops[earlier].lane() == op.lane());
+            follows.push([previous, lanes.waits[later]].into_iter().flatten().fold(0, |set, op| set | follows[op] | 1 << op));
+            for earlier in 0..later {
+                for ((a, a_access), (b, b_access)) in program.ops[earlier].accesses().into_iter().flat_map(|a| op.accesses().into_iter().map(move |b| (a, b))) {
+                    if arena.resolve(0, a).address == arena.resolve(0, b).address {
+                        let harmless = a.buffer == b.buffer && (a_access, b_access) == (Access::Read, Access::Read);
+                        prop_assert!(harmless || follows[later] >> earlier & 1 == 1);
+                        prop_assert!(a.buffer == b.buffer || last_uses[a.buffer] < Some(later));
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,57 @@
+//! Starting ranks from a test, in this process or through the `runtime` command.
+
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+use warpweave::model::{Mode, Preset};
+use warpweave::plan::DType;
+use warpweave::train::Settings;
+
+pub const PEER: Venue = Venue::SharedGpu;
+pub const NCCL: Venue = Venue::Processes { gpus: 1, over_nccl: true };
+/// Peer memory between processes.
+pub const IPC: Venue = Venue::Processes { gpus: 1, over_nccl: false };
+
+/// Tests take turns on the GPU.
+pub fn turn(venue: Venue) -> Option<MutexGuard<'static, ()>> {
+    static TURN: Mutex<()> = Mutex::new(());
+    (venue != Venue::Cpu).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+/// A job whose rank processes run this test again. So a test may run only one such job.
+pub fn job(venue: Venue, world: usize) -> Job {
+    let test = std::thread::current().name().unwrap().to_owned();
+    let arguments = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into();
+    Job { arguments, ..Job::new(venue, world, Duration::from_secs(40)) }
+}
+
+pub fn on_ranks(venue: Venue, world: usize, body: impl Fn(&dyn Rank) -> warpweave::Result<()> + Sync) {
+    let _turn = turn(venue);
+    job(venue, world).run(body).unwrap();
+}
+
+/// The `runtime` command: the one beside this test in a bundle, or else Cargo's.
+pub fn runtime(arguments: &str) -> Command {
+    let bundled = std::env::current_exe().unwrap().with_file_name("runtime");
+    let mut command =
+        Command::new(if bundled.exists() { bundled } else { env!("CARGO_BIN_EXE_runtime").into() });
+    command.args(arguments.split_whitespace());
+    command
+}
+
+/// The flags that ask for a venue.
+pub fn flags(venue: Venue) -> String {
+    if venue == Venue::Cpu {
+        "--device cpu".into()
+    } else {
+        format!("--device cuda --transport {}", venue.transport())
+    }
+}
+
+/// A preset as the recorded runs had it.
+pub fn settings(mode: Mode, batch: u64, microbatches: u64) -> Settings {
+    let preset = Preset { mode, batch, d_model: 512, hidden: 1024, microbatches, dtype: DType::F32 };
+    Settings { preset, warmup: 3, cycles: 6, profile: false, timeline: false, export: true }
+}
