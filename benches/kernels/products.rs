@@ -173,8 +173,8 @@ fn linear_gelu(track: &Track, [m, n, k]: [u64; 3], keep: bool) -> Heat<'_> {
     track.clear();
     let [x, w, out, kept] = [[m, k], [n, k], [m, n], [m, n]].map(|shape| track.random(Bf16, shape));
     let sink = Sink { second: keep.then_some(kept), ..Sink::new(Function::Gelu, out, &[]) };
-    let mut entrants =
-        vec![ours(track, &[Kernel::Gemm(Gemm::new(Layout::Forward, x, w, sink))], 4, Tuning::default())];
+    let kernel = Kernel::Gemm(Gemm::new(Layout::Forward, x, w, sink));
+    let mut entrants = vec![ours(track, std::slice::from_ref(&kernel), 4, Tuning::default())];
     let rows = sampled_rows(m);
     check(
         track,
@@ -188,6 +188,7 @@ fn linear_gelu(track: &Track, [m, n, k]: [u64; 3], keep: bool) -> Heat<'_> {
     // SAFETY: the matrices fit each other, and are in the track's pool.
     let alone = || (0..4).for_each(|_| unsafe { track.cublas.gemm(Layout::Forward, &x, &w, &out) }.unwrap());
     entrants.push(track.replaying("cuBLAS with no GELU", 4, alone));
+    sweep(track, &mut entrants, &[kernel], 4, true, Tuning::default());
     Heat { note: entrants[0].0.clone(), entrants, work: (2 * m * n * k) as f64 }
 }
 

@@ -20,6 +20,16 @@ pub struct Stamp {
     pub to: u64,
 }
 
+/// The argument of the `sleep` kernel, which holds its stream for a while.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Sleep {
+    /// How long, in cycles of its multiprocessor.
+    pub cycles: u64,
+    /// It ends early at this deadline, or when the rank is cancelled.
+    pub watch: crate::watch::Watch,
+}
+
 /// The argument of the `end_step` kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +69,12 @@ pub(crate) mod device {
         if thread() == 0 {
             store_u64(args.read().to, now());
         }
+    }
+
+    #[inline(always)]
+    pub unsafe fn sleep(args: Parameter<Sleep>) {
+        let (args, start) = (args.read(), cycles());
+        args.watch.until(crate::watch::NO_PEER, || cycles() - start >= args.cycles);
     }
 
     #[inline(always)]

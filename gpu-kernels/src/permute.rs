@@ -32,29 +32,32 @@ pub(crate) mod device {
     use crate::element::{Element, F32, for_element};
     use crate::ptx::{self, Parameter, Raw, block, fma, load_f32, load_u32, thread};
 
-    /// Starts loading the `choice`th source of each of a thread's vectors.
+    /// Starts loading `C` sources, from the `first` on, of each of a thread's vectors.
     #[inline(always)]
-    unsafe fn fetch<T: Element, const N: usize>(
+    unsafe fn fetch<T: Element, const N: usize, const C: usize>(
         args: &Permute,
         places: &[Option<(u64, u64)>; DEPTH],
-        choice: u64,
-    ) -> [(Raw, f32); DEPTH] {
-        let mut sources = [(u32::MAX, 1.0); DEPTH];
+        first: u64,
+    ) -> [[(Raw, f32); C]; DEPTH] {
+        let mut sources = [[(u32::MAX, 1.0); C]; DEPTH];
         for turn in 0..DEPTH {
-            if let Some((row, _)) = places[turn] {
-                sources[turn].0 = load_u32(F32::at(&args.index, row, choice));
-                if args.weights.is_present() {
-                    sources[turn].1 = load_f32(F32::at(&args.weights, row, choice));
+            for c in 0..C {
+                let choice = first + c as u64;
+                if let Some((row, _)) = places[turn].filter(|_| c == 0 || choice < args.index.cols) {
+                    sources[turn][c].0 = load_u32(F32::at(&args.index, row, choice));
+                    if args.weights.is_present() {
+                        sources[turn][c].1 = load_f32(F32::at(&args.weights, row, choice));
+                    }
                 }
             }
         }
-        let mut fetched = [([0; 4], 0.0); DEPTH];
+        let mut fetched = [[([0; 4], 0.0); C]; DEPTH];
         for turn in 0..DEPTH {
-            let (source, weight) = sources[turn];
-            if let Some((_, col)) = places[turn]
-                && u64::from(source) < args.input.rows
-            {
-                fetched[turn] = (T::fetch::<N>(&args.input, source.into(), col), weight);
+            for c in 0..C {
+                let (source, weight) = sources[turn][c];
+                if let Some((_, col)) = places[turn].filter(|_| u64::from(source) < args.input.rows) {
+                    fetched[turn][c] = (T::fetch::<N>(&args.input, source.into(), col), weight);
+                }
             }
         }
         fetched
@@ -68,10 +71,10 @@ pub(crate) mod device {
     #[inline(always)]
     unsafe fn copy<T: Element, const N: usize>(args: &Permute) {
         let places = places(args);
-        let fetched = fetch::<T, N>(args, &places, 0);
+        let fetched = fetch::<T, N, 1>(args, &places, 0);
         for turn in 0..DEPTH {
             if let Some((row, col)) = places[turn] {
-                ptx::store(T::at(&args.out, row, col), N * T::BYTES, fetched[turn].0);
+                ptx::store(T::at(&args.out, row, col), N * T::BYTES, fetched[turn][0].0);
             }
         }
     }
@@ -80,11 +83,12 @@ pub(crate) mod device {
     unsafe fn combine<T: Element, const N: usize>(args: &Permute) {
         let places = places(args);
         let mut sums = [[0.0; N]; DEPTH];
-        for choice in 0..args.index.cols {
-            let fetched = fetch::<T, N>(args, &places, choice);
+        for pair in 0..args.index.cols.div_ceil(2) {
+            let fetched = fetch::<T, N, 2>(args, &places, 2 * pair);
             for turn in 0..DEPTH {
-                let (row, weight) = fetched[turn];
-                sums[turn] = core::array::from_fn(|i| fma(weight, T::get(&row, i), sums[turn][i]));
+                for (row, weight) in fetched[turn] {
+                    sums[turn] = core::array::from_fn(|i| fma(weight, T::get(&row, i), sums[turn][i]));
+                }
             }
         }
         for turn in 0..DEPTH {

@@ -56,7 +56,7 @@ impl Draw {
 pub struct Normal {
     /// The tensor.
     pub out: Mat,
-    /// The address of the step number, a `u64`.
+    /// The address of the step number: two words, the low one first.
     pub step: u64,
     /// Its place in the generator's sequence.
     pub draw: Draw,
@@ -68,12 +68,12 @@ pub struct Normal {
 pub(crate) mod device {
     use super::*;
     use crate::element::{Element, for_element};
-    use crate::ptx::{Parameter, block, load_u64, thread};
+    use crate::ptx::{Parameter, block, load_u32, thread};
 
     #[inline(always)]
     unsafe fn fill<T: Element, const N: usize>(args: &Normal) {
         let Some((row, col)) = args.sweep.place(block(), thread(), 0) else { return };
-        let draw = args.draw.at(load_u64(args.step));
+        let draw = args.draw.at(u64::from(load_u32(args.step + 4)) << 32 | u64::from(load_u32(args.step)));
         let mut values = [0.0; N];
         for lane in 0..N {
             values[lane] = super::normal(args.draw.seed, draw, row * args.out.cols + col + lane as u64);

@@ -36,6 +36,9 @@ pub struct Block {
     pub shared_bytes: u32,
     /// How many must fit on a multiprocessor, which bounds their registers.
     pub resident: u32,
+    /// On Hopper a kernel may start before the one ahead of it ends. Most wait for that first thing. The products
+    /// set themselves up first, and the kernels that wait for peers are never started early.
+    pub waits_itself: bool,
 }
 
 /// One kernel.
@@ -43,8 +46,8 @@ pub struct Block {
 pub struct Variant {
     /// Its name in PTX and in profilers.
     pub name: &'static str,
-    /// Its target.
-    pub target: Target,
+    /// The oldest target that it is built for.
+    pub oldest: Target,
     /// Its blocks.
     pub block: Block,
 }
@@ -54,22 +57,25 @@ pub struct Variant {
 pub struct Entry<A>(pub Variant, PhantomData<A>);
 
 macro_rules! table {
-    ($($target:ident $cfg:literal { $($name:ident($args:ty), $block:expr, $body:expr;)* })*) => {
+    ($($oldest:ident if $built:meta { $($name:ident($args:ty), $block:expr, $body:expr;)* })*) => {
         /// Every kernel.
         pub const ALL: &[Variant] = &[$($($name.0,)*)*];
         $($(
             #[doc = concat!("The `", stringify!($name), "` kernel.")]
             #[allow(non_upper_case_globals)]
             pub const $name: Entry<$args> =
-                Entry(Variant { name: stringify!($name), target: Target::$target, block: $block }, PhantomData);
+                Entry(Variant { name: stringify!($name), oldest: Target::$oldest, block: $block }, PhantomData);
 
-            #[cfg(all(target_arch = "nvptx64", sm = $cfg))]
+            #[cfg(all(target_arch = "nvptx64", $built))]
             const _: () = {
                 #[unsafe(no_mangle)]
                 unsafe extern "ptx-kernel" fn $name(_: $args) {
                     let address;
                     core::arch::asm!(concat!("mov.u64 {}, ", stringify!($name), "_param_0;"), out(reg64) address,
                         options(pure, nomem, nostack));
+                    if !$block.waits_itself {
+                        crate::ptx::follow_previous_kernel();
+                    }
                     $body(crate::ptx::Parameter::<$args>::new(address))
                 }
             };
@@ -78,18 +84,25 @@ macro_rules! table {
 }
 
 const fn streaming(resident: u32) -> Block {
-    Block { threads: sweep::THREADS, shared_bytes: 0, resident }
+    Block { threads: sweep::THREADS, shared_bytes: 0, resident, waits_itself: false }
 }
 
 const fn mma_block(tiling: usize) -> Block {
     let tiling = TILINGS[tiling];
-    Block { threads: tiling.threads(), shared_bytes: tiling.shared_bytes(), resident: tiling.resident }
+    Block {
+        threads: tiling.threads(),
+        shared_bytes: tiling.shared_bytes(),
+        resident: tiling.resident,
+        waits_itself: true,
+    }
 }
 
-const HOPPER: Block = Block { threads: wgmma::THREADS, shared_bytes: wgmma::SHARED_BYTES, resident: 1 };
+const HOPPER: Block =
+    Block { threads: wgmma::THREADS, shared_bytes: wgmma::SHARED_BYTES, resident: 1, waits_itself: true };
 const REDUCING: Block = Block { shared_bytes: reduce::SHARED_BYTES, ..streaming(4) };
-const PEER: Block = Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 2 };
-const ONE_WARP: Block = Block { threads: 32, shared_bytes: 0, resident: 1 };
+const PEER: Block =
+    Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 1, waits_itself: true };
+const ONE_WARP: Block = Block { threads: 32, ..streaming(1) };
 
 #[cfg(target_arch = "nvptx64")]
 use crate::{
@@ -98,7 +111,7 @@ use crate::{
 use wgmma::HopperGemm;
 
 table! {
-    Sm90a "90a" {
+    Sm90a if sm = "90a" {
         wgmma_forward_128x256(HopperGemm), HOPPER, hopper_gemm::<256, false, false>;
         wgmma_forward_128x128(HopperGemm), HOPPER, hopper_gemm::<128, false, false>;
         wgmma_forward_128x64(HopperGemm), HOPPER, hopper_gemm::<64, false, false>;
@@ -108,7 +121,7 @@ table! {
         wgmma_wgrad_128x256(HopperGemm), HOPPER, hopper_gemm::<256, true, true>;
         wgmma_wgrad_128x128(HopperGemm), HOPPER, hopper_gemm::<128, true, true>;
     }
-    Sm80 "80" {
+    Sm80 if any(sm = "80", sm = "90a") {
         mma_bf16_forward_128x128(Gemm), mma_block(0), mma_gemm::<0, false, false>;
         mma_bf16_dgrad_128x128(Gemm), mma_block(0), mma_gemm::<0, false, true>;
         mma_bf16_wgrad_128x128(Gemm), mma_block(0), mma_gemm::<0, true, true>;
@@ -120,6 +133,7 @@ table! {
         mma_f32_wgrad_64x64(Gemm), mma_block(2), mma_gemm::<2, true, true>;
         mma_f32_forward_32x32(Gemm), mma_block(3), mma_gemm::<3, false, false>;
         mma_f32_dgrad_32x32(Gemm), mma_block(3), mma_gemm::<3, false, true>;
+        mma_f32_wgrad_64x32(Gemm), mma_block(4), mma_gemm::<4, true, true>;
 
         pointwise_any(pointwise::Pointwise), streaming(4), pointwise::device::pointwise;
         cast(pointwise::Pointwise), streaming(8), pointwise::device::cast;
@@ -138,6 +152,7 @@ table! {
         peer_copy(peer::Exchange), PEER, peer::device::peer_copy;
         peer_sum(peer::Exchange), PEER, peer::device::peer_sum;
         stamp(journal::Stamp), ONE_WARP, journal::device::stamp;
+        sleep(journal::Sleep), ONE_WARP, journal::device::sleep;
         end_step(journal::EndStep), ONE_WARP, journal::device::end_step;
     }
 }
@@ -155,7 +170,7 @@ pub const HOPPER_GEMMS: [(Layout, u32, Entry<HopperGemm>); 8] = [
 ];
 
 /// The `mma.sync` kernels, with each one's layout and index into [`TILINGS`].
-pub const MMA_GEMMS: [(Layout, usize, Entry<Gemm>); 11] = [
+pub const MMA_GEMMS: [(Layout, usize, Entry<Gemm>); 12] = [
     (Layout::Forward, 0, mma_bf16_forward_128x128),
     (Layout::InputGradient, 0, mma_bf16_dgrad_128x128),
     (Layout::WeightGradient, 0, mma_bf16_wgrad_128x128),
@@ -167,4 +182,5 @@ pub const MMA_GEMMS: [(Layout, usize, Entry<Gemm>); 11] = [
     (Layout::WeightGradient, 2, mma_f32_wgrad_64x64),
     (Layout::Forward, 3, mma_f32_forward_32x32),
     (Layout::InputGradient, 3, mma_f32_dgrad_32x32),
+    (Layout::WeightGradient, 4, mma_f32_wgrad_64x32),
 ];

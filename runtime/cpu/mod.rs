@@ -5,6 +5,7 @@ mod gemm;
 mod kernels;
 mod memory;
 
+pub use collectives::run as run_collective;
 pub use kernels::run_kernel;
 pub use memory::Memory;
 

@@ -61,9 +61,14 @@ impl<'a> CudaExecutor<'a> {
             let budget = launcher.multiprocessors
                 - if lanes.overlapped[index] { reserved.min(launcher.multiprocessors / 4) } else { 0 };
             let mut actions = match op.work.map(|view, _| resolve(view)) {
-                Work::Kernel(kernel) => launcher
-                    .prepare(&kernel, index as u32, budget)
-                    .map(|all| all.into_iter().map(Action::Launch).collect()),
+                Work::Kernel(kernel) => {
+                    let action = |launch: Launch| {
+                        Action::Launch(if lanes.waits[index].is_some() { launch.in_turn() } else { launch })
+                    };
+                    launcher
+                        .prepare(&kernel, index as u32, budget)
+                        .map(|all| all.into_iter().map(action).collect())
+                }
                 Work::Collective(collective) => {
                     rank.link(collective.group)?.prepare(launcher, &collective, index as u32)
                 }

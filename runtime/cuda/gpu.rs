@@ -20,8 +20,8 @@ pub fn ptx(target: Target) -> &'static str {
 }
 
 /// A module with one kernel, so that the driver compiles only those that are used.
-fn module_source(variant: &Variant) -> Option<String> {
-    let mut entries = ptx(variant.target).split(ENTRY);
+fn module_source(variant: &Variant, target: Target) -> Option<String> {
+    let mut entries = ptx(target).split(ENTRY);
     let preamble = entries.next()?;
     let entry =
         entries.find(|entry| entry.strip_prefix(variant.name).is_some_and(|rest| rest.starts_with('(')))?;
@@ -36,7 +36,7 @@ unsafe impl Send for Loaded {}
 pub struct Gpu {
     pub properties: Properties,
     context: Arc<CudaContext>,
-    kernels: Mutex<HashMap<&'static str, Loaded>>,
+    kernels: Mutex<HashMap<(&'static str, &'static str), Loaded>>,
 }
 
 impl Gpu {
@@ -68,13 +68,14 @@ impl Gpu {
     }
 
     /// A kernel, compiled and wholly loaded, so that its first launch waits for nothing.
-    pub(super) fn function(&self, variant: &Variant) -> Result<sys::CUfunction> {
+    pub(super) fn function(&self, variant: &Variant, target: Target) -> Result<sys::CUfunction> {
         let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(loaded) = kernels.get(variant.name) {
+        if let Some(loaded) = kernels.get(&(variant.name, target.name())) {
             return Ok(loaded.1);
         }
         let text = |text: Option<String>| text.and_then(|text| CString::new(text).ok());
-        let (Some(source), Some(name)) = (text(module_source(variant)), text(Some(variant.name.into())))
+        let (Some(source), Some(name)) =
+            (text(module_source(variant, target)), text(Some(variant.name.into())))
         else {
             return Err(error!(Failed, "the PTX has no kernel {}", variant.name));
         };
@@ -88,7 +89,7 @@ impl Gpu {
             cu!(cuFuncLoad(function))?;
             Loaded(module, function)
         };
-        Ok(kernels.entry(variant.name).or_insert(loaded).1)
+        Ok(kernels.entry((variant.name, target.name())).or_insert(loaded).1)
     }
 }
 
@@ -108,8 +109,10 @@ mod tests {
 
     #[test]
     fn every_kernel_in_the_table_makes_a_module_of_its_own() {
-        for variant in gpu_kernels::table::ALL {
-            let source = module_source(variant).unwrap();
+        for (variant, target) in
+            gpu_kernels::table::ALL.iter().flat_map(|v| [(v, v.oldest), (v, Target::Sm90a)])
+        {
+            let source = module_source(variant, target).unwrap();
             assert_eq!(source.matches(ENTRY).count(), 1, "{}", variant.name);
             assert!(source.contains(&format!(".maxntid {},", variant.block.threads)), "{}", variant.name);
             assert!(

@@ -41,12 +41,14 @@ impl Journal {
 
     /// The launch that takes a stamp: 0 begins a run, and the timed ops' follow.
     pub fn stamp(&self, rank: &CudaRank, index: usize) -> Result<Launch> {
-        rank.launcher.launch(table::stamp, 1, Stamp { to: self.args.stamps + 8 * index as u64 })
+        rank.launcher
+            .launch(table::stamp, 1, Stamp { to: self.args.stamps + 8 * index as u64 })
+            .map(Launch::in_turn)
     }
 
     /// The launch that ends a step.
     pub fn end_step(&self, rank: &CudaRank) -> Result<Launch> {
-        rank.launcher.launch(table::end_step, 1, self.args)
+        rank.launcher.launch(table::end_step, 1, self.args).map(Launch::in_turn)
     }
 
     fn entry(&self, step: u64) -> &[AtomicU64] {

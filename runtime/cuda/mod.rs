@@ -12,7 +12,7 @@ pub mod nccl;
 mod partition;
 mod rank;
 pub mod stream;
-mod transport;
+pub mod transport;
 mod window;
 
 pub use gpu::Gpu;

@@ -78,7 +78,7 @@ impl CudaRank {
     }
 
     /// Runs something that may block in NCCL under the watchdog, if this rank has one.
-    pub(super) fn guarded<T>(&self, what: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn guarded<T>(&self, what: &str, call: impl FnOnce() -> Result<T>) -> Result<T> {
         match &self.peers {
             Peers::Threads(_) => call(),
             Peers::Processes { watchdog, .. } => watchdog.guard(what, call),
@@ -86,7 +86,7 @@ impl CudaRank {
     }
 
     /// A group's transport. The first time, every rank of the world must call it, each for its own group.
-    pub(super) fn link(&self, group: Group) -> Result<Rc<Link>> {
+    pub fn link(&self, group: Group) -> Result<Rc<Link>> {
         if let Some(link) = self.links.borrow().get(&group) {
             return Ok(link.clone());
         }
@@ -101,7 +101,7 @@ impl CudaRank {
     }
 
     /// Polls until `done`. It gives up on a fault, on another rank's failure, and at the deadline.
-    pub(super) fn poll(&self, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+    pub fn poll(&self, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         const CHECK_EVERY: Duration = Duration::from_millis(20);
         // A wait in one of our kernels runs out first, and can name the rank that it waited for.
         let (start, limit) = (Instant::now(), self.launcher.timeout + Duration::from_secs(2));
@@ -127,7 +127,7 @@ impl CudaRank {
     }
 
     /// Waits for the compute lane, which every step ends on.
-    pub(super) fn drain(&self, what: &str) -> Result<()> {
+    pub fn drain(&self, what: &str) -> Result<()> {
         self.poll(what, || self.stream().is_idle())
     }
 

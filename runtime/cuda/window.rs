@@ -157,11 +157,8 @@ impl PeerGroup {
             dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
             watch: launcher.watch(op),
         };
-        launcher.launch(
-            if collective.sums() { table::peer_sum } else { table::peer_copy },
-            blocks as u32,
-            args,
-        )
+        let entry = if collective.sums() { table::peer_sum } else { table::peer_copy };
+        launcher.launch(entry, blocks as u32, args).map(Launch::in_turn)
     }
 
     fn span(&self, transfer: &Transfer<Mat>) -> Span {

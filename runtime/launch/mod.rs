@@ -44,11 +44,14 @@ impl Job {
     /// Runs `body` on every rank. The process that holds rank 0 gets that rank's result, and any other `None`.
     pub fn run<T: Send>(&self, body: impl Fn(&dyn Rank) -> Result<T> + Sync) -> Result<Option<T>> {
         match self.venue {
-            Venue::Cpu => {
-                self.on_threads(vec![(); self.world], |mailbox, ()| body(&CpuRank(mailbox))).map(Some)
-            }
+            Venue::Cpu => self.run_on_cpus(|rank| body(rank)).map(Some),
             _ => self.run_on_gpus(|rank| body(rank)),
         }
+    }
+
+    /// [`Self::run`] with no GPU.
+    pub fn run_on_cpus<T: Send>(&self, body: impl Fn(&CpuRank) -> Result<T> + Sync) -> Result<T> {
+        self.on_threads(vec![(); self.world], |mailbox, ()| body(&CpuRank(mailbox)))
     }
 
     /// [`Self::run`] for a venue with a GPU.

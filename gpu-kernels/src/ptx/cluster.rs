@@ -15,10 +15,12 @@ pub unsafe fn meet_cluster() {
 }
 
 /// Waits until the stream's previous kernel has ended, then lets the next one start its set-up.
-/// No global memory may be touched before it.
+/// No global memory may be touched before it. Before Hopper, kernels start in turn and this does nothing.
 #[inline(always)]
 pub unsafe fn follow_previous_kernel() {
-    asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;");
+    if cfg!(sm = "90a") {
+        asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;");
+    }
 }
 
 /// A barrier in shared memory that counts arrivals and bytes, and flips its phase when both are complete.
@@ -76,4 +78,12 @@ pub unsafe fn load_box(to: u32, map: u64, at: [u32; 3], barrier: Barrier, both: 
             "[{}], [{}, {{{}, {}, {}}}], [{}];", in(reg32) to, in(reg64) map,
             in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) barrier.0);
     }
+}
+
+/// True in one lane, in a form that lets ptxas issue uniform instructions directly. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn elect() -> bool {
+    let elected: u32;
+    asm!("{{ .reg .pred p; elect.sync _|p, -1; selp.u32 {}, 1, 0, p; }}", out(reg32) elected);
+    elected != 0
 }

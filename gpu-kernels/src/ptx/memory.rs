@@ -31,6 +31,13 @@ pub unsafe fn store(address: u64, bytes: usize, r: Raw) {
     }
 }
 
+/// Stores 16 bytes, if it is `wanted`, with no branch.
+#[inline(always)]
+pub unsafe fn store_if(wanted: bool, address: u64, r: Raw) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p st.global.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
+        in(reg32) u32::from(wanted), in(reg64) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]);
+}
+
 /// Loads a word.
 #[inline(always)]
 pub unsafe fn load_u32(address: u64) -> u32 {
@@ -74,10 +81,13 @@ pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
 
-/// Adds two numbers to memory without waiting for it. Subnormals become 0. Needs sm_90.
+/// If it is `wanted`, stores two numbers, or adds them to memory without waiting for it. Adding turns subnormals
+/// into 0, and needs sm_90.
 #[inline(always)]
-pub unsafe fn add_pair(address: u64, first: f32, second: f32) {
-    asm!("red.global.add.v2.f32 [{}], {{{}, {}}};", in(reg64) address, in(reg32) first, in(reg32) second);
+pub unsafe fn put_pair(wanted: bool, add: bool, address: u64, [first, second]: [f32; 2]) {
+    asm!("{{ .reg .pred w, a, s; setp.ne.u32 w, {0}, 0; setp.ne.and.u32 a|s, {1}, 0, w;",
+        "@a red.global.add.v2.f32 [{2}], {{{3}, {4}}}; @s st.global.v2.f32 [{2}], {{{3}, {4}}}; }}",
+        in(reg32) u32::from(wanted), in(reg32) u32::from(add), in(reg64) address, in(reg32) first, in(reg32) second);
 }
 
 /// Reads a flag; later accesses see all that its writer released, on any GPU or the host.

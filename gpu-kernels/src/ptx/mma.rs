@@ -3,13 +3,14 @@
 use super::Raw;
 use core::arch::asm;
 
-/// Starts copying 16 bytes to shared memory.
+/// Starts copying 16 bytes to shared memory, if it is `wanted`.
 #[inline(always)]
-pub unsafe fn copy_async(to: u32, from: u64) {
-    asm!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16;", in(reg32) to, in(reg64) from);
+pub unsafe fn copy_async_if(wanted: bool, to: u32, from: u64) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async.cg.shared.global.L2::128B [{}], [{}], 16; }}",
+        in(reg32) u32::from(wanted), in(reg32) to, in(reg64) from);
 }
 
-/// [`copy_async`] that reads only `bytes` and fills the rest with zeros.
+/// Starts copying `bytes` to shared memory, and fills the rest of 16 with zeros.
 #[inline(always)]
 pub unsafe fn copy_async_partial(to: u32, from: u64, bytes: u32) {
     asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);

@@ -44,12 +44,18 @@ pub unsafe fn warp() -> u32 {
     broadcast(thread() / 32)
 }
 
-/// Lane 0's value. The whole warp calls it.
+/// One lane's value. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn from_lane(lane: u32, value: u32) -> u32 {
+    let result;
+    asm!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", out(reg32) result, in(reg32) value, in(reg32) lane);
+    result
+}
+
+/// Lane 0's value, which ptxas may keep in a uniform register. The whole warp calls it.
 #[inline(always)]
 pub unsafe fn broadcast(value: u32) -> u32 {
-    let result;
-    asm!("shfl.sync.idx.b32 {}, {}, 0, 31, -1;", out(reg32) result, in(reg32) value);
-    result
+    from_lane(0, value)
 }
 
 /// Whether any lane passes `true`. The whole warp calls it.
@@ -100,6 +106,15 @@ pub fn now() -> u64 {
     // SAFETY: reads a register.
     unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) time, options(nomem, nostack)) };
     time
+}
+
+/// The multiprocessor's count of cycles.
+#[inline(always)]
+pub fn cycles() -> u64 {
+    let count;
+    // SAFETY: reads a register.
+    unsafe { asm!("mov.u64 {}, %clock64;", out(reg64) count, options(nomem, nostack)) };
+    count
 }
 
 /// Ends the kernel with an error.

@@ -17,7 +17,7 @@ const MAX_SHARES: u32 = 32;
 /// Overrides of the choice, for tests and benchmarks. One that does not apply to a product is ignored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
-    /// Use the `mma.sync` loop even where `wgmma` could run.
+    /// Run the sm_80 build, and so the `mma.sync` loop, even on Hopper.
     pub force_mma: bool,
     /// The tile's width.
     pub width: Option<u32>,
@@ -153,16 +153,19 @@ impl Problem {
     pub fn for_hopper(&self) -> Result<((Entry<HopperGemm>, Pairing), Plan)> {
         let slabs: u32 = self.widths.iter().map(|width| width.div_ceil(BOX)).sum();
         let option = |width: u32, entry: Entry<HopperGemm>, pairing: Pairing| {
-            // Narrow tiles are bound by shared memory. Loading an operand twice costs power, and so clock speed.
+            // Narrow tiles are bound by shared memory, and with few rows all are bound by reading B. Loading an
+            // operand twice costs a little power, and a cluster a little time to start.
+            let few_rows = self.base.m <= TILE_ROWS;
             let step_cycles = match width {
+                _ if few_rows => 6.4 * f64::from(width),
                 256 => 1024.0,
-                128 => 580.0,
+                128 => 560.0,
                 _ => 400.0,
             };
             let (tile, traffic) = match pairing {
-                Pairing::Alone => ([TILE_ROWS, width], 1.03),
+                Pairing::Alone => ([TILE_ROWS, width], if few_rows { 1.0 } else { 1.01 }),
                 Pairing::Stacked => ([2 * TILE_ROWS, width], 1.0),
-                Pairing::Abreast => ([TILE_ROWS, 2 * width], if width == 256 { 1.015 } else { 1.0 }),
+                Pairing::Abreast => ([TILE_ROWS, 2 * width], 1.005),
             };
             let candidate = Candidate {
                 tile,
@@ -204,17 +207,18 @@ impl Problem {
             .filter(|&(layout, index, _)| layout == self.layout && TILINGS[index].dtype == self.dtype);
         self.best(kernels.map(|(_, index, entry)| {
             let tiling = TILINGS[index];
-            let products_a_cycle = match (self.dtype, tiling.rows()) {
-                (DType::Bf16, _) => 1000.0,
-                (_, 128) => 190.0,
-                (_, 64) => 150.0,
-                _ => 130.0,
+            // A small tile cannot keep a multiprocessor busy, so two share one at little cost to either.
+            let (sharing, products_a_cycle) = match (self.dtype, tiling.rows() * tiling.cols()) {
+                (DType::Bf16, _) => (1, 900.0),
+                (_, 8192..) => (1, 160.0),
+                (_, 4096..) => (2, 70.0),
+                _ => (2, 65.0),
             };
             let candidate = Candidate {
                 tile: [tiling.rows(), tiling.cols()],
                 columns: self.widths.iter().map(|width| width.div_ceil(tiling.cols())).max().unwrap_or(0),
                 step: tiling.step(),
-                workers: self.budget,
+                workers: sharing * self.budget,
                 step_cycles: f64::from(parts * tiling.rows() * tiling.cols() * tiling.step())
                     / products_a_cycle,
                 unit_cycles: f64::from(parts * (1000 + tiling.rows() * tiling.cols() / 4)),

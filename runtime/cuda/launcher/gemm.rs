@@ -10,6 +10,7 @@ use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
 use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Slabs, TILE_ROWS, TensorMap};
 use gpu_kernels::gemm::{self as device, MAX_PARTS, Part};
+use gpu_kernels::table::Target;
 
 pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, op: u32, budget: u32) -> Result<Vec<Launch>> {
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, sink)| !sink.out.is_empty()).collect();
@@ -61,7 +62,7 @@ fn one_launch(
         watch: launcher.watch(op),
     };
 
-    let on_hopper = launcher.gpu.is_hopper() && !launcher.tuning.force_mma;
+    let on_hopper = launcher.target() == Target::Sm90a;
     if !(on_hopper && suits_tma(&gemm.a) && parts.iter().all(|(b, sink)| suits_tma(b) && suits_outbox(sink)))
     {
         let (entry, plan) = problem.for_mma()?;

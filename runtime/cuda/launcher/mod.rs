@@ -16,7 +16,7 @@ use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::Schedule;
 use gpu_kernels::gemm::wgmma::Pairing;
 use gpu_kernels::scratch::Scratch;
-use gpu_kernels::table::{Entry, Variant};
+use gpu_kernels::table::{Entry, Target, Variant};
 use gpu_kernels::watch::{Expired, TICK_NANOSECONDS, Watch};
 use std::any::Any;
 use std::sync::Arc;
@@ -37,6 +37,11 @@ pub struct Launch {
 }
 
 impl Launch {
+    /// The same launch, which starts only when all that it depends on has ended.
+    pub fn in_turn(self) -> Self {
+        Self { starts_early: false, ..self }
+    }
+
     /// # Safety
     /// The memory that it was prepared for, and its launcher, must stay alive until it has run.
     pub unsafe fn enqueue(&self, stream: &Stream) -> Result<()> {
@@ -130,16 +135,22 @@ impl Launcher {
 
     /// A launch of `blocks` blocks. With none, it does nothing.
     pub fn launch<A: 'static>(&self, entry: Entry<A>, blocks: u32, argument: A) -> Result<Launch> {
-        let function = self.gpu.function(&entry.0)?;
+        let (function, starts_early) =
+            (self.gpu.function(&entry.0, self.target())?, self.target() == Target::Sm90a);
         Ok(Launch {
             variant: entry.0,
             tiling: None,
             function,
             blocks,
             cluster: 1,
-            starts_early: false,
+            starts_early,
             argument: Box::new(argument),
         })
+    }
+
+    /// The build that it takes kernels from.
+    fn target(&self) -> Target {
+        if self.gpu.is_hopper() && !self.tuning.force_mma { Target::Sm90a } else { Target::Sm80 }
     }
 
     pub fn watch(&self, op: u32) -> Watch {

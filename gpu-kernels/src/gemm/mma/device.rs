@@ -1,13 +1,13 @@
 //! The kernel: a tile's main loop, then its epilogue through shared memory.
 
+use super::TILINGS;
+use super::main_loop::main_loop;
 use super::operand::Operand;
-use super::product::{Sums, multiply};
-use super::{STAGES, TILINGS};
 use crate::element::{Bf16, Element, F32, add};
 use crate::gemm::schedule::{Tile, Walk};
 use crate::gemm::{Gemm, Part};
 use crate::matrix::{DType, Mat};
-use crate::pointwise::Output;
+use crate::pointwise::{Function, Output};
 use crate::ptx::*;
 
 /// The kernel, for tiling `T`. A block takes its tile of every part in turn.
@@ -17,6 +17,9 @@ pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED:
 ) {
     let args = parameter.read();
     let (mut walk, mut unit) = (Walk::default(), block());
+    if args.schedule.counts != 0 {
+        follow_previous_kernel();
+    }
     while let Some(tile) = args.schedule.next(unit, &mut walk) {
         let col = tile.column * const { TILINGS[T].cols() };
         for index in 0..args.part_count {
@@ -26,65 +29,15 @@ pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED:
                 continue;
             }
             let b = Mat { address: b.at(u64::from(tile.weight) * b.rows, 0), ..b };
-            let (k, steps) =
-                ((tile.k_start, tile.k_end), (tile.k_end - tile.k_start).div_ceil(TILINGS[T].step()));
+            let k = (tile.k_start, tile.k_end);
             let a = Operand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
             let b = Operand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
-            main_loop(a, b, steps);
+            main_loop(a, b, tile.rows, tile.k_end - tile.k_start);
             epilogue::<T>(&args, &tile, index, &parameter.part(opaque(index)).output, col);
             sync_block();
         }
         unit += blocks();
     }
-}
-
-/// Leaves the tile's sums in shared memory, one copy for each warp along `k`.
-#[inline(always)]
-unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    a: Operand<T, false, A_TRANSPOSED>,
-    b: Operand<T, true, B_TRANSPOSED>,
-    steps: u32,
-) {
-    let tiling = const { TILINGS[T] };
-    let ([down, across, _], warp) = (tiling.warps, warp());
-    let row = warp % down * 16 * tiling.fragments[0];
-    let col = warp / down % across * 16 * tiling.fragments[1];
-    let layer = if tiling.warps[2] > 1 { warp / (down * across) } else { 0 };
-    let stage = |step: u32| shared() + step % STAGES * tiling.stage_bytes();
-    let mut sums: Sums = [[[0.0; 4]; 8]; 4];
-
-    // Copies run `STAGES - 1` steps ahead of the arithmetic.
-    for ahead in opaque(0)..steps + STAGES - 1 {
-        wait_for_copies::<{ STAGES - 2 }>();
-        sync_block();
-        if ahead < steps {
-            a.copy(ahead, stage(ahead));
-            b.copy(ahead, stage(ahead));
-        }
-        commit_copies();
-        if ahead >= STAGES - 1 {
-            let (stage, first) = (stage(ahead + 1), layer * tiling.slices);
-            multiply::<T>(
-                &mut sums,
-                |i, slice| Operand::<T, false, A_TRANSPOSED>::fragment(stage, row + 16 * i, first + slice),
-                |j, slice| Operand::<T, true, B_TRANSPOSED>::fragment(stage, col + 16 * j, first + slice),
-            );
-        }
-    }
-
-    sync_block();
-    let corner = shared()
-        + (layer * tiling.rows() + row + lane() / 4) * tiling.sums_pitch()
-        + (col + lane() % 4 * 2) * 4;
-    for i in 0..tiling.fragments[0] {
-        for j in 0..2 * tiling.fragments[1] {
-            let [c0, c1, c2, c3] = sums[i as usize][j as usize];
-            let address = corner + 16 * i * tiling.sums_pitch() + 32 * j;
-            store_shared(address, 8, F32::narrow([c0, c1]));
-            store_shared(address + 8 * tiling.sums_pitch(), 8, F32::narrow([c2, c3]));
-        }
-    }
-    sync_block();
 }
 
 /// Calls `visit` with the row and column, within the tile, of each of this thread's vectors of four sums.
@@ -121,6 +74,16 @@ unsafe fn epilogue<const T: usize>(args: &Gemm, tile: &Tile, part: u32, output: 
         }
     }
 
+    // Small products are over in microseconds, so the commonest epilogue has a short way.
+    let plain =
+        output.function == Function::Store && !output.bias.is_present() && !output.second.is_present();
+    if plain && tile.share.is_none() && output.out.dtype == DType::F32 && output.out.splits_into(4) {
+        return each_vector::<T>(tile.rows, |row, col| {
+            if u64::from(first_col + col) < output.out.cols {
+                F32::put(&output.out, (tile.out_row + row).into(), (first_col + col).into(), own(row, col));
+            }
+        });
+    }
     let (vectors, rounded) =
         (output.splits_into(4), tiling.dtype == DType::Bf16 && output.out.dtype == DType::Bf16);
     each_vector::<T>(
@@ -129,10 +92,10 @@ unsafe fn epilogue<const T: usize>(args: &Gemm, tile: &Tile, part: u32, output: 
         |row, col| {
             let sums = match tile.share {
                 None => own(row, col),
-                Some(_) => (0..shares.div_ceil(4)).fold([0.0; 4], |sum, batch| {
+                Some(_) => (0..shares.div_ceil(8)).fold([0.0; 4], |sum, batch| {
                     let fetch =
                         |share| if share < shares { load(partial(share, row, col), 16) } else { [0; 4] };
-                    let fetched = [0, 1, 2, 3].map(|turn| fetch(4 * batch + turn));
+                    let fetched = [0, 1, 2, 3, 4, 5, 6, 7].map(|turn| fetch(8 * batch + turn));
                     fetched.iter().fold(sum, |sum, &share| add(sum, F32::widen(share)))
                 }),
             };

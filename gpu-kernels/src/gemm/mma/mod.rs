@@ -6,6 +6,8 @@
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device;
 #[cfg(target_arch = "nvptx64")]
+mod main_loop;
+#[cfg(target_arch = "nvptx64")]
 mod operand;
 #[cfg(target_arch = "nvptx64")]
 mod product;
@@ -31,11 +33,12 @@ pub struct Tiling {
 }
 
 /// The tilings, by the index that a kernel is instantiated with.
-pub const TILINGS: [Tiling; 4] = [
+pub const TILINGS: [Tiling; 5] = [
     Tiling { dtype: DType::Bf16, warps: [2, 2, 1], fragments: [4, 4], slices: 4, resident: 2 },
     Tiling { dtype: DType::F32, warps: [2, 4, 1], fragments: [4, 2], slices: 4, resident: 1 },
-    Tiling { dtype: DType::F32, warps: [2, 2, 2], fragments: [2, 2], slices: 2, resident: 2 },
-    Tiling { dtype: DType::F32, warps: [1, 1, 8], fragments: [2, 2], slices: 2, resident: 2 },
+    Tiling { dtype: DType::F32, warps: [2, 2, 1], fragments: [2, 2], slices: 4, resident: 2 },
+    Tiling { dtype: DType::F32, warps: [1, 1, 4], fragments: [2, 2], slices: 2, resident: 3 },
+    Tiling { dtype: DType::F32, warps: [2, 1, 2], fragments: [2, 2], slices: 2, resident: 3 },
 ];
 
 impl Tiling {

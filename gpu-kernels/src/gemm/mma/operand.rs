@@ -7,9 +7,10 @@ use crate::ptx::*;
 /// A (`IS_B` false) or B under tiling `T`. Its *outer* dimension is the one that is not `k`.
 #[derive(Clone, Copy)]
 pub struct Operand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
-    /// Narrowed to start at the tile's first element, and to end with the matrix or the tile's sums.
-    first: u64,
+    /// This thread's first chunk of the next step.
+    from: u64,
     pitch: u64,
+    /// What is left of the operand from the tile's corner, and of the tile's sums from the next step.
     outer: u32,
     depth: u32,
     aligned: bool,
@@ -32,7 +33,9 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         let (row, col) = if TRANSPOSED { (k_start, first_outer) } else { (first_outer, k_start) };
         let pitch = mat.stride * u64::from(Self::BYTES);
         let first = mat.address + u64::from(row) * pitch + u64::from(col) * u64::from(Self::BYTES);
-        Self { first, pitch, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
+        let from =
+            first + u64::from(thread() / Self::CHUNKS) * pitch + u64::from(thread() % Self::CHUNKS * 16);
+        Self { from, pitch, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
     }
 
     /// Where a chunk is in a stage. The swizzle spreads whatever one instruction reads over all the banks.
@@ -43,22 +46,35 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         Self::OFFSET + row * Self::CHUNKS * 16 + (chunk ^ swizzle) * 16
     }
 
-    /// Starts this thread's part of copying a step into a stage. What lies outside the operand becomes zeros.
+    /// Moves on to the next step.
     #[inline(always)]
-    pub unsafe fn copy(&self, step: u32, stage: u32) {
-        let (first_row, chunk) = (thread() / Self::CHUNKS, thread() % Self::CHUNKS);
-        let (k, depth) = (u64::from(step * Self::STEP), self.depth - step * Self::STEP);
-        let along_k = if TRANSPOSED { k * self.pitch } else { k * u64::from(Self::BYTES) };
-        let mut from = self.first + along_k + u64::from(first_row) * self.pitch + u64::from(16 * chunk);
-        let down = u64::from(Self::ROWS_AT_ONCE) * self.pitch;
+    pub fn advance(&mut self) {
+        self.from += u64::from(Self::STEP) * if TRANSPOSED { self.pitch } else { Self::BYTES.into() };
+        self.depth = self.depth.wrapping_sub(Self::STEP);
+    }
 
-        if self.aligned && self.outer >= Self::OUTER && depth >= Self::STEP {
-            for turn in 0..Self::ROWS / Self::ROWS_AT_ONCE {
-                copy_async(stage + Self::place(first_row + turn * Self::ROWS_AT_ONCE, chunk), from);
-                from += down;
-            }
-            return;
+    /// How many steps are aligned and lie wholly inside the operand.
+    #[inline(always)]
+    pub fn whole_steps(&self) -> u32 {
+        if self.aligned && self.outer >= Self::OUTER { self.depth / Self::STEP } else { 0 }
+    }
+
+    /// [`Self::copy`] for a whole step, if it is `wanted`. It has no branch, so it can run among the products.
+    #[inline(always)]
+    pub unsafe fn copy_whole(&self, stage: u32, wanted: bool) {
+        let (mut from, down) = (self.from, u64::from(Self::ROWS_AT_ONCE) * self.pitch);
+        for turn in 0..Self::ROWS / Self::ROWS_AT_ONCE {
+            let row = thread() / Self::CHUNKS + turn * Self::ROWS_AT_ONCE;
+            copy_async_if(wanted, stage + Self::place(row, thread() % Self::CHUNKS), from);
+            from += down;
         }
+    }
+
+    /// Starts this thread's part of copying the next step into a stage. What lies outside the operand becomes zeros.
+    #[inline(always)]
+    pub unsafe fn copy(&self, stage: u32) {
+        let (first_row, chunk) = (thread() / Self::CHUNKS, thread() % Self::CHUNKS);
+        let (mut from, down, depth) = (self.from, u64::from(Self::ROWS_AT_ONCE) * self.pitch, self.depth);
         let (rows, cols) = if TRANSPOSED { (depth, self.outer) } else { (self.outer, depth) };
         let inside = cols.saturating_sub(16 / Self::BYTES * chunk).min(16 / Self::BYTES) * Self::BYTES;
         let mut row = opaque(first_row);

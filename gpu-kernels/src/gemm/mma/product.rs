@@ -4,37 +4,83 @@ use super::TILINGS;
 use crate::element::add;
 use crate::matrix::DType;
 use crate::ptx::*;
+use core::array::from_fn;
 
 /// A thread's sums: for each 16 rows and each 8 columns of its warp, four. A tiling uses as many as it needs.
 pub type Sums = [[[f32; 4]; 8]; 4];
 
-/// Adds a stage's products. `a(i, slice)` and `b(j, slice)` load the warp's `i`th and `j`th 16 rows and columns.
+/// The fragments that a stage's first products need, loaded while the last ones of the stage before are running.
+pub type Opening = [[Raw; 4]; 2];
+
+/// What the arithmetic asks of the main loop.
+pub trait Feed {
+    /// The warp's `i`th 16 rows of A, in one of its slices of the current stage.
+    unsafe fn a(&self, i: usize, slice: usize) -> Raw;
+    /// Likewise its `j`th 16 columns of B.
+    unsafe fn b(&self, j: usize, slice: usize) -> Raw;
+    /// Starts a later stage's copies of A (0) or B (1).
+    unsafe fn copy(&self, operand: usize);
+    /// Makes the next stage the current one. The whole block calls it.
+    unsafe fn next_stage(&mut self);
+}
+
+/// In bf16 the first slice of both operands, and in f32 all of B.
+#[inline(always)]
+pub unsafe fn open<const T: usize>(feed: &impl Feed) -> Opening {
+    if TILINGS[T].dtype == DType::Bf16 {
+        return slice_of_both(feed, 0);
+    }
+    from_fn(|j| from_fn(|slice| if slice < TILINGS[T].slices as usize { feed.b(j, slice) } else { [0; 4] }))
+}
+
+#[inline(always)]
+unsafe fn slice_of_both(feed: &impl Feed, slice: usize) -> Opening {
+    [from_fn(|i| feed.a(i, slice)), from_fn(|j| feed.b(j, slice))]
+}
+
+/// Adds a stage's products and opens the next stage. Only the warp's first `rows` rows matter.
 #[inline(always)]
 pub unsafe fn multiply<const T: usize>(
     sums: &mut Sums,
-    a: impl Fn(u32, u32) -> Raw,
-    b: impl Fn(u32, u32) -> Raw,
+    opening: &mut Opening,
+    feed: &mut impl Feed,
+    rows: u32,
 ) {
-    let tiling = const { TILINGS[T] };
-    let [down, across] = tiling.fragments.map(|count| count as usize);
-    if tiling.dtype == DType::Bf16 {
-        for slice in 0..tiling.slices {
-            let bs: [Raw; 4] = core::array::from_fn(|j| b(j as u32, slice));
-            for i in 0..down {
-                let a = a(i as u32, slice);
-                for j in 0..2 * across {
-                    mma_bf16(&mut sums[i][j], a, half(bs[j / 2], j));
+    let (slices, down) = (TILINGS[T].slices as usize, TILINGS[T].fragments[0] as usize);
+    if TILINGS[T].dtype == DType::Bf16 {
+        for slice in 0..slices {
+            let [a, b] = *opening;
+            if slice + 1 == slices {
+                feed.next_stage();
+            }
+            *opening = slice_of_both(feed, (slice + 1) % slices);
+            for i in 0..4 {
+                for j in 0..8 {
+                    mma_bf16(&mut sums[i][j], a[i], half(b[j / 2], j));
+                }
+                if i == 0 && slice < 2 {
+                    feed.copy(slice);
                 }
             }
         }
         return;
     }
-    for pair in 0..tiling.slices / 2 {
-        let slices = [2 * pair, 2 * pair + 1];
-        let bs: [[Split; 2]; 2] =
-            core::array::from_fn(|j| slices.map(|slice| Split::new(b(j as u32, slice))));
-        for i in 0..down {
-            let products = Split::products(slices.map(|slice| Split::new(a(i as u32, slice))), &bs);
+
+    // A large tile is bound by this arithmetic. It truncates A, which saves an operation and costs half a bit.
+    let large = down > 2;
+    let b = opening.map(|fragments| fragments.map(Split::rounded));
+    for i in 0..down {
+        let a: [Raw; 4] = from_fn(|slice| if slice < slices { feed.a(i, slice) } else { [0; 4] });
+        if i < 2 {
+            feed.copy(i);
+        }
+        if i + 1 == down {
+            feed.next_stage();
+            *opening = open::<T>(feed);
+        }
+        if large || 16 * (i as u32) < rows {
+            let products =
+                Split::products(&a.map(if large { Split::truncated } else { Split::rounded }), &b, slices);
             for j in 0..4 {
                 sums[i][j] = add(sums[i][j], products[j]);
             }
@@ -48,6 +94,9 @@ fn half(both: Raw, j: usize) -> [u32; 2] {
     [both[j % 2 * 2], both[j % 2 * 2 + 1]]
 }
 
+/// The bits of an f32 that TF32 keeps.
+const TF32: u32 = 0xffff_e000;
+
 /// f32 fragments as the sum of two TF32 ones.
 #[derive(Clone, Copy)]
 struct Split {
@@ -57,32 +106,38 @@ struct Split {
 
 impl Split {
     #[inline(always)]
-    fn new(values: Raw) -> Self {
-        // Rounding, where TF32 would truncate, leaves a remainder of either sign that it holds all but exactly.
-        let big = values.map(|bits| bits.wrapping_add(0x1000) & 0xffff_e000);
-        Self {
-            big,
-            small: core::array::from_fn(|i| (f32::from_bits(values[i]) - f32::from_bits(big[i])).to_bits()),
-        }
+    fn around(values: Raw, big: Raw) -> Self {
+        Self { big, small: from_fn(|i| (f32::from_bits(values[i]) - f32::from_bits(big[i])).to_bits()) }
     }
 
-    /// The products of 16 rows by 32 columns over two slices, with three TF32 products for each f32 one.
+    /// The remainder has either sign, and TF32 holds all of it but at most one bit.
+    #[inline(always)]
+    fn rounded(values: Raw) -> Self {
+        Self::around(values, values.map(|bits| bits.wrapping_add(0x1000) & TF32))
+    }
+
+    #[inline(always)]
+    fn truncated(values: Raw) -> Self {
+        Self::around(values, values.map(|bits| bits & TF32))
+    }
+
+    /// The products of 16 rows by 32 columns over some slices, with three TF32 products for each f32 one.
     ///
     /// Tensor cores truncate as they accumulate, and over a long `k` that bias would swamp f32's accuracy. So each
-    /// pair of slices starts from 0, small terms first, and the caller adds the result with proper rounding.
+    /// stage starts from 0, small terms first, and the caller adds the result with proper rounding.
     #[inline(always)]
-    unsafe fn products(a: [Self; 2], b: &[[Self; 2]; 2]) -> [[f32; 4]; 4] {
+    unsafe fn products(a: &[Self; 4], b: &[[Self; 4]; 2], slices: usize) -> [[f32; 4]; 4] {
         let mut products = [[0.0; 4]; 4];
         let mut term = |a: Raw, b: [Raw; 2]| {
             for j in 0..4 {
                 mma_tf32(&mut products[j], a, half(b[j / 2], j));
             }
         };
-        for s in 0..2 {
+        for s in 0..slices {
             term(a[s].small, [b[0][s].big, b[1][s].big]);
             term(a[s].big, [b[0][s].small, b[1][s].small]);
         }
-        for s in 0..2 {
+        for s in 0..slices {
             term(a[s].big, [b[0][s].big, b[1][s].big]);
         }
         products

@@ -31,7 +31,7 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
     loop {
         let arrived = ring.wait_until_full(&watch);
         let order = ring.order();
-        let steps = broadcast(if arrived { order.steps } else { 0 });
+        let steps = if warp_any(!arrived) { 0 } else { order.steps };
         let strip = Strip::of(&order, warp);
         if steps > 0 {
             strip.prefetch_inputs::<N>(parameter.afresh());

@@ -154,7 +154,6 @@ pub(crate) mod device {
             prefetch_tensor_map(parameter.map(thread()));
         }
         sync_cluster();
-        follow_previous_kernel();
 
         let warp = warp();
         if warp < 4 {
@@ -164,6 +163,7 @@ pub(crate) mod device {
             }
         } else {
             grow_registers::<232>();
+            follow_previous_kernel();
             consumer::consume::<N, A_TRANSPOSED, B_TRANSPOSED>(parameter, warp - 4);
         }
         // A block must outlive its partner's arrivals at its barriers.

@@ -1,7 +1,7 @@
 //! The epilogue of the Hopper loop.
 //!
 //! A warp rounds its finished strip to bf16 and parks it: two slabs in shared memory and the rest in registers.
-//! That frees the accumulators at once. Between the next tile's steps it reads back a piece of 8 x 64, now with
+//! That frees the accumulators at once. Between the next tile's steps it reads back a piece of 4 x 64, now with
 //! 16 contiguous bytes in each thread, and finishes it. No other warp is involved.
 
 use super::ring::Order;
@@ -68,11 +68,12 @@ impl Strip {
                 for eighth in 0..8 {
                     let at = (32 * slab + 4 * eighth + 2 * half) as usize;
                     let address = start + u64::from(32 * eighth);
-                    if 8 * eighth < room && output.function == Function::Add {
-                        add_pair(address, sums[at], sums[at + 1]);
-                    } else if 8 * eighth < room {
-                        store(address, 8, F32::narrow([sums[at], sums[at + 1]]));
-                    }
+                    put_pair(
+                        8 * eighth < room,
+                        output.function == Function::Add,
+                        address,
+                        [sums[at], sums[at + 1]],
+                    );
                 }
             }
         }
@@ -84,14 +85,14 @@ pub struct Outbox<const N: u32> {
     parameter: Parameter<HopperGemm>,
     buffer: u32,
     strip: Strip,
-    /// The next piece: two to a slab.
+    /// The next piece: four to a slab.
     piece: u32,
     /// The third and fourth slabs.
     held: [Raw; 8],
 }
 
 impl<const N: u32> Outbox<N> {
-    const PIECES: u32 = 2 * N / BOX;
+    const PIECES: u32 = 4 * N / BOX;
 
     #[inline(always)]
     pub fn new(parameter: Parameter<HopperGemm>, warp: u32) -> Self {
@@ -132,41 +133,31 @@ impl<const N: u32> Outbox<N> {
         (self.strip, self.piece) = (strip, if wanted { 0 } else { Self::PIECES });
     }
 
-    /// Finishes and stores the next piece.
+    /// Finishes and stores the next piece. A plain store is so little work that it takes two.
     #[inline(always)]
     pub unsafe fn send_piece(&mut self) {
-        let (slab, chunk) = (self.piece / 2, lane() % 8);
+        let (slab, chunk) = (self.piece / 4, lane() % 8);
         let (output, first_col) = self.strip.slab(self.parameter, slab);
-        let col = first_col + u64::from(8 * chunk);
-        let rows = [0, 4].map(|down| self.piece % 2 * 8 + down + lane() / 8);
-        let places =
-            rows.map(|row| (row < self.strip.rows && col < output.out.cols).then_some(self.strip.row + row));
+        let (row, col) = (self.piece % 4 * 4 + lane() / 8, first_col + u64::from(8 * chunk));
+        let exists = |row: u32| row < self.strip.rows && col < output.out.cols;
 
-        if output.function == Function::Store && !output.bias.is_present() {
-            let values = rows.map(|row| load_shared(self.at(slab, row, chunk)));
-            for turn in 0..2 {
-                if let Some(row) = places[turn] {
-                    store(Bf16::at(&output.out, row.into(), col), 16, values[turn]);
-                }
+        if output.function == Function::Store && !output.bias.is_present() && !output.second.is_present() {
+            let rows = [row, row + 4].map(|row| (row, load_shared(self.at(slab, row, chunk))));
+            for (row, values) in rows {
+                store_if(exists(row), Bf16::at(&output.out, (self.strip.row + row).into(), col), values);
             }
+            self.piece += 2;
         } else {
-            let inputs = places
-                .map(|row| row.map_or([[0; 4]; 2], |row| output.fetch_inputs::<Bf16, 8>(row.into(), col)));
-            for turn in 0..2 {
-                if let Some(row) = places[turn] {
-                    let values = Bf16::widen(load_shared(self.at(slab, rows[turn], chunk)));
-                    output.finish::<Bf16, 8>(
-                        (row.into(), col),
-                        values,
-                        output.fetch_bias::<Bf16, 8>(col),
-                        inputs[turn],
-                    );
-                }
+            if exists(row) {
+                let (values, row) = (load_shared(self.at(slab, row, chunk)), u64::from(self.strip.row + row));
+                let (bias, inputs) =
+                    (output.fetch_bias::<Bf16, 8>(col), output.fetch_inputs::<Bf16, 8>(row, col));
+                output.finish::<Bf16, 8>((row, col), Bf16::widen(values), bias, inputs);
             }
+            self.piece += 1;
         }
         sync_warp();
-        self.piece += 1;
-        if N > 2 * BOX && self.piece == 4 {
+        if N > 2 * BOX && self.piece == 8 {
             for index in 0..8 {
                 self.park(index, self.held[index as usize]);
             }

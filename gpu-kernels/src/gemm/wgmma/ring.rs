@@ -8,7 +8,7 @@ use crate::watch::{NO_PEER, Watch};
 pub const WHOLE: u32 = u32::MAX;
 
 /// What the consumers need to know of a tile. It travels with the tile's first stage.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Order {
     pub out_row: u32,
     /// How many of the block's rows exist.
@@ -86,8 +86,8 @@ impl<const N: u32> Ring<N> {
 
     #[inline(always)]
     pub unsafe fn order(self) -> Order {
-        let [out_row, rows, first_slab, steps] = load_shared(self.control());
+        let [out_row, rows, first_slab, steps] = load_shared(self.control()).map(|word| broadcast(word));
         let [split, share, ..] = load_shared(self.control() + 16);
-        Order { out_row, rows, first_slab, steps, split, share }
+        Order { out_row, rows, first_slab, steps, split: broadcast(split), share: broadcast(share) }
     }
 }

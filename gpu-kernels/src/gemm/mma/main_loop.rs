@@ -1,0 +1,129 @@
+//! One tile's pass along `k`. Copies run two steps ahead of the arithmetic.
+
+use super::operand::Operand;
+use super::product::{Feed, Sums, multiply, open};
+use super::{STAGES, TILINGS};
+use crate::element::{Element, F32};
+use crate::ptx::*;
+
+/// A warp's view of the ring.
+struct Pipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool> {
+    a: Operand<T, false, A_TRANSPOSED>,
+    b: Operand<T, true, B_TRANSPOSED>,
+    /// The current stage, the next, and the one that is being filled.
+    stages: [u32; STAGES as usize],
+    /// Whether this step's copies run among its products.
+    whole: bool,
+    /// The warp's first row, column and slice.
+    corner: [u32; 3],
+}
+
+impl<const T: usize, const A: bool, const B: bool> Feed for Pipeline<T, A, B> {
+    #[inline(always)]
+    unsafe fn a(&self, i: usize, slice: usize) -> Raw {
+        Operand::<T, false, A>::fragment(
+            self.stages[0],
+            self.corner[0] + 16 * i as u32,
+            self.corner[2] + slice as u32,
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn b(&self, j: usize, slice: usize) -> Raw {
+        Operand::<T, true, B>::fragment(
+            self.stages[0],
+            self.corner[1] + 16 * j as u32,
+            self.corner[2] + slice as u32,
+        )
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, operand: usize) {
+        if operand == 0 {
+            self.a.copy_whole(self.stages[2], self.whole)
+        } else {
+            self.b.copy_whole(self.stages[2], self.whole)
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn next_stage(&mut self) {
+        self.rotate();
+        wait_for_copies::<1>();
+        sync_block();
+    }
+}
+
+impl<const T: usize, const A: bool, const B: bool> Pipeline<T, A, B> {
+    #[inline(always)]
+    unsafe fn rotate(&mut self) {
+        commit_copies();
+        self.a.advance();
+        self.b.advance();
+        self.stages = [self.stages[1], self.stages[2], self.stages[0]];
+    }
+
+    /// Starts the copies of a step that is ragged or unaligned.
+    #[inline(always)]
+    unsafe fn copy_carefully(&self) {
+        self.a.copy(self.stages[2]);
+        self.b.copy(self.stages[2]);
+    }
+}
+
+/// Leaves the sums of a tile of `rows` rows in shared memory, one copy for each warp along `k`.
+#[inline(always)]
+pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
+    a: Operand<T, false, A_TRANSPOSED>,
+    b: Operand<T, true, B_TRANSPOSED>,
+    rows: u32,
+    depth: u32,
+) {
+    let tiling = const { TILINGS[T] };
+    let ([down, across, _], warp) = (tiling.warps, warp());
+    let row = warp % down * 16 * tiling.fragments[0];
+    let col = warp / down % across * 16 * tiling.fragments[1];
+    let layer = if tiling.warps[2] > 1 { warp / (down * across) } else { 0 };
+    let (steps, whole_steps) = (depth.div_ceil(tiling.step()), a.whole_steps().min(b.whole_steps()));
+    let stages = [0, 1, 2].map(|stage| shared() + stage * tiling.stage_bytes());
+    let mut pipeline = Pipeline { a, b, stages, whole: false, corner: [row, col, layer * tiling.slices] };
+    // Where the sums are short, some of the warps along `k` have only zeros.
+    let rows = if layer * tiling.step() / tiling.warps[2] < depth { rows.saturating_sub(row) } else { 0 };
+
+    follow_previous_kernel();
+    for step in opaque(0)..STAGES - 1 {
+        pipeline.whole = step < whole_steps;
+        if pipeline.whole {
+            pipeline.copy(0);
+            pipeline.copy(1);
+        } else if step < steps {
+            pipeline.copy_carefully();
+        }
+        pipeline.rotate();
+    }
+    wait_for_copies::<1>();
+    sync_block();
+
+    let (mut sums, mut opening): (Sums, _) = ([[[0.0; 4]; 8]; 4], open::<T>(&pipeline));
+    for ahead in STAGES - 1..steps + STAGES - 1 {
+        pipeline.whole = ahead < whole_steps;
+        if !pipeline.whole && ahead < steps {
+            pipeline.copy_carefully();
+        }
+        multiply::<T>(&mut sums, &mut opening, &mut pipeline, rows);
+    }
+
+    sync_block();
+    let corner = shared()
+        + (layer * tiling.rows() + row + lane() / 4) * tiling.sums_pitch()
+        + (col + lane() % 4 * 2) * 4;
+    for i in 0..tiling.fragments[0] {
+        for j in 0..2 * tiling.fragments[1] {
+            let [c0, c1, c2, c3] = sums[i as usize][j as usize];
+            let address = corner + 16 * i * tiling.sums_pitch() + 32 * j;
+            store_shared(address, 8, F32::narrow([c0, c1]));
+            store_shared(address + 8 * tiling.sums_pitch(), 8, F32::narrow([c2, c3]));
+        }
+    }
+    sync_block();
+}
