@@ -2,54 +2,30 @@
 
 mod support;
 
-use std::sync::mpsc::channel;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Arc;
 use support::gpu::Track;
 use support::race::{Entrant, Heat, Races, entrant};
-use warpweave::executor::Rank;
-use warpweave::launch::{Job, Venue};
+use support::ranks::Crew;
+use warpweave::launch::Venue;
 use warpweave::model::{Mode, Preset, WORLD};
 use warpweave::plan::{DType, Gemm, Kernel, Mat, Work};
 use warpweave::train::{Settings, Training};
 
-/// Ranks on threads of their own, which run steps when asked and end when the entrant is dropped.
 fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
-    struct Joined(Option<std::thread::JoinHandle<()>>);
-    impl Drop for Joined {
-        fn drop(&mut self) {
-            self.0.take().unwrap().join().unwrap();
-        }
-    }
-    let ((ask, asked), (answer, answered)) = (channel::<u64>(), channel());
-    let asked = Mutex::new(asked);
-    let serve = move |rank: &dyn Rank| {
+    let crew = Crew::start(WORLD, move |rank, desk| {
         assert!(training.evaluate(rank)?.holds());
         let mut executor = training.load(rank)?;
-        loop {
-            let wanted = if rank.rank() == 0 { asked.lock().unwrap().recv().ok() } else { None };
-            let Some(steps) = rank.share_value(&wanted)?[0] else { return Ok(()) };
+        desk.serve(rank, |_, steps| {
             let mut times = Vec::new();
             executor.run(steps + 1, &mut |step| {
                 times.extend(step.metrics[0].is_finite().then_some(step.device_us))
             })?;
             assert_eq!(times.len() as u64, steps + 1, "a loss is not finite");
             // The first step also holds the time by which the ranks started apart.
-            let slowest = rank.share_value(&times[1..].iter().sum::<f64>())?.into_iter().fold(0.0, f64::max);
-            if rank.rank() == 0 {
-                answer.send(slowest / steps as f64).unwrap();
-            }
-        }
-    };
-    let job = Job::new(Venue::SharedGpu, WORLD, Duration::from_secs(600));
-    let ranks = (ask, Joined(Some(std::thread::spawn(move || job.run(serve).map(drop).unwrap()))));
-    let time = move |steps| {
-        let (ask, _) = &ranks;
-        ask.send(steps).unwrap();
-        answered.recv().unwrap()
-    };
-    time(1);
-    entrant("ours", time)
+            Ok(times[1..].iter().sum::<f64>() / steps as f64)
+        })
+    });
+    entrant("ours", move |steps| crew.time(0, steps))
 }
 
 fn heat(track: &Track, preset: Preset) -> Heat<'_> {

@@ -1,6 +1,7 @@
 //! GPU kernels written in Rust, and a small model-parallel training runtime on top of them.
 //!
-//! Start at [`Kernels`]. The items on this page are the public API, and later releases keep them working.
+//! Start at [`Kernels`] for one GPU, and at [`Ranks`] for collectives and fused operations.
+//! The items on this page are the public API, and later releases keep them working.
 
 mod error;
 mod kernels;
@@ -8,7 +9,10 @@ mod kernels;
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use half::bf16;
-pub use kernels::{Element, Float, Kernels, Matrix, MatrixMut, Output};
+pub use kernels::{
+    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Ranks,
+};
+pub use launch::Transport;
 
 // The command, the tests and the benchmarks use these. They are not API, and may change in any release.
 #[doc(hidden)]
@@ -19,6 +23,8 @@ pub mod cpu;
 pub mod cuda;
 #[doc(hidden)]
 pub mod executor;
+#[doc(hidden)]
+pub mod fused;
 #[doc(hidden)]
 pub mod launch;
 #[doc(hidden)]

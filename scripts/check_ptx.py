@@ -50,6 +50,9 @@ def faults(tools: Path, ptx: Path) -> list[str]:
         sass = body.splitlines()
         spills = sum(1 for line in main_loop(sass) if LOCAL_ACCESS.search(line))
         print(f"{name:32} {registers[name]:>3} registers {len(sass):>6} lines {len(LOCAL_ACCESS.findall(body)):>3} spills")
+        products = [at for at, line in enumerate(sass) if "HGMMA" in line]
+        if products and any("R2UR" in line for line in sass[products[0] : products[-1]]):
+            found.append(f"{name}: its descriptors are not in uniform registers")
         if spills:
             found.append(f"{name}: {spills} accesses to local memory in its main loop")
     return found

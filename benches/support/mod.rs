@@ -5,4 +5,5 @@
 pub mod float64;
 pub mod gpu;
 pub mod race;
+pub mod ranks;
 pub mod torch;

@@ -15,6 +15,7 @@ mod element;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
 
+pub mod fused;
 pub mod gemm;
 pub mod journal;
 pub mod math;

@@ -38,11 +38,6 @@ impl Scratch {
     #[cfg(target_arch = "nvptx64")]
     #[inline(always)]
     pub(crate) unsafe fn warp_is_last(&self, counter: u32, total: u32) -> bool {
-        use crate::ptx::{broadcast, count_arrival, lane, sync_warp};
-        sync_warp();
-        let before =
-            if lane() == 0 { count_arrival(self.counters + 4 * u64::from(counter), total) } else { 0 };
-        sync_warp();
-        broadcast(before) == total - 1
+        crate::ptx::warp_is_last(self.counters + 4 * u64::from(counter), total)
     }
 }

@@ -1,5 +1,6 @@
 //! Every kernel, once: the entry point for the device, and what the host needs to load and launch it.
 
+use crate::fused::{FusedGemm, pacer};
 use crate::gemm::mma::TILINGS;
 use crate::gemm::{Gemm, Layout, wgmma};
 use crate::{journal, optimizer, peer, permute, pointwise, random, reduce, sweep};
@@ -37,7 +38,7 @@ pub struct Block {
     /// How many must fit on a multiprocessor, which bounds their registers.
     pub resident: u32,
     /// On Hopper a kernel may start before the one ahead of it ends. Most wait for that first thing. The products
-    /// set themselves up first, and the kernels that wait for peers are never started early.
+    /// set themselves up first.
     pub waits_itself: bool,
 }
 
@@ -101,9 +102,11 @@ const HOPPER: Block =
     Block { threads: wgmma::THREADS, shared_bytes: wgmma::SHARED_BYTES, resident: 1, waits_itself: true };
 const REDUCING: Block = Block { shared_bytes: reduce::SHARED_BYTES, ..streaming(4) };
 const PEER: Block =
-    Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 1, waits_itself: true };
+    Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 1, waits_itself: false };
 const ONE_WARP: Block = Block { threads: 32, ..streaming(1) };
 
+#[cfg(target_arch = "nvptx64")]
+use crate::fused::{gather::Gather, scatter::Scatter};
 #[cfg(target_arch = "nvptx64")]
 use crate::{
     gemm::mma::device::gemm as mma_gemm, gemm::wgmma::device::gemm as hopper_gemm, pointwise::Function,
@@ -112,14 +115,20 @@ use wgmma::HopperGemm;
 
 table! {
     Sm90a if sm = "90a" {
-        wgmma_forward_128x256(HopperGemm), HOPPER, hopper_gemm::<256, false, false>;
-        wgmma_forward_128x128(HopperGemm), HOPPER, hopper_gemm::<128, false, false>;
-        wgmma_forward_128x64(HopperGemm), HOPPER, hopper_gemm::<64, false, false>;
-        wgmma_dgrad_128x256(HopperGemm), HOPPER, hopper_gemm::<256, false, true>;
-        wgmma_dgrad_128x128(HopperGemm), HOPPER, hopper_gemm::<128, false, true>;
-        wgmma_dgrad_128x64(HopperGemm), HOPPER, hopper_gemm::<64, false, true>;
-        wgmma_wgrad_128x256(HopperGemm), HOPPER, hopper_gemm::<256, true, true>;
-        wgmma_wgrad_128x128(HopperGemm), HOPPER, hopper_gemm::<128, true, true>;
+        wgmma_forward_128x256(HopperGemm), HOPPER, hopper_gemm::<256, false, false, _>;
+        wgmma_forward_128x128(HopperGemm), HOPPER, hopper_gemm::<128, false, false, _>;
+        wgmma_forward_128x64(HopperGemm), HOPPER, hopper_gemm::<64, false, false, _>;
+        wgmma_dgrad_128x256(HopperGemm), HOPPER, hopper_gemm::<256, false, true, _>;
+        wgmma_dgrad_128x128(HopperGemm), HOPPER, hopper_gemm::<128, false, true, _>;
+        wgmma_dgrad_128x64(HopperGemm), HOPPER, hopper_gemm::<64, false, true, _>;
+        wgmma_wgrad_128x256(HopperGemm), HOPPER, hopper_gemm::<256, true, true, _>;
+        wgmma_wgrad_128x128(HopperGemm), HOPPER, hopper_gemm::<128, true, true, _>;
+
+        all_gather_forward(FusedGemm), HOPPER, |args| hopper_gemm::<256, false, false, _>(Gather(args));
+        all_gather_dgrad(FusedGemm), HOPPER, |args| hopper_gemm::<256, false, true, _>(Gather(args));
+        forward_reduce_scatter(FusedGemm), HOPPER, |args| hopper_gemm::<256, false, false, _>(Scatter(args));
+        dgrad_reduce_scatter(FusedGemm), HOPPER, |args| hopper_gemm::<256, false, true, _>(Scatter(args));
+        pace_flags(pacer::Pacer), Block { threads: pacer::THREADS, shared_bytes: 32, ..ONE_WARP }, pacer::pacer;
     }
     Sm80 if any(sm = "80", sm = "90a") {
         mma_bf16_forward_128x128(Gemm), mma_block(0), mma_gemm::<0, false, false>;
@@ -149,8 +158,9 @@ table! {
         sgd(optimizer::Sgd), streaming(6), optimizer::device::sgd;
         normal(random::Normal), streaming(4), random::device::normal;
 
-        peer_copy(peer::Exchange), PEER, peer::device::peer_copy;
-        peer_sum(peer::Exchange), PEER, peer::device::peer_sum;
+        peer_copy(peer::Exchange), PEER, peer::bulk::peer_copy;
+        peer_sum(peer::Exchange), PEER, peer::bulk::peer_sum;
+        peer_quick(peer::Exchange), Block { resident: 2, ..PEER }, peer::quick::peer_quick;
         stamp(journal::Stamp), ONE_WARP, journal::device::stamp;
         sleep(journal::Sleep), ONE_WARP, journal::device::sleep;
         end_step(journal::EndStep), ONE_WARP, journal::device::end_step;

@@ -1,5 +1,6 @@
 //! The `runtime` command: flags and printing only.
 
+mod fused;
 mod train;
 
 use crate::Result;
@@ -20,6 +21,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Train(train::Flags),
+    Fused(fused::Flags),
 }
 
 #[derive(Args)]
@@ -58,6 +60,7 @@ fn say(text: impl std::fmt::Display) {
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Train(flags) => flags.run(),
+        Command::Fused(flags) => flags.run(),
     };
     result.map_or_else(
         |error| {

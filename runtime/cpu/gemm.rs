@@ -2,7 +2,7 @@
 
 use super::Memory;
 use super::kernels::drain;
-use crate::plan::{Gemm, Layout, Mat, Sink};
+use crate::plan::{Gemm, Layout, Mat};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 
 pub fn run(memory: &mut Memory, gemm: &Gemm<Mat>) {
@@ -13,25 +13,15 @@ pub fn run(memory: &mut Memory, gemm: &Gemm<Mat>) {
         for (group, count) in (0..).zip(&counts) {
             let rows = count.next_multiple_of(GROUP_ALIGNMENT.into()).min(capacity - first);
             let (b, sink) = if gemm.layout == Layout::WeightGradient {
-                (b.slice_rows(first, rows), rows_of(sink, group * gemm.a.cols, gemm.a.cols))
+                (b.slice_rows(first, rows), sink.rows(group * gemm.a.cols, gemm.a.cols))
             } else {
                 let each = gemm.first_b(b).rows;
-                (b.slice_rows(group * each, each), rows_of(sink, first, rows))
+                (b.slice_rows(group * each, each), sink.rows(first, rows))
             };
             let values = product(memory, gemm.layout, &gemm.a.slice_rows(first, rows), &b, &sink.out);
             drain(memory, &sink, values);
             first += rows;
         }
-    }
-}
-
-fn rows_of(sink: &Sink<Mat>, first: u64, count: u64) -> Sink<Mat> {
-    let slice = |mat: Mat| mat.slice_rows(first, count);
-    Sink {
-        out: slice(sink.out),
-        second: sink.second.map(slice),
-        inputs: sink.inputs.map(|m| m.map(slice)),
-        ..*sink
     }
 }
 

@@ -33,7 +33,10 @@ impl Rank for CpuRank {
 
     fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>> {
         let arena = Arena::new(program, &Lanes::new(program));
-        let mut memory = Memory::new(arena.bytes)?;
+        let work: Vec<_> =
+            program.ops.iter().map(|op| op.work.map(|view, _| arena.resolve(0, view))).collect();
+        let inbox = |work: &Work<Mat>| if let Work::Fused(fused) = work { fused.inbox_bytes() } else { 0 };
+        let mut memory = Memory::new(arena.bytes + work.iter().map(inbox).max().unwrap_or(0))?;
         let mut dying = vec![Vec::new(); program.ops.len()];
         for (index, (buffer, last_use)) in program.buffers.iter().zip(program.last_uses()).enumerate() {
             if let Some(initial) = &buffer.initial {
@@ -43,7 +46,6 @@ impl Rank for CpuRank {
                 dying[op].push((arena.offset(index), buffer.bytes));
             }
         }
-        let work = program.ops.iter().map(|op| op.work.map(|view, _| arena.resolve(0, view))).collect();
         Ok(Box::new(CpuExecutor {
             mailbox: &self.0,
             program,
@@ -67,17 +69,26 @@ struct CpuExecutor<'a> {
     dying: Vec<Vec<(u64, u64)>>,
 }
 
+/// A fused op runs as its pieces, with their inbox after the arena.
+fn perform(memory: &mut Memory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64) -> Result<()> {
+    match work {
+        Work::Kernel(kernel) => run_kernel(memory, kernel),
+        Work::Collective(collective) => run_collective(memory, mailbox, collective),
+        Work::Fused(fused) => {
+            fused.validate()?;
+            fused.pieces(inbox).iter().try_for_each(|(piece, _)| perform(memory, mailbox, piece, inbox))
+        }
+    }
+}
+
 impl CpuExecutor<'_> {
     fn step(&mut self) -> Result<Step> {
         let start = Instant::now();
         let elapsed_us = || start.elapsed().as_secs_f64() * 1e6;
         let mut op_ends_us = Vec::new();
         for (index, work) in self.work.iter().enumerate() {
-            match work {
-                Work::Kernel(kernel) => run_kernel(&mut self.memory, kernel),
-                Work::Collective(collective) => collectives::run(&mut self.memory, self.mailbox, collective),
-            }
-            .map_err(|error| error.within(&self.program.ops[index]))?;
+            perform(&mut self.memory, self.mailbox, work, self.arena.bytes)
+                .map_err(|error| error.within(&self.program.ops[index]))?;
             if self.timed.get(op_ends_us.len()) == Some(&index) {
                 op_ends_us.push(elapsed_us());
             }

@@ -1,22 +1,21 @@
 //! Runs a program on a rank's two streams. A step is one replay of a CUDA graph.
 
+use super::CudaRank;
 use super::driver::cu;
+use super::fused::Workspace;
 use super::journal::{AHEAD, Journal};
 use super::launcher::Launch;
 use super::memory::DeviceMemory;
 use super::stream::{Event, Graph};
 use super::transport::Action;
-use super::{CudaRank, Peers};
 use crate::error::{error, require};
 use crate::executor::{Executor, Rank, Step};
-use crate::plan::{Arena, Axis, Lanes, Program, View, Work};
+use crate::plan::{Arena, Axis, Lane, Lanes, Op, Program, View, Work};
 use crate::{Error, Result};
 use gpu_kernels::watch::{Expired, NO_PEER};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Instant;
-
-/// What a product leaves to a collective beside it, where a rank has a whole GPU. A share is too small to divide.
-const RESERVED_MULTIPROCESSORS: u32 = 16;
 
 /// An op, ready for its lane.
 struct Prepared {
@@ -39,12 +38,12 @@ pub struct CudaExecutor<'a> {
     steps_done: u64,
     arena: Arena,
     memory: Rc<DeviceMemory>,
+    _workspaces: BTreeMap<Axis, Rc<Workspace>>,
 }
 
 impl<'a> CudaExecutor<'a> {
     pub fn load(rank: &'a CudaRank, program: &'a Program, timed: &[usize]) -> Result<Self> {
-        open_groups(rank, program)?;
-        rank.free_retired();
+        let workspaces = open_groups(rank, program)?;
         let lanes = Lanes::new(program);
         let arena = Arena::new(program, &lanes);
         // NaN everywhere, so that reading what nothing wrote shows.
@@ -55,25 +54,26 @@ impl<'a> CudaExecutor<'a> {
             rank.free_late(Journal::new(rank, resolve(program.step), resolve(program.metrics), timed.len())?);
 
         let (launcher, mut ops) = (&rank.launcher, Vec::<Prepared>::new());
-        let reserved =
-            if matches!(rank.peers, Peers::Processes { .. }) { RESERVED_MULTIPROCESSORS } else { 0 };
         for (index, op) in program.ops.iter().enumerate() {
-            let budget = launcher.multiprocessors
-                - if lanes.overlapped[index] { reserved.min(launcher.multiprocessors / 4) } else { 0 };
-            let mut actions = match op.work.map(|view, _| resolve(view)) {
-                Work::Kernel(kernel) => {
-                    let action = |launch: Launch| {
-                        Action::Launch(if lanes.waits[index].is_some() { launch.in_turn() } else { launch })
-                    };
-                    launcher
-                        .prepare(&kernel, index as u32, budget)
-                        .map(|all| all.into_iter().map(action).collect())
-                }
+            let (id, budget) = (
+                index as u32,
+                if lanes.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX },
+            );
+            let actions = match op.work.map(|view, _| resolve(view)) {
+                Work::Kernel(kernel) => launcher
+                    .prepare(&kernel, id, budget)
+                    .map(|all| all.into_iter().map(Action::Launch).collect()),
                 Work::Collective(collective) => {
-                    rank.link(collective.group)?.prepare(launcher, &collective, index as u32)
+                    rank.link(collective.group)?.prepare_in_line(launcher, &collective, id)
                 }
+                Work::Fused(fused) => workspaces[&fused.collective.group.axis]
+                    .prepare(rank, &fused, id, budget)
+                    .map(|one| vec![one]),
+            };
+            let mut actions: Vec<Action> = actions.map_err(|error| error.within(op))?;
+            if op.lane() == Lane::Communication || lanes.waits[index].is_some() {
+                actions = actions.into_iter().map(Action::in_turn).collect();
             }
-            .map_err(|error| error.within(op))?;
             if let Ok(position) = timed.binary_search(&index) {
                 actions.push(Action::Launch(journal.stamp(rank, position + 1)?));
             }
@@ -98,6 +98,7 @@ impl<'a> CudaExecutor<'a> {
             steps_done: 0,
             arena,
             memory,
+            _workspaces: workspaces,
         };
         this.connect()?;
         for (index, buffer) in program.buffers.iter().enumerate() {
@@ -120,7 +121,7 @@ impl<'a> CudaExecutor<'a> {
     /// NCCL connects at first use, so each of its collectives runs once, on whatever the memory holds.
     fn connect(&self) -> Result<()> {
         let actions = self.ops.iter().flat_map(|op| &op.actions);
-        for action in actions.filter(|action| matches!(action, Action::Nccl(..))) {
+        for action in actions.filter(|action| self.rank.over_nccl() && !matches!(action, Action::Launch(_))) {
             // SAFETY: see `Drop`.
             self.rank
                 .guarded("connecting to the other ranks", || unsafe { action.enqueue(self.rank.stream()) })?;
@@ -131,7 +132,10 @@ impl<'a> CudaExecutor<'a> {
     /// Gives the streams one step, to run or to capture.
     fn enqueue(&self, name_ranges: bool) -> Result<()> {
         let lanes @ [compute, communication] = &self.rank.share.lanes;
-        communication.follow(compute, &self.fork)?;
+        let forks = self.program.ops.iter().any(|op| op.lane() == Lane::Communication);
+        if forks {
+            communication.follow(compute, &self.fork)?;
+        }
         for (op, prepared) in self.program.ops.iter().zip(&self.ops) {
             let (stream, _range) = (&lanes[op.lane() as usize], name_ranges.then(|| nvtx::range!("{op}")));
             if let Some(event) = prepared.wait.and_then(|waited| self.ops[waited].done.as_ref()) {
@@ -145,7 +149,9 @@ impl<'a> CudaExecutor<'a> {
                 .map_err(|error| error.within(op))?;
             prepared.done.iter().try_for_each(|event| event.record(stream))?;
         }
-        compute.follow(communication, &self.join)?;
+        if forks {
+            compute.follow(communication, &self.join)?;
+        }
         // SAFETY: see `Drop`.
         unsafe { self.end_step.enqueue(compute) }
     }
@@ -201,17 +207,33 @@ impl<'a> CudaExecutor<'a> {
     }
 }
 
-/// Forms, on every rank and in one order, each group that any rank's program uses.
-fn open_groups(rank: &CudaRank, program: &Program) -> Result<()> {
+/// Forms, on every rank and in one order, each group that any rank's program uses, and workspaces for its fused ops.
+fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<Workspace>>> {
     const AXES: [Axis; 4] = [Axis::Tp, Axis::Pp, Axis::Dp, Axis::World];
-    let used: Vec<Axis> = program.ops.iter().filter_map(|op| Some(op.collective()?.group.axis)).collect();
-    let everyone = rank.share(AXES.map(|axis| used.contains(&axis).into()).into())?;
+    let larger = |a: [u64; 2], b: [u64; 2]| [a[0].max(b[0]), a[1].max(b[1])];
+    let capacity = |op: &Op| {
+        if let Work::Fused(fused) = op.work.map(|view, _| view.mat) { fused.capacity() } else { [0; 2] }
+    };
+    let needs = AXES.map(|axis| {
+        let ops = program
+            .ops
+            .iter()
+            .filter(|op| op.collective().is_some_and(|collective| collective.group.axis == axis));
+        ops.map(capacity).reduce(larger)
+    });
+    let (everyone, mut workspaces) = ((rank as &dyn Rank).share_value(&needs)?, BTreeMap::new());
+    rank.free_retired();
     for (index, axis) in AXES.into_iter().enumerate() {
-        if everyone.iter().any(|uses| uses.get(index) == Some(&1)) {
-            rank.link(program.mesh.group(axis, program.rank))?;
+        let Some(capacity) = everyone.iter().filter_map(|needs| needs[index]).reduce(larger) else {
+            continue;
+        };
+        let group = program.mesh.group(axis, program.rank);
+        rank.link(group)?;
+        if capacity != [0; 2] {
+            workspaces.insert(axis, Workspace::open(rank, group, capacity, rank.over_nccl())?);
         }
     }
-    Ok(())
+    Ok(workspaces)
 }
 
 impl Executor for CudaExecutor<'_> {

@@ -3,6 +3,7 @@
 pub mod cublas;
 pub mod driver;
 mod executor;
+pub mod fused;
 mod gpu;
 mod journal;
 pub mod launcher;

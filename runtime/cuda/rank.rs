@@ -13,6 +13,7 @@ use crate::error::error;
 use crate::executor::{Executor, Rank};
 use crate::launch::{Mailbox, Watchdog};
 use crate::plan::{Axis, Collective, DType, Group, Mat, Mesh, Operation, Program};
+use gpu_kernels::watch::{Expired, NO_PEER};
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -62,6 +63,30 @@ impl CudaRank {
     /// The compute lane's stream.
     pub fn stream(&self) -> &Stream {
         &self.share.lanes[0]
+    }
+
+    pub fn over_nccl(&self) -> bool {
+        matches!(self.peers, Peers::Processes { over_nccl: true, .. })
+    }
+
+    /// What a product may take while a collective runs. A share of a GPU is too small to divide.
+    pub fn budget_beside_collective(&self) -> u32 {
+        let all = self.share.multiprocessors;
+        if matches!(self.peers, Peers::Processes { .. }) { all - (all / 4).min(16) } else { all }
+    }
+
+    /// Fails if a kernel's wait for a member of this group ran out.
+    pub fn check_waits(&self, group: Group) -> Result<()> {
+        match self.launcher.expired(self.stream())? {
+            None => Ok(()),
+            Some(Expired { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled or was cancelled")),
+            Some(Expired { peer, .. }) => Err(error!(
+                Timeout,
+                "waited {:?} for rank {}",
+                self.launcher.timeout,
+                group.rank(peer as usize)
+            )),
+        }
     }
 
     /// Keeps an allocation past its owner's end. A rank that fails must not free memory on its way out: that waits

@@ -18,11 +18,25 @@ pub enum Link {
 pub enum Action {
     Launch(Launch),
     Nccl(Rc<Link>, Collective<Mat>),
+    /// Anything else.
+    Call(Box<Enqueue>),
 }
+
+type Enqueue = dyn Fn(&Stream) -> Result<()>;
 
 impl Link {
     /// Checks a collective's operands and prepares it.
     pub fn prepare(
+        self: &Rc<Self>,
+        launcher: &Launcher,
+        collective: &Collective<Mat>,
+        op: u32,
+    ) -> Result<Vec<Action>> {
+        Ok(self.prepare_in_line(launcher, collective, op)?.into_iter().map(Action::in_turn).collect())
+    }
+
+    /// [`Self::prepare`] for the compute lane, where a kernel may start early without taking room from another.
+    pub fn prepare_in_line(
         self: &Rc<Self>,
         launcher: &Launcher,
         collective: &Collective<Mat>,
@@ -46,6 +60,14 @@ impl Link {
 }
 
 impl Action {
+    /// See [`Launch::in_turn`].
+    pub fn in_turn(self) -> Self {
+        match self {
+            Self::Launch(launch) => Self::Launch(launch.in_turn()),
+            other => other,
+        }
+    }
+
     /// # Safety
     /// The memory that it was prepared for, and its rank, must stay alive until it has run.
     pub unsafe fn enqueue(&self, stream: &Stream) -> Result<()> {
@@ -53,6 +75,7 @@ impl Action {
         unsafe {
             match self {
                 Self::Launch(launch) => launch.enqueue(stream),
+                Self::Call(enqueue) => enqueue(stream),
                 Self::Nccl(link, collective) => {
                     link.communicator().map_or(Ok(()), |nccl| nccl.enqueue(collective, stream))
                 }

@@ -129,36 +129,53 @@ impl PeerGroup {
                     Operation::ReduceScatter { input, out: own, counts: counts.clone() },
                     Operation::AllGather { input: own, out, counts },
                 ];
-                passes
-                    .into_iter()
-                    .map(|operation| self.one_pass(launcher, &Collective { group, operation }, op))
-                    .collect()
+                let launches =
+                    passes.map(|operation| self.one_pass(launcher, &Collective { group, operation }, op));
+                Ok(launches.into_iter().collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
             }
-            _ => Ok(vec![self.one_pass(launcher, collective, op)?]),
+            _ => self.one_pass(launcher, collective, op),
         }
     }
 
-    fn one_pass(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Launch> {
+    /// One launch for the small messages and one for the rest. Both ends of a message choose alike.
+    fn one_pass(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Vec<Launch>> {
         let (sends, receives) = collective.messages();
-        let mut routes = [Route::default(); MAX_MEMBERS];
-        routes.iter_mut().zip(&self.window.addresses).for_each(|(route, &window)| route.window = window);
-        sends.iter().for_each(|send| routes[send.member].send = self.span(send));
-        receives.iter().for_each(|receive| routes[receive.member].receive = self.span(receive));
-
-        let chunks = |span: &Span| span.bytes.div_ceil(span.chunk_bytes.max(1));
-        let most =
-            routes.iter().map(|route| chunks(&route.send).max(chunks(&route.receive))).max().unwrap_or(0);
-        let blocks = most.min(self.channels.blocks.into());
-        let args = Exchange {
-            routes,
-            channels: self.channels,
-            me: collective.group.me as u32,
-            rounds: most.div_ceil(blocks.max(1)) as u32,
-            dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
-            watch: launcher.watch(op),
+        let is_small = |transfer: &Transfer<Mat>| self.channels.is_quick(transfer.bytes());
+        // A sum needs all its terms in one launch. Every rank sends the same sizes, so all see the same here.
+        let is_quick = |transfer: &Transfer<Mat>| {
+            if collective.sums() { sends.iter().all(is_small) } else { is_small(transfer) }
         };
-        let entry = if collective.sums() { table::peer_sum } else { table::peer_copy };
-        launcher.launch(entry, blocks as u32, args).map(Launch::in_turn)
+        let bulk = if collective.sums() { table::peer_sum } else { table::peer_copy };
+
+        let mut launches = Vec::new();
+        for (quick, entry) in [(true, table::peer_quick), (false, bulk)] {
+            let mut routes = [Route::default(); MAX_MEMBERS];
+            routes.iter_mut().zip(&self.window.addresses).for_each(|(route, &window)| route.window = window);
+            let wanted = |transfer: &&Transfer<Mat>| is_quick(transfer) == quick;
+            sends.iter().filter(wanted).for_each(|send| routes[send.member].send = self.span(send));
+            receives
+                .iter()
+                .filter(wanted)
+                .for_each(|receive| routes[receive.member].receive = self.span(receive));
+
+            let chunks = |span: &Span| span.bytes.div_ceil(span.chunk_bytes.max(1));
+            let most =
+                routes.iter().map(|route| chunks(&route.send).max(chunks(&route.receive))).max().unwrap_or(0);
+            let blocks = most.min(self.channels.blocks.into());
+            if blocks > 0 {
+                let args = Exchange {
+                    routes,
+                    channels: self.channels,
+                    me: collective.group.me as u32,
+                    rounds: most.div_ceil(blocks) as u32,
+                    sums: collective.sums().into(),
+                    dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
+                    watch: launcher.watch(op),
+                };
+                launches.push(launcher.launch(entry, blocks as u32, args)?);
+            }
+        }
+        Ok(launches)
     }
 
     fn span(&self, transfer: &Transfer<Mat>) -> Span {

@@ -1,12 +1,16 @@
 //! The public API: safe calls of the kernels on a caller's stream.
 
+mod fused;
 mod matrix;
 mod output;
 mod products;
+mod ranks;
 mod streaming;
 
+pub use fused::{FusedLinear, Pass};
 pub use matrix::{Element, Float, Matrix, MatrixMut};
 pub use output::Output;
+pub use ranks::{Communicator, Ranks};
 
 use crate::Result;
 use crate::cuda::Gpu;
@@ -53,12 +57,15 @@ impl Kernels {
 
     /// Kernels that run on `stream`.
     pub fn new(stream: &Arc<CudaStream>) -> Result<Self> {
-        let gpu = Gpu::with_context(stream.context().clone())?;
+        Self::on(&Gpu::with_context(stream.context().clone())?, stream)
+    }
+
+    fn on(gpu: &Arc<Gpu>, stream: &Arc<CudaStream>) -> Result<Self> {
         gpu.bind()?;
         // SAFETY: the stream is kept beside it.
         let raw = unsafe { Stream::from_raw(stream.cu_stream(), false) };
         let budget = gpu.properties.multiprocessors;
-        let launcher = Launcher::new(&gpu, &raw, budget, Duration::from_secs(60))?;
+        let launcher = Launcher::new(gpu, &raw, budget, Duration::from_secs(60))?;
         Ok(Self { launcher, budget, raw, stream: stream.clone() })
     }
 

@@ -15,12 +15,14 @@ pub enum Device {
     Cuda,
 }
 
-/// What `--transport` asks for.
+/// How ranks communicate.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
 pub enum Transport {
     /// NCCL where each rank has a GPU, and peer memory where they share one
     #[default]
     Auto,
+    /// NCCL, between processes
     Nccl,
     /// Our own kernels over peer memory
     Peer,

@@ -66,6 +66,8 @@ struct Flight {
     activations: Vec<View>,
     /// The gradient of the stage's output, and after the backward pass that of its input.
     gradient: Option<View>,
+    /// That of each layer's output.
+    output_gradients: Vec<View>,
 }
 
 struct Lowering<'a> {
@@ -92,10 +94,14 @@ impl<'a> Lowering<'a> {
         for tasks in &schedule.0 {
             match tasks[me] {
                 Some(Task::Forward(microbatch)) => self.forward(microbatch),
-                Some(Task::Backward(microbatch)) => self.backward(microbatch),
+                Some(Task::Backward(microbatch)) => self.input_gradients(microbatch),
                 None => {}
             }
+            // Other ranks wait for the input's gradient, and none for the weights'.
             self.hand_over(tasks, me);
+            if let Some(Task::Backward(microbatch)) = tasks[me] {
+                self.weight_gradients(microbatch);
+            }
         }
     }
 
@@ -141,28 +147,33 @@ impl<'a> Lowering<'a> {
         }
     }
 
-    /// All input gradients come first, since other ranks wait for them.
-    fn backward(&mut self, microbatch: usize) {
+    fn input_gradients(&mut self, microbatch: usize) {
         let (stage, is_first) = (self.stage, self.step.group(Axis::Pp).me == 0);
-        let (Flight { activations, mut gradient }, accumulate) =
-            (self.flights[microbatch].clone(), self.backward_passes > 0);
-        let mut output_gradients = Vec::new();
+        let mut flight = std::mem::take(&mut self.flights[microbatch]);
         for (index, layer) in stage.layers.iter().enumerate().rev() {
-            let Some(dy) = gradient else { break };
-            output_gradients.push((index, dy));
+            let Some(dy) = flight.gradient else { break };
+            flight.output_gradients.insert(0, dy);
             let wanted = index > 0 || !is_first || stage.input_gradient;
             let step = self.tag(Phase::Backward, Some(index), microbatch);
-            gradient = wanted.then(|| layer.input_gradient(step, activations[index], dy));
+            flight.gradient = wanted.then(|| layer.input_gradient(step, flight.activations[index], dy));
         }
-        for (index, dy) in output_gradients.into_iter().rev() {
-            let step = self.tag(Phase::Backward, Some(index), microbatch);
-            stage.layers[index].weight_gradient(step, activations[index], dy, accumulate);
+        self.flights[microbatch] = flight;
+    }
+
+    fn weight_gradients(&mut self, microbatch: usize) {
+        let (flight, accumulate) = (self.flights[microbatch].clone(), self.backward_passes > 0);
+        for (index, (layer, dy)) in self.stage.layers.iter().zip(flight.output_gradients).enumerate() {
+            layer.weight_gradient(
+                self.tag(Phase::Backward, Some(index), microbatch),
+                flight.activations[index],
+                dy,
+                accumulate,
+            );
         }
-        if let Some(input) = gradient.filter(|_| is_first) {
+        if let Some(input) = flight.gradient.filter(|_| self.step.group(Axis::Pp).me == 0) {
             let out = self.tag(Phase::Backward, None, microbatch).metric(INPUT_GRADIENT_SUM);
             self.step.kernel(Kernel::Sum { input, over: Over::All, out, accumulate });
         }
-        self.flights[microbatch].gradient = gradient;
         self.backward_passes += 1;
     }
 

@@ -72,12 +72,12 @@ impl Builder {
     }
 
     pub fn kernel(&mut self, kernel: Kernel<View>) {
-        self.program.ops.push(Op { work: Work::Kernel(kernel), tag: self.tag });
+        self.program.ops.push(Op { work: Work::Kernel(kernel), tag: self.tag, in_line: false });
     }
 
     pub fn collective(&mut self, axis: Axis, operation: Operation<View>) {
         let work = Work::Collective(Collective { group: self.group(axis), operation });
-        self.program.ops.push(Op { work, tag: self.tag });
+        self.program.ops.push(Op { work, tag: self.tag, in_line: false });
     }
 
     /// The program as it was written.

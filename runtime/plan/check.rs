@@ -3,9 +3,10 @@
 //! It assumes the worst of a transport: a collective ends only when every rank that it exchanges a message with,
 //! directly or through others, has reached its own side of that message.
 
-use super::{Collective, Mat, Op, Operation, Program, Transfer};
+use super::{Collective, Mat, Op, Program, Transfer};
 use crate::Result;
 use crate::error::{error, require};
+use std::mem::discriminant;
 
 /// Checks one program for each rank, in rank order.
 pub fn check(programs: &[&Program]) -> Result<()> {
@@ -68,11 +69,8 @@ impl<'a> Meeting<'a> {
     }
 
     fn is_same_kind(&self, other: &Self) -> bool {
-        let kind = |meeting: &Self| {
-            (
-                meeting.collective.group.axis,
-                std::mem::discriminant::<Operation<Mat>>(&meeting.collective.operation),
-            )
+        let kind = |Self { op, collective, .. }: &Self| {
+            (collective.group.axis, discriminant(&op.work), discriminant(&collective.operation))
         };
         kind(self) == kind(other)
     }

@@ -1,8 +1,8 @@
 //! The operations that a rank runs by itself.
 //!
-//! `M` is how a matrix is named: a [`super::View`] in a program, or a [`super::Mat`] once it has an address.
+//! `M` is how a matrix is named: a [`super::View`] in a program, or a [`Mat`] once it has an address.
 
-use super::{Draw, Function, Layout};
+use super::{Draw, Function, Layout, Mat};
 
 /// What an op does with a matrix. To accumulate is to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +45,19 @@ impl<M: Copy> Sink<M> {
             bias: self.bias.map(|m| f(m, Read)),
             out: f(self.out, Write),
             second: self.second.map(|m| f(m, Write)),
+        }
+    }
+}
+
+impl Sink<Mat> {
+    /// The sink of `count` rows from `first` on.
+    pub fn rows(&self, first: u64, count: u64) -> Self {
+        let slice = |mat: Mat| mat.slice_rows(first, count);
+        Self {
+            out: slice(self.out),
+            second: self.second.map(slice),
+            inputs: self.inputs.map(|m| m.map(slice)),
+            ..*self
         }
     }
 }

@@ -1,13 +1,14 @@
 //! A rank's two lanes, and the waits between them that follow from what ops read and write.
+//! The ops that wait for a peer also form one chain, whichever lane they are on, so at most one is in flight.
 
-use super::{Access, Program};
+use super::{Access, Program, Work};
 use std::ops::Range;
 
 /// A queue of ops that run in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Compute,
-    /// Every op that waits for a peer, so that at most one is in flight.
+    /// Collectives that may run beside kernels.
     Communication,
 }
 
@@ -34,9 +35,12 @@ impl Lanes {
     pub fn new(program: &Program) -> Self {
         let mut touches: Vec<[Vec<Touch>; 2]> = program.buffers.iter().map(|_| Default::default()).collect();
         let (mut waits, mut progress, mut known) = (Vec::new(), Vec::new(), [[0; 2]; 2]);
+        let mut last_in_chain = None;
         for (index, op) in program.ops.iter().enumerate() {
             let (lane, other) = (op.lane() as usize, 1 - op.lane() as usize);
-            let mut wait = None;
+            let before = if matches!(op.work, Work::Kernel(_)) { None } else { last_in_chain.replace(index) };
+            let mut wait = before
+                .filter(|&before| program.ops[before].lane() != op.lane() && before >= known[lane][other]);
             for (view, access) in op.accesses() {
                 let history = &mut touches[view.buffer];
                 // A temporary's first use takes over all its memory, which may have been another's until then.

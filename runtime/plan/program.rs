@@ -1,6 +1,6 @@
 //! One rank's step: buffers, and the ops that read and write them.
 
-use super::{Access, Collective, Kernel, Lane, Mat, Mesh};
+use super::{Access, Collective, Fused, Kernel, Lane, Mat, Mesh};
 use crate::Result;
 use std::fmt;
 use std::sync::Arc;
@@ -91,6 +91,7 @@ impl fmt::Display for Tag {
 pub enum Work<M> {
     Kernel(Kernel<M>),
     Collective(Collective<M>),
+    Fused(Fused<M>),
 }
 
 impl<M: Copy> Work<M> {
@@ -99,6 +100,7 @@ impl<M: Copy> Work<M> {
         match self {
             Self::Kernel(kernel) => Work::Kernel(kernel.map(f)),
             Self::Collective(collective) => Work::Collective(collective.map(f)),
+            Self::Fused(fused) => Work::Fused(fused.map(f)),
         }
     }
 }
@@ -109,6 +111,7 @@ impl Work<Mat> {
         match self {
             Self::Kernel(kernel) => kernel.validate(),
             Self::Collective(collective) => collective.validate(),
+            Self::Fused(fused) => fused.validate(),
         }
     }
 }
@@ -118,6 +121,8 @@ impl Work<Mat> {
 pub struct Op {
     pub work: Work<View>,
     pub tag: Tag,
+    /// Whether a collective runs on the compute lane.
+    pub in_line: bool,
 }
 
 impl Op {
@@ -132,14 +137,16 @@ impl Op {
     pub fn collective(&self) -> Option<Collective<Mat>> {
         match &self.work {
             Work::Kernel(_) => None,
-            Work::Collective(collective) => Some(collective.map(|view, _| view.mat)),
+            Work::Collective(collective) | Work::Fused(Fused { collective, .. }) => {
+                Some(collective.map(|view, _| view.mat))
+            }
         }
     }
 
     pub fn lane(&self) -> Lane {
         match self.work {
-            Work::Kernel(_) => Lane::Compute,
-            Work::Collective(_) => Lane::Communication,
+            Work::Collective(_) if !self.in_line => Lane::Communication,
+            _ => Lane::Compute,
         }
     }
 }
@@ -147,6 +154,7 @@ impl Op {
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.work {
+            Work::Fused(fused) => write!(f, "{} in {} ({})", fused.name(), fused.collective.group, self.tag),
             Work::Kernel(kernel) => write!(f, "{} ({})", kernel.name(), self.tag),
             Work::Collective(collective) => {
                 write!(f, "{} in {} ({})", collective.name(), collective.group, self.tag)

@@ -99,7 +99,17 @@ impl Training {
     pub fn new(settings: Settings, venue: Venue) -> Result<Self> {
         settings.validate()?;
         let lower = |how: fn(&Preset, usize, bool) -> Lowered| -> Result<Vec<Lowered>> {
-            let fuse = |lowered: Lowered| Lowered { program: lowered.program.fused(), ..lowered };
+            let fuse = |lowered: Lowered| {
+                let program = lowered.program.fused();
+                Lowered {
+                    program: if matches!(venue, Venue::Cpu) || venue.over_nccl() {
+                        program
+                    } else {
+                        program.for_peer_memory()
+                    },
+                    ..lowered
+                }
+            };
             let ranks: Vec<_> =
                 (0..WORLD).map(|rank| fuse(how(&settings.preset, rank, !venue.over_nccl()))).collect();
             check(&ranks.iter().map(|lowered| &lowered.program).collect::<Vec<_>>()).map(|()| ranks)

@@ -17,6 +17,7 @@ mod command;
 mod dense;
 #[path = "../support/float64.rs"]
 mod float64;
+mod fused;
 mod programs;
 mod pytorch;
 mod ranks;

@@ -9,13 +9,17 @@
 //! 3. It waits for its own chunks, copies or sums them out, and raises each sender's *consumed* counter.
 //!
 //! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of
-//! fixed size carries a message of any size.
+//! fixed size carries a message of any size. Small messages take a quicker protocol, with slots of its own.
 
 use crate::matrix::DType;
 use crate::watch::Watch;
 
 #[cfg(target_arch = "nvptx64")]
-pub(crate) mod device;
+pub(crate) mod bulk;
+#[cfg(target_arch = "nvptx64")]
+mod channel;
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod quick;
 
 /// The largest group.
 pub const MAX_MEMBERS: usize = 16;
@@ -25,6 +29,8 @@ pub const THREADS: u32 = 512;
 pub const SLOTS: u32 = 2;
 /// The largest chunk.
 pub const SLOT_BYTES: u64 = 64 << 10;
+/// The smallest chunk, a vector a thread, and the only size that the quick protocol has.
+pub const QUICK_CHUNK_BYTES: u64 = THREADS as u64 * 16;
 /// Shared memory: the counts sent and received for each member.
 pub const SHARED_BYTES: u32 = MAX_MEMBERS as u32 * 8;
 
@@ -66,20 +72,31 @@ impl Channels {
         self.counter_bytes() + ((peer * self.blocks + block) * SLOTS + count % SLOTS) as u64 * SLOT_BYTES
     }
 
+    /// The same for the quick protocol, which takes twice a chunk's size.
+    pub const fn quick_slot(&self, peer: u32, block: u32, count: u32) -> u64 {
+        let index = (peer * self.blocks + block) * SLOTS + count % SLOTS;
+        self.slot(self.members, 0, 0) + index as u64 * 2 * QUICK_CHUNK_BYTES
+    }
+
     /// The size of a window.
     pub const fn bytes(&self) -> u64 {
-        self.slot(self.members, 0, 0)
+        self.quick_slot(self.members, 0, 0)
+    }
+
+    /// Whether a message is small enough for the quick protocol.
+    pub const fn is_quick(&self, message: u64) -> bool {
+        message <= self.blocks as u64 * QUICK_CHUNK_BYTES
     }
 
     /// The chunk size for a message: small enough to keep all blocks busy, and a vector a thread at least.
     pub fn chunk_bytes(&self, message: u64) -> u64 {
-        message.div_ceil(self.blocks.into()).next_multiple_of(THREADS as u64 * 16).min(SLOT_BYTES)
+        message.div_ceil(self.blocks.into()).next_multiple_of(QUICK_CHUNK_BYTES).min(SLOT_BYTES)
     }
 }
 
 /// One side of a message: dense bytes, or rows chosen by an index.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     /// The message, or the dense matrix that the index refers to.
     pub address: u64,
@@ -101,11 +118,11 @@ pub struct Route {
     pub window: u64,
     /// What it gets from this rank.
     pub send: Span,
-    /// Where its message goes. For `peer_sum` this is the same for all members.
+    /// Where its message goes. In a sum this is the same for all members.
     pub receive: Span,
 }
 
-/// The argument of `peer_copy` and `peer_sum`.
+/// The argument of the peer kernels.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Exchange {
@@ -117,7 +134,9 @@ pub struct Exchange {
     pub me: u32,
     /// The most chunks that a block has of any one message.
     pub rounds: u32,
-    /// The type that `peer_sum` adds.
+    /// 1 if the messages that arrive are added up.
+    pub sums: u32,
+    /// Their type.
     pub dtype: DType,
     /// Bounds each wait.
     pub watch: Watch,

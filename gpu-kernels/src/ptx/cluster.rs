@@ -2,13 +2,7 @@
 
 use core::arch::asm;
 
-/// Orders the memory accesses of the whole cluster. All its threads call it.
-#[inline(always)]
-pub unsafe fn sync_cluster() {
-    asm!("barrier.cluster.arrive; barrier.cluster.wait;");
-}
-
-/// [`sync_cluster`] that orders no memory, so it does not wait for stores to drain.
+/// Waits for all the threads of the cluster. It orders no memory, so it does not wait for stores to drain.
 #[inline(always)]
 pub unsafe fn meet_cluster() {
     asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
@@ -28,7 +22,7 @@ pub unsafe fn follow_previous_kernel() {
 pub struct Barrier(pub u32);
 
 impl Barrier {
-    /// Sets the arrivals in a phase. A [`sync_cluster`] must follow before anyone uses it.
+    /// Sets the arrivals in a phase. A [`meet_cluster`] must follow before anyone uses it.
     #[inline(always)]
     pub unsafe fn init(self, arrivals: u32) {
         asm!("mbarrier.init.shared::cta.b64 [{}], {}; fence.mbarrier_init.release.cluster;",
@@ -86,4 +80,10 @@ pub unsafe fn elect() -> bool {
     let elected: u32;
     asm!("{{ .reg .pred p; elect.sync _|p, -1; selp.u32 {}, 1, 0, p; }}", out(reg32) elected);
     elected != 0
+}
+
+/// Makes ordinary stores that this thread has acquired visible to its later tensor copies.
+#[inline(always)]
+pub unsafe fn fence_before_tma() {
+    asm!("fence.proxy.async.global;");
 }

@@ -1,4 +1,4 @@
-//! Loads, stores and atomics. Ordered ones are written out because rustc drops an atomic's ordering here.
+//! Loads and stores that order nothing.
 
 use core::arch::asm;
 
@@ -90,49 +90,6 @@ pub unsafe fn put_pair(wanted: bool, add: bool, address: u64, [first, second]: [
         in(reg32) u32::from(wanted), in(reg32) u32::from(add), in(reg64) address, in(reg32) first, in(reg32) second);
 }
 
-/// Reads a flag; later accesses see all that its writer released, on any GPU or the host.
-#[inline(always)]
-pub unsafe fn acquire(address: u64) -> u32 {
-    let value;
-    asm!("ld.acquire.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address);
-    value
-}
-
-/// Sets a flag after all earlier accesses, those of threads that this one has synchronised with included.
-#[inline(always)]
-pub unsafe fn release(address: u64, value: u32) {
-    asm!("st.release.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value);
-}
-
-/// Reads a flag, ordering nothing.
-#[inline(always)]
-pub unsafe fn peek(address: u64) -> u32 {
-    let value;
-    asm!("ld.relaxed.sys.global.u32 {}, [{}];", out(reg32) value, in(reg64) address);
-    value
-}
-
-/// Sets a flag, ordering nothing.
-#[inline(always)]
-pub unsafe fn post(address: u64, value: u32) {
-    asm!("st.relaxed.sys.global.u32 [{}], {};", in(reg64) address, in(reg32) value);
-}
-
-/// Counts one of `total` arrivals and returns how many came before. The last resets the counter to 0.
-/// It both releases and acquires, within this GPU.
-#[inline(always)]
-pub unsafe fn count_arrival(address: u64, total: u32) -> u32 {
-    let before;
-    asm!("atom.acq_rel.gpu.global.inc.u32 {}, [{}], {};", out(reg32) before, in(reg64) address, in(reg32) total - 1);
-    before
-}
-
-/// Writes `value` if the word is 0, atomically.
-#[inline(always)]
-pub unsafe fn set_if_zero(address: u64, value: u64) {
-    asm!("atom.relaxed.gpu.global.cas.b64 {}, [{}], 0, {};", out(reg64) _, in(reg64) address, in(reg64) value);
-}
-
 /// Loads a word of shared memory.
 #[inline(always)]
 pub unsafe fn load_shared_u32(address: u32) -> u32 {
@@ -159,4 +116,13 @@ pub unsafe fn store_shared(address: u32, bytes: usize, r: Raw) {
         _ => asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};",
             in(reg32) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]),
     }
+}
+
+/// Loads 16 bytes that will not be needed again, past L1.
+#[inline(always)]
+pub unsafe fn load_once(address: u64) -> Raw {
+    let mut r = [0; 4];
+    asm!("ld.global.L1::no_allocate.L2::256B.v4.b32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg64) address);
+    r
 }

@@ -4,6 +4,7 @@
 
 mod arithmetic;
 mod cluster;
+mod flags;
 mod memory;
 mod mma;
 mod parameters;
@@ -11,4 +12,4 @@ mod threads;
 mod wgmma;
 
 pub use arithmetic::*;
-pub(crate) use {cluster::*, memory::*, mma::*, parameters::*, threads::*, wgmma::*};
+pub(crate) use {cluster::*, flags::*, memory::*, mma::*, parameters::*, threads::*, wgmma::*};

@@ -1,106 +1,186 @@
 //! Launches of the matrix products.
 
-use super::choice::{Plan, Problem};
+use super::choice::{Plan, Problem, Tuning};
 use super::streaming::output;
 use super::{Launch, Launcher};
 use crate::Result;
 use crate::cuda::driver::cu_get;
-use crate::plan::{DType, Function, Gemm, Layout, Mat, Sink};
+use crate::plan::{DType, Function, Fused, Gemm, Layout, Mat, Sink};
 use cudarc::driver::sys;
+use gpu_kernels::fused::{FusedGemm, TILE_COLS};
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
-use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Slabs, TILE_ROWS, TensorMap};
+use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Pairing, Slabs, TILE_ROWS, TensorMap};
 use gpu_kernels::gemm::{self as device, MAX_PARTS, Part};
-use gpu_kernels::table::Target;
+use gpu_kernels::table::Entry;
 
-pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, op: u32, budget: u32) -> Result<Vec<Launch>> {
+type Parts<'a> = [&'a (Mat, Sink<Mat>)];
+
+pub(super) fn prepare(
+    launcher: &Launcher,
+    gemm: &Gemm<Mat>,
+    op: u32,
+    budget: u32,
+    tuning: Tuning,
+) -> Result<Vec<Launch>> {
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, sink)| !sink.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
     let gated = wanted.iter().any(|(_, sink)| sink.function == Function::SwiGlu);
     let each = if gated && wanted.len() > 2 { 1 } else { MAX_PARTS };
     let runs = wanted.chunk_by(|(_, a), (_, b)| a.out.dtype == b.out.dtype).flat_map(|run| run.chunks(each));
-    runs.map(|parts| one_launch(launcher, gemm, parts, op, budget)).collect()
+    runs.map(|parts| Product::new(launcher, gemm, parts, op, budget, tuning).launch()).collect()
 }
 
-fn one_launch(
-    launcher: &Launcher,
-    gemm: &Gemm<Mat>,
-    parts: &[&(Mat, Sink<Mat>)],
-    op: u32,
-    budget: u32,
-) -> Result<Launch> {
-    let (m, k) = gemm.m_k();
-    let grouping = match (gemm.counts, gemm.layout) {
-        (None, _) => Grouping::None,
-        (_, Layout::WeightGradient) => Grouping::Depth,
-        _ => Grouping::Rows,
-    };
-    let counts = gemm.counts.unwrap_or_default().address;
-    let problem = Problem {
-        layout: gemm.layout,
-        dtype: gemm.a.dtype,
-        base: Schedule {
-            counts,
-            grouping,
-            groups: gemm.groups() as u32,
-            m: m as u32,
-            k: k as u32,
-            ..Schedule::default()
-        },
-        widths: parts.iter().map(|(_, sink)| sink.out.cols as u32).collect(),
-        gated: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
-        budget,
-        tuning: launcher.tuning,
-    };
-    let part =
-        |index: usize| parts.get(index).map(|(b, sink)| Part { b: gemm.first_b(b), output: output(sink) });
-    let args = |plan: &Plan| device::Gemm {
-        a: gemm.a,
-        parts: std::array::from_fn(|index| part(index).unwrap_or_default()),
-        part_count: parts.len() as u32,
-        schedule: plan.schedule,
-        scratch: launcher.scratch(),
-        watch: launcher.watch(op),
-    };
-
-    let on_hopper = launcher.target() == Target::Sm90a;
-    if !(on_hopper && suits_tma(&gemm.a) && parts.iter().all(|(b, sink)| suits_tma(b) && suits_outbox(sink)))
-    {
-        let (entry, plan) = problem.for_mma()?;
-        let blocks = plan.units.min((budget * entry.0.block.resident).into()) as u32;
-        return Ok(Launch {
-            tiling: Some((None, plan.schedule)),
-            ..launcher.launch(entry, blocks, args(&plan))?
+impl Launcher {
+    /// A fused kernel's launch, for a validated op. `argument` is given the product, and the map of a gather's input.
+    pub fn prepare_fused(
+        &self,
+        entry: Entry<FusedGemm>,
+        fused: &Fused<Mat>,
+        op: u32,
+        budget: u32,
+        argument: impl FnOnce(HopperGemm, TensorMap) -> FusedGemm,
+    ) -> Result<Launch> {
+        let ((own, _, counts), parts) = (fused.rows(), fused.gemm.parts.iter().collect::<Vec<_>>());
+        let budget = budget.clamp(1, self.multiprocessors);
+        let pairing = if budget > 1 && fused.capacity()[0] > TILE_ROWS.into() {
+            Pairing::Stacked
+        } else {
+            Pairing::Alone
+        };
+        // A band of rows is finished only after its last row has arrived, so bands are as low as L2 allows.
+        let b_bytes: u64 = parts.iter().map(|(b, _)| b.extent()).sum();
+        let band = self.tuning.band.unwrap_or(match b_bytes >> 20 {
+            ..=24 => 1,
+            _ if fused.gathers() => 2,
+            _ => 8,
         });
+        let tuning = Tuning {
+            width: Some(TILE_COLS),
+            pairing: Some(pairing),
+            shares: Some(1),
+            band: Some(band),
+            ..self.tuning
+        };
+        let product = Product::new(self, &fused.gemm, &parts, op, budget, tuning);
+        let (_, mut plan) = product.problem.for_hopper()?;
+        plan.units = counts
+            .iter()
+            .map(|rows| rows.div_ceil(plan.schedule.tile_rows.into()) * u64::from(plan.schedule.columns))
+            .sum();
+
+        let core = product.for_hopper(&plan, pairing)?;
+        let own_map = if fused.gathers() {
+            tensor_map(&own, 1, (core.a_bytes / (2 * BOX)).min(BOX))?
+        } else {
+            TensorMap::default()
+        };
+        product.on_clusters(entry, &plan, pairing, argument(core, own_map))
+    }
+}
+
+/// What one launch multiplies.
+struct Product<'a> {
+    launcher: &'a Launcher,
+    gemm: &'a Gemm<Mat>,
+    parts: &'a Parts<'a>,
+    op: u32,
+    problem: Problem,
+}
+
+impl<'a> Product<'a> {
+    fn new(
+        launcher: &'a Launcher,
+        gemm: &'a Gemm<Mat>,
+        parts: &'a Parts<'a>,
+        op: u32,
+        budget: u32,
+        tuning: Tuning,
+    ) -> Self {
+        let ((m, k), counts) = (gemm.m_k(), gemm.counts.unwrap_or_default().address);
+        let grouping = match (gemm.counts, gemm.layout) {
+            (None, _) => Grouping::None,
+            (_, Layout::WeightGradient) => Grouping::Depth,
+            _ => Grouping::Rows,
+        };
+        let problem = Problem {
+            layout: gemm.layout,
+            dtype: gemm.a.dtype,
+            base: Schedule {
+                counts,
+                grouping,
+                groups: gemm.groups() as u32,
+                m: m as u32,
+                k: k as u32,
+                ..Schedule::default()
+            },
+            widths: parts.iter().map(|(_, sink)| sink.out.cols as u32).collect(),
+            gated: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
+            budget: budget.clamp(1, launcher.multiprocessors),
+            tuning,
+        };
+        Self { launcher, gemm, parts, op, problem }
     }
 
-    let ((entry, pairing), plan) = problem.for_hopper()?;
-    let core = args(&plan);
-    let weights = if grouping == Grouping::Rows { gemm.groups() } else { 1 };
-    let mut b_maps = [TensorMap::default(); MAX_PARTS];
-    for (map, part) in b_maps.iter_mut().zip(&core.parts[..parts.len()]) {
-        *map = tensor_map(&part.b, weights, BOX)?;
+    fn launch(&self) -> Result<Launch> {
+        let aligned =
+            suits_tma(&self.gemm.a) && self.parts.iter().all(|(b, sink)| suits_tma(b) && suits_outbox(sink));
+        if aligned && self.launcher.runs_wgmma() {
+            let ((entry, pairing), plan) = self.problem.for_hopper()?;
+            return self.on_clusters(entry, &plan, pairing, self.for_hopper(&plan, pairing)?);
+        }
+        let (entry, plan) = self.problem.for_mma()?;
+        let blocks = plan.units.min((self.problem.budget * entry.0.block.resident).into()) as u32;
+        Ok(Launch {
+            tiling: Some((None, plan.schedule)),
+            ..self.launcher.launch(entry, blocks, self.core(&plan))?
+        })
     }
-    // Rows of a stage that are never loaded only feed rows of the product that are never stored.
-    let a_rows =
-        if gemm.layout.a_transposed() || m > BOX.into() { TILE_ROWS } else { (m as u32).next_multiple_of(8) };
-    let args = HopperGemm {
-        a_map: tensor_map(&gemm.a, 1, a_rows.min(BOX))?,
-        b_maps,
-        gemm: core,
-        slabs: Slabs::new(&problem.widths, problem.gated),
-        pairing,
-        a_bytes: a_rows * BOX * 2,
-    };
-    let workers = plan.units.min((budget / pairing.blocks()).into()) as u32;
-    let launch = launcher.launch(entry, workers * pairing.blocks(), args)?;
-    // An early start would take the multiprocessors that a budget keeps free.
-    let starts_early = budget == launcher.multiprocessors;
-    Ok(Launch {
-        tiling: Some((Some(pairing), plan.schedule)),
-        cluster: pairing.blocks(),
-        starts_early,
-        ..launch
-    })
+
+    fn core(&self, plan: &Plan) -> device::Gemm {
+        let part = |index: usize| {
+            self.parts.get(index).map(|(b, sink)| Part { b: self.gemm.first_b(b), output: output(sink) })
+        };
+        device::Gemm {
+            a: self.gemm.a,
+            parts: std::array::from_fn(|index| part(index).unwrap_or_default()),
+            part_count: self.parts.len() as u32,
+            schedule: plan.schedule,
+            scratch: self.launcher.scratch(),
+            watch: self.launcher.watch(self.op),
+        }
+    }
+
+    fn for_hopper(&self, plan: &Plan, pairing: Pairing) -> Result<HopperGemm> {
+        let (gemm, Schedule { m, grouping, groups, .. }) = (self.core(plan), plan.schedule);
+        let mut b_maps = [TensorMap::default(); MAX_PARTS];
+        for (map, part) in b_maps.iter_mut().zip(&gemm.parts[..self.parts.len()]) {
+            *map = tensor_map(&part.b, if grouping == Grouping::Rows { groups.into() } else { 1 }, BOX)?;
+        }
+        // Rows of a stage that are never loaded only feed rows of the product that are never stored.
+        let a_rows =
+            if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
+        let (a_map, slabs) =
+            (tensor_map(&gemm.a, 1, a_rows.min(BOX))?, Slabs::new(&self.problem.widths, self.problem.gated));
+        Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2 })
+    }
+
+    fn on_clusters<A: 'static>(
+        &self,
+        entry: Entry<A>,
+        plan: &Plan,
+        pairing: Pairing,
+        argument: A,
+    ) -> Result<Launch> {
+        let (budget, cluster) = (self.problem.budget, pairing.blocks());
+        let launch = self.launcher.launch(
+            entry,
+            plan.units.min((budget / cluster).into()) as u32 * cluster,
+            argument,
+        )?;
+        // An early start would take the multiprocessors that a budget keeps free.
+        let starts_early = budget == self.launcher.multiprocessors;
+        Ok(Launch { tiling: Some((Some(pairing), plan.schedule)), cluster, starts_early, ..launch })
+    }
 }
 
 fn suits_tma(mat: &Mat) -> bool {
@@ -120,7 +200,10 @@ fn suits_outbox(sink: &Sink<Mat>) -> bool {
 }
 
 /// A map of `groups` such matrices, one below the other, in swizzled boxes of `rows` x 64.
-pub(super) fn tensor_map(mat: &Mat, groups: u64, rows: u32) -> Result<TensorMap> {
+fn tensor_map(mat: &Mat, groups: u64, rows: u32) -> Result<TensorMap> {
+    if mat.is_empty() {
+        return Ok(TensorMap::default());
+    }
     let sizes = [mat.cols, mat.rows, groups];
     let strides = [2 * mat.stride, 2 * mat.stride * mat.rows];
     // SAFETY: each array is as long as a map of three dimensions needs. No memory is touched.

@@ -16,7 +16,7 @@ use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::Schedule;
 use gpu_kernels::gemm::wgmma::Pairing;
 use gpu_kernels::scratch::Scratch;
-use gpu_kernels::table::{Entry, Target, Variant};
+use gpu_kernels::table::{self, Entry, Target, Variant};
 use gpu_kernels::watch::{Expired, TICK_NANOSECONDS, Watch};
 use std::any::Any;
 use std::sync::Arc;
@@ -126,9 +126,20 @@ impl Launcher {
     /// Checks a kernel's operands and prepares its launches. `op` names it if a wait runs out, and a product
     /// takes no more than `budget` multiprocessors.
     pub fn prepare(&self, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Launch>> {
+        self.prepare_with(kernel, op, budget, self.tuning)
+    }
+
+    /// [`Self::prepare`] with another choice of tiles.
+    pub fn prepare_with(
+        &self,
+        kernel: &Kernel<Mat>,
+        op: u32,
+        budget: u32,
+        tuning: Tuning,
+    ) -> Result<Vec<Launch>> {
         kernel.validate()?;
         match kernel {
-            Kernel::Gemm(product) => gemm::prepare(self, product, op, budget.clamp(1, self.multiprocessors)),
+            Kernel::Gemm(product) => gemm::prepare(self, product, op, budget, tuning),
             _ => streaming::prepare(self, kernel, op).map(|launch| vec![launch]),
         }
     }
@@ -146,6 +157,17 @@ impl Launcher {
             starts_early,
             argument: Box::new(argument),
         })
+    }
+
+    /// Loads every kernel, so that no later launch has to.
+    pub fn load_all(&self) -> Result<()> {
+        let mut built =
+            table::ALL.iter().filter(|variant| self.runs_wgmma() || variant.oldest == Target::Sm80);
+        built.try_for_each(|variant| self.gpu.function(variant, self.target()).map(drop))
+    }
+
+    pub fn runs_wgmma(&self) -> bool {
+        self.target() == Target::Sm90a
     }
 
     /// The build that it takes kernels from.

@@ -2,7 +2,7 @@
 
 use super::outbox::{Outbox, Strip};
 use super::ring::{Order, Ring, WHOLE};
-use super::{BOX_BYTES, CONSUMER_WARPS, HopperGemm};
+use super::{BOX_BYTES, CONSUMER_WARPS, Link};
 use crate::gemm::Gemm;
 use crate::matrix::DType;
 use crate::ptx::*;
@@ -18,17 +18,17 @@ fn descriptor(address: u32, transposed: bool, slice: u32) -> u64 {
 }
 
 #[inline(always)]
-pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    parameter: Parameter<HopperGemm>,
+pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(
+    link: L,
     warp: u32,
 ) {
-    let args = parameter.read();
+    let (parameter, args) = (link.core(), link.core().read());
     let (watch, blocks) = (args.gemm.watch, args.pairing.blocks());
     let mut ring = Ring::<N>::default();
     let mut outbox = Outbox::<N>::new(parameter, warp);
     let mut sums: Accumulators = [0.0; 128];
 
-    loop {
+    for tiles in 0.. {
         let arrived = ring.wait_until_full(&watch);
         let order = ring.order();
         let steps = if warp_any(!arrived) { 0 } else { order.steps };
@@ -55,6 +55,9 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
                 ring.advance();
                 if !outbox.is_empty() {
                     outbox.send_piece();
+                    if outbox.is_empty() {
+                        link.stored(warp, tiles);
+                    }
                 }
             }
             wgmma_drain::<N>(&mut sums);
@@ -63,16 +66,19 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         while !outbox.is_empty() {
             outbox.send_piece();
         }
+        link.stored(warp, tiles);
         if steps == 0 {
             return;
         }
 
-        let complete =
-            strip.rows > 0 && (order.split == WHOLE || join_shares::<N>(&args.gemm, &order, warp, &mut sums));
-        if complete && args.gemm.parts[0].output.out.dtype == DType::F32 {
+        // A link's tiles are whole and in bf16, which spares its kernel these paths.
+        let is_split = !L::HELPS && order.split != WHOLE;
+        let is_f32 = !L::HELPS && args.gemm.parts[0].output.out.dtype == DType::F32;
+        let complete = strip.rows > 0 && (!is_split || join_shares::<N>(&args.gemm, &order, warp, &mut sums));
+        if complete && is_f32 {
             strip.write_f32::<N>(parameter, &sums);
         }
-        outbox.fill(strip, &sums, complete && args.gemm.parts[0].output.out.dtype == DType::Bf16);
+        outbox.fill(strip, &sums, complete && !is_f32);
     }
 }
 

@@ -7,6 +7,8 @@
 #[cfg(target_arch = "nvptx64")]
 mod consumer;
 #[cfg(target_arch = "nvptx64")]
+mod link;
+#[cfg(target_arch = "nvptx64")]
 mod outbox;
 #[cfg(target_arch = "nvptx64")]
 mod producer;
@@ -14,6 +16,8 @@ mod producer;
 mod ring;
 
 use super::{Gemm, MAX_PARTS};
+#[cfg(target_arch = "nvptx64")]
+pub(crate) use {link::Link, producer::Job};
 
 /// Threads in a block.
 pub const THREADS: u32 = 384;
@@ -31,7 +35,9 @@ const RING_BYTES: u32 = 24 * BOX_BYTES;
 const OUTBOX_OFFSET: u32 = RING_BYTES;
 const OUTBOX_BYTES: u32 = 2 * 16 * BOX * 2;
 const CONTROL_OFFSET: u32 = RING_BYTES + CONSUMER_WARPS * OUTBOX_BYTES;
-/// Shared memory: the ring, the outboxes, then each stage's barriers and work order.
+/// Where a link has 32 words, which start as 0.
+pub const LINK_OFFSET: u32 = CONTROL_OFFSET + 512;
+/// Shared memory: the ring, the outboxes, each stage's barriers and work order, then the link's words.
 pub const SHARED_BYTES: u32 = CONTROL_OFFSET + 1024;
 const _: () = assert!(SHARED_BYTES <= 227 << 10);
 
@@ -136,38 +142,53 @@ pub(crate) mod device {
 
         /// Map 0 is A's, and the parts' follow.
         #[inline(always)]
-        pub(super) unsafe fn map(self, index: u32) -> u64 {
+        pub(crate) unsafe fn map(self, index: u32) -> u64 {
             self.element::<TensorMap>(0, index).generic()
         }
     }
 
     /// The kernel, for tiles `N` columns wide.
     #[inline(always)]
-    pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-        parameter: Parameter<HopperGemm>,
-    ) {
-        let args = parameter.read();
+    pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(link: L) {
+        let args = link.core().read();
         if thread() < stages(N) {
             ring::Ring::<N>::init(thread(), args.pairing.blocks());
         }
         if thread() <= args.gemm.part_count {
-            prefetch_tensor_map(parameter.map(thread()));
+            prefetch_tensor_map(link.core().map(thread()));
         }
-        sync_cluster();
+        if L::HELPS && thread() < 32 {
+            store_shared(shared() + LINK_OFFSET + 4 * thread(), 4, [0; 4]);
+        }
+        sync_block();
+        meet_cluster();
 
         let warp = warp();
         if warp < 4 {
-            shrink_registers::<40>();
+            if L::HELPS {
+                shrink_registers::<72>()
+            } else {
+                shrink_registers::<40>()
+            }
             if warp == 0 {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(parameter);
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(link);
+            } else if L::HELPS {
+                follow_previous_kernel();
+                link.help(warp - 1);
             }
         } else {
-            grow_registers::<232>();
+            if L::HELPS {
+                grow_registers::<216>()
+            } else {
+                grow_registers::<232>()
+            }
             follow_previous_kernel();
-            consumer::consume::<N, A_TRANSPOSED, B_TRANSPOSED>(parameter, warp - 4);
+            consumer::consume::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, warp - 4);
+            link.after_tiles();
         }
         // A block must outlive its partner's arrivals at its barriers.
         meet_cluster();
+        link.leave();
     }
 }
 

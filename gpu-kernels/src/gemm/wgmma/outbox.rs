@@ -157,6 +157,8 @@ impl<const N: u32> Outbox<N> {
             self.piece += 1;
         }
         sync_warp();
+        // If ptxas cannot see that this is uniform, it moves the whole main loop out of the uniform registers.
+        self.piece = broadcast(self.piece);
         if N > 2 * BOX && self.piece == 8 {
             for index in 0..8 {
                 self.park(index, self.held[index as usize]);

@@ -1,0 +1,71 @@
+//! Ranks that run on threads of their own, and do what the benchmark's thread asks.
+
+use std::sync::Mutex;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+use std::time::Duration;
+use warpweave::Result;
+use warpweave::cuda::CudaRank;
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+
+/// What to time, and how many times.
+type Request = (usize, u64);
+
+/// The ranks' end.
+pub struct Desk {
+    requests: Mutex<Receiver<Request>>,
+    answers: Sender<f64>,
+}
+
+impl Desk {
+    /// Answers each request with the slowest rank's time, until the benchmark lets go.
+    pub fn serve(&self, rank: &dyn Rank, mut time: impl FnMut(usize, u64) -> Result<f64>) -> Result<()> {
+        let mut answer = 0.0;
+        loop {
+            let slowest = rank.share_value(&answer)?.into_iter().fold(0.0, f64::max);
+            let request = (rank.rank() == 0).then(|| {
+                self.answers.send(slowest).ok()?;
+                self.requests.lock().unwrap().recv().ok()
+            });
+            let Some((what, times)) = rank.share_value(&request.flatten())?[0] else { return Ok(()) };
+            answer = time(what, times)?;
+        }
+    }
+}
+
+/// The benchmark's end. Dropping it ends the ranks.
+pub struct Crew {
+    requests: Option<Sender<Request>>,
+    answers: Receiver<f64>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Crew {
+    /// Starts ranks that share the GPU, and returns once they are serving.
+    pub fn start(
+        world: usize,
+        body: impl Fn(&CudaRank, &Desk) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        let ((ask, requests), (answers, answered)) = (channel(), channel());
+        let (job, desk) = (
+            Job::new(Venue::SharedGpu, world, Duration::from_secs(20)),
+            Desk { requests: requests.into(), answers },
+        );
+        let thread = std::thread::spawn(move || job.run_on_gpus(|rank| body(rank, &desk)).map(drop).unwrap());
+        answered.recv().expect("the ranks have failed");
+        Self { requests: Some(ask), answers: answered, thread: Some(thread) }
+    }
+
+    pub fn time(&self, what: usize, times: u64) -> f64 {
+        self.requests.as_ref().unwrap().send((what, times)).unwrap();
+        self.answers.recv().expect("the ranks have failed")
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.requests = None;
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}

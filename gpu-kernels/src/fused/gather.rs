@@ -1,0 +1,142 @@
+//! All-gather + linear.
+//!
+//! Tiles start on this rank's own rows, read where the caller has them, and go on round the ring. Meanwhile idle
+//! warps claim pieces from two counters: they *publish* this rank's rows in its window, and *pull* the others'
+//! rows into A, in the order that tiles will need them. A tile starts once its own 128 rows have arrived.
+
+use super::round::{PIECES_PUBLISHED, PIECES_PULLED, copy_vectors};
+use super::{FusedGemm, Member, around};
+use crate::gemm::schedule::{Tile, Walk};
+use crate::gemm::wgmma::{HopperGemm, Job, Link, TILE_ROWS, TensorMap};
+use crate::ptx::*;
+
+/// What a warp claims at once.
+const PIECE_BYTES: u64 = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Gather(pub Parameter<FusedGemm>);
+
+impl Gather {
+    #[inline(always)]
+    unsafe fn row_bytes(self) -> u64 {
+        2 * self.0.read().core.gemm.a.cols
+    }
+
+    /// Pieces in every 128 rows. In a rank's last rows, some are empty.
+    #[inline(always)]
+    unsafe fn pieces(self) -> u32 {
+        ((u64::from(TILE_ROWS) * self.row_bytes()).div_ceil(PIECE_BYTES) as u32).max(1)
+    }
+
+    /// The next piece from a counter: which 128 rows, and which piece of them.
+    #[inline(always)]
+    unsafe fn claim(self, counter: u64) -> (u32, u32) {
+        let claimed = broadcast(if lane() == 0 { take_number(self.0.read().counters + counter) } else { 0 });
+        (claimed / self.pieces(), claimed % self.pieces())
+    }
+
+    /// Copies a piece of a member's rows from `from` into A and, if it is not 0, to `also`. Says whether that
+    /// completed its 128 rows.
+    #[inline(always)]
+    unsafe fn deliver(self, member: u32, (index, piece): (u32, u32), from: u64, also: u64) -> bool {
+        let (args, Member { first_row, rows, .. }) = (self.0.read(), self.0.member(member));
+        let start = u64::from(index * TILE_ROWS) * self.row_bytes() + u64::from(piece) * PIECE_BYTES;
+        let end = (u64::from(rows.min((index + 1) * TILE_ROWS)) * self.row_bytes()).min(start + PIECE_BYTES);
+        let offset = start + u64::from(16 * lane());
+        let count = if args.copies != 0 { end.saturating_sub(offset).div_ceil(512) as u32 } else { 0 };
+        let to = args.core.gemm.a.address + u64::from(first_row) * self.row_bytes();
+        copy_vectors(from + offset, [to + offset, if also != 0 { also + offset } else { 0 }], 512, count);
+        warp_is_last(args.counters + args.plan.ready(member, index), self.pieces())
+    }
+
+    #[inline(always)]
+    unsafe fn publish(self, round: u32) {
+        let args = self.0.read();
+        loop {
+            let piece @ (index, _) = self.claim(PIECES_PUBLISHED);
+            if index >= self.0.member(args.me).rows.div_ceil(TILE_ROWS) {
+                return;
+            }
+            if self.deliver(args.me, piece, args.own, self.0.window() + args.plan.slot(0))
+                && let Some(peer) = self.0.peer_of_lane()
+            {
+                release(self.0.member(peer).window + args.plan.ready(args.me, index), round);
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn pull(self, round: u32) {
+        let args = self.0.read();
+        let (mut distance, mut passed) = (1, 0);
+        loop {
+            let (claimed, piece) = self.claim(PIECES_PULLED);
+            let member = loop {
+                if distance >= args.plan.members {
+                    return;
+                }
+                let member = around(args.me, distance, args.plan.members);
+                let its = self.0.member(member).rows.div_ceil(TILE_ROWS);
+                if claimed - passed < its {
+                    break member;
+                }
+                (distance, passed) = (distance + 1, passed + its);
+            };
+            let index = claimed - passed;
+            if !self.0.wait(member, Some(args.plan.ready(member, index)), |flag| flag == round) {
+                return;
+            }
+            if self.deliver(member, (index, piece), self.0.member(member).window + args.plan.slot(0), 0)
+                && lane() == 0
+            {
+                release_here(self.0.window() + args.plan.arrived(member, index), round);
+            }
+        }
+    }
+}
+
+impl Link for Gather {
+    const HELPS: bool = true;
+
+    #[inline(always)]
+    unsafe fn core(self) -> Parameter<HopperGemm> {
+        self.0.product()
+    }
+
+    #[inline(always)]
+    unsafe fn tile(self, unit: u32, _: &mut Walk) -> Option<Tile> {
+        self.0.tile_from(self.0.read().me, unit)
+    }
+
+    #[inline(always)]
+    unsafe fn operands(self, job: &Job) -> Option<(u64, u32, u32)> {
+        let (args, Member { first_row, rows, .. }) = (self.0.read(), self.0.member(job.group));
+        let row = job.row - first_row;
+        if job.group == args.me {
+            return Some((self.0.element::<TensorMap>(0, 0).generic(), row, 0));
+        }
+        let (flag, round) =
+            ((row < rows).then(|| args.plan.arrived(job.group, row / TILE_ROWS)), self.0.round());
+        let arrived = self.0.wait(job.group, flag, |flag| flag == round);
+        fence_before_tma();
+        arrived.then(|| (self.core().map(0), job.row, 0))
+    }
+
+    /// One warp of the three pulls from the start, so that the link is never idle.
+    #[inline(always)]
+    unsafe fn help(self, helper: u32) {
+        let round = self.0.round();
+        if helper < 2 {
+            if !self.0.wait_for_windows(round) {
+                return;
+            }
+            self.publish(round);
+        }
+        self.pull(round);
+    }
+
+    #[inline(always)]
+    unsafe fn leave(self) {
+        self.0.end_round();
+    }
+}

@@ -1,0 +1,171 @@
+//! All-gather + linear and linear + reduce-scatter, each in one kernel.
+//!
+//! Both are the Hopper main loop with a different order of tiles, and with work for the three idle warps of its
+//! first warpgroup. Each member of a group owns a window that the others can reach. A call is a *round*, whose
+//! number lives on the device. A flag is raised by writing the round's number to it, in the window of the rank
+//! that waits for it. No rank writes to any window before all have said that they are done with the round before.
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod gather;
+pub mod pacer;
+#[cfg(target_arch = "nvptx64")]
+mod round;
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod scatter;
+
+use crate::gemm::schedule::{Schedule, Tile};
+use crate::gemm::wgmma::{HopperGemm, TILE_ROWS, TensorMap};
+use crate::peer::MAX_MEMBERS;
+
+/// Columns in a tile.
+pub const TILE_COLS: u32 = 256;
+
+/// Where things are in a window.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowPlan {
+    /// Room for one rank's rows. A gather stages its own in slot 0, and a scatter receives member `m`'s in slot `m`.
+    pub slot_bytes: u64,
+    /// Flags for each member: one for every 128 rows in a gather, and for every tile in a scatter.
+    pub flags: u32,
+    /// Ranks in the group.
+    pub members: u32,
+}
+
+impl WindowPlan {
+    /// The number of the last round that this rank finished.
+    pub const ROUND: u64 = 0;
+
+    /// A window for up to `rows` rows of `cols` bf16 on each rank.
+    pub const fn new(members: u32, rows: u32, cols: u32) -> Self {
+        let slot_bytes = (2 * rows as u64 * cols as u64).next_multiple_of(1024);
+        Self { slot_bytes, flags: rows.div_ceil(TILE_ROWS) * cols.div_ceil(TILE_COLS), members }
+    }
+
+    /// The number of the last round that a member finished.
+    pub const fn consumed(&self, member: u32) -> u64 {
+        128 + 4 * member as u64
+    }
+
+    /// Raised by a member when its rows may be pulled, or its tile has been delivered.
+    pub const fn ready(&self, member: u32, index: u32) -> u64 {
+        1024 + 4 * (member as u64 * self.flags as u64 + index as u64)
+    }
+
+    /// Raised by this rank when it has pulled 128 of a member's rows.
+    pub const fn arrived(&self, member: u32, index: u32) -> u64 {
+        self.ready(self.members + member, index)
+    }
+
+    /// The start of a slot. That of slot `members` is the window's size.
+    pub const fn slot(&self, member: u32) -> u64 {
+        self.arrived(self.members, 0).next_multiple_of(1024) + member as u64 * self.slot_bytes
+    }
+
+    /// The size of a rank's private counters, which are all 0 between rounds.
+    pub const fn counter_bytes(&self) -> u64 {
+        self.ready(self.members, 0)
+    }
+}
+
+/// One rank of the group.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Member {
+    /// Its window.
+    pub window: u64,
+    /// Where its rows start among all ranks'.
+    pub first_row: u32,
+    /// How many it has.
+    pub rows: u32,
+}
+
+/// The argument of the fused kernels.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct FusedGemm {
+    /// For a gather, the map of this rank's own rows where the caller has them.
+    pub own_map: TensorMap,
+    /// The product over all ranks' rows. A gather fills its A, and a scatter sends its output.
+    pub core: HopperGemm,
+    /// The group.
+    pub members: [Member; MAX_MEMBERS],
+    /// The windows' shape.
+    pub plan: WindowPlan,
+    /// The address of this rank's dense rows: a gather's input, or a scatter's result.
+    pub own: u64,
+    /// The address of its private counters.
+    pub counters: u64,
+    /// Its place in the group.
+    pub me: u32,
+    /// 0 skips the waits for other ranks. The result is then wrong, and the time shows what they cost.
+    pub waits: u32,
+    /// 0 skips moving the data, likewise.
+    pub copies: u32,
+}
+
+/// The member that is `distance` places on from `first`, round a ring.
+#[inline(always)]
+pub const fn around(first: u32, distance: u32, members: u32) -> u32 {
+    if first + distance < members { first + distance } else { first + distance - members }
+}
+
+/// A unit of a schedule that takes each member's rows in turn, round the ring from `first`. Tiles start anew at each
+/// member's first row, and their `weight` is the member.
+#[inline(always)]
+pub fn ring_tile(
+    schedule: &Schedule,
+    mut unit: u32,
+    (first, members): (u32, u32),
+    member: impl Fn(u32) -> Member,
+) -> Option<Tile> {
+    for distance in 0..members {
+        let weight = around(first, distance, members);
+        let Member { first_row, rows, .. } = member(weight);
+        let down = rows.div_ceil(schedule.tile_rows.max(1));
+        if unit < down * schedule.columns {
+            let (row, column) = schedule.position(unit, down);
+            let (row, rows) = (
+                first_row + row * schedule.tile_rows,
+                (rows - row * schedule.tile_rows).min(schedule.tile_rows),
+            );
+            return Some(Tile {
+                row,
+                out_row: row,
+                rows,
+                column,
+                weight,
+                k_start: 0,
+                k_end: schedule.k,
+                share: None,
+            });
+        }
+        unit -= down * schedule.columns;
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tiles_go_round_the_ring_and_stop_at_each_ranks_last_row() {
+        let members =
+            [(0, 300), (300, 0), (300, 1)].map(|(first_row, rows)| Member { window: 0, first_row, rows });
+        let schedule = Schedule { tile_rows: 256, columns: 2, band: 2, k: 64, ..Schedule::default() };
+        let tiles =
+            (0..).map_while(|unit| ring_tile(&schedule, unit, (1, 3), |member| members[member as usize]));
+        assert_eq!(
+            tiles.map(|tile| (tile.weight, tile.row, tile.rows, tile.column)).collect::<Vec<_>>(),
+            [
+                (2, 300, 1, 0),
+                (2, 300, 1, 1),
+                (0, 0, 256, 0),
+                (0, 256, 44, 0),
+                (0, 0, 256, 1),
+                (0, 256, 44, 1)
+            ]
+        );
+    }
+}

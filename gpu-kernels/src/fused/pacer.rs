@@ -1,0 +1,76 @@
+//! Stands in for the other ranks in a benchmark on one GPU: it raises their flags at the pace of a link.
+
+use crate::watch::Watch;
+
+/// Threads in its one block.
+pub const THREADS: u32 = 256;
+
+/// One flag to raise in every round.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    /// The address of the flag that must be raised before the item's bytes may start to cross.
+    pub after: u64,
+    /// The address of the flag to raise when they have.
+    pub raise: u64,
+}
+
+/// The argument of the `pacer` kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Pacer {
+    /// The address of the items, in the order that they cross.
+    pub items: u64,
+    /// How many there are.
+    pub count: u32,
+    /// How long one takes to cross.
+    pub picoseconds: u32,
+    /// The number of the first round.
+    pub first_round: u32,
+    /// How many rounds to serve.
+    pub rounds: u32,
+    /// Bounds each wait.
+    pub watch: Watch,
+}
+
+/// Warps take 32 items each, in turn. They hand on, in shared memory, whose turn it is and when the link is free.
+#[cfg(target_arch = "nvptx64")]
+#[inline(always)]
+pub(crate) unsafe fn pacer(args: crate::ptx::Parameter<Pacer>) {
+    use crate::ptx::*;
+    let (args, peer, origin) = (args.read(), crate::watch::NO_PEER, now());
+    let (turn, link_free) = (shared(), shared() + 16);
+    store_shared(turn, 4, [0; 4]);
+    store_shared(link_free, 8, [origin as u32, (origin >> 32) as u32, 0, 0]);
+    sync_block();
+    let batches = args.count.div_ceil(32).max(1);
+    for batch in (thread() / 32..args.rounds * batches).step_by(THREADS as usize / 32) {
+        let (round, first) = (args.first_round.wrapping_add(batch / batches), batch % batches * 32);
+        let last = (args.count - first).min(32) - 1;
+        let item = args.items + 16 * u64::from(first + lane().min(last));
+        let (after, raise) = (load_u64(item), load_u64(item + 8));
+        if warp_any(!args.watch.until(peer, || crate::watch::reached(acquire(after), round))) {
+            return;
+        }
+        let seen = now();
+        if warp_any(!args.watch.until(peer, || acquire_shared(turn) == batch)) {
+            return;
+        }
+        let [low, high, ..] = load_shared(link_free);
+        let crossing = u64::from(lane().min(last) + 1) * u64::from(args.picoseconds) / 1000;
+        let due = seen.max(u64::from(high) << 32 | u64::from(low)) + crossing;
+        sync_warp();
+        if lane() == last {
+            store_shared(link_free, 8, [due as u32, (due >> 32) as u32, 0, 0]);
+            release_shared(turn, batch + 1);
+        }
+        let mut waiting = lane() <= last;
+        args.watch.until(peer, || {
+            if waiting && now() >= due {
+                post(raise, round);
+                waiting = false;
+            }
+            !waiting
+        });
+    }
+}

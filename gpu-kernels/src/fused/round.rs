@@ -1,0 +1,116 @@
+//! What the two fused kernels share: the group, the round's number, and its beginning and end.
+
+use super::{FusedGemm, Member, WindowPlan, ring_tile};
+use crate::gemm::schedule::Tile;
+use crate::gemm::wgmma::HopperGemm;
+use crate::ptx::*;
+use crate::watch::reached;
+use core::mem::offset_of;
+
+/// The private counters that are not one to a flag.
+pub const BLOCKS_DONE: u64 = 0;
+pub const PIECES_PUBLISHED: u64 = 128;
+pub const PIECES_PULLED: u64 = 256;
+
+/// Vectors that an idle warp's thread has in flight.
+pub const DEPTH: usize = 8;
+
+impl Parameter<FusedGemm> {
+    #[inline(always)]
+    pub(super) unsafe fn product(self) -> Parameter<HopperGemm> {
+        self.element(offset_of!(FusedGemm, core), 0)
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn member(self, index: u32) -> Member {
+        self.element::<Member>(offset_of!(FusedGemm, members), index).read()
+    }
+
+    /// This rank's window.
+    #[inline(always)]
+    pub(super) unsafe fn window(self) -> u64 {
+        self.member(self.read().me).window
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn tile_from(self, first: u32, unit: u32) -> Option<Tile> {
+        let args = self.afresh().read();
+        ring_tile(&args.core.gemm.schedule, unit, (first, args.plan.members), |index| self.member(index))
+    }
+
+    /// This round's number. It stays the same until every block has left.
+    #[inline(always)]
+    pub(super) unsafe fn round(self) -> u32 {
+        load_u32(self.window() + WindowPlan::ROUND).wrapping_add(1)
+    }
+
+    /// Lanes that pass an offset wait for that flag of `peer`'s in this rank's window. The whole warp calls it, and
+    /// afterwards sees what the flags' writers released.
+    #[inline(always)]
+    pub(super) unsafe fn wait(self, peer: u32, flag: Option<u64>, is_raised: impl Fn(u32) -> bool) -> bool {
+        let args = self.read();
+        let poll = |flag| {
+            let raised = is_raised(acquire(self.window() + flag));
+            if !raised {
+                // Hundreds of warps may be polling, and they share issue slots with the products.
+                pause();
+            }
+            raised
+        };
+        let passed = flag
+            .filter(|_| args.waits != 0)
+            .is_none_or(|flag| args.core.gemm.watch.until(peer, || poll(flag)));
+        sync_warp();
+        !warp_any(!passed)
+    }
+
+    /// The member that this lane minds, if it is another rank.
+    #[inline(always)]
+    pub(super) unsafe fn peer_of_lane(self) -> Option<u32> {
+        Some(lane()).filter(|&member| member < self.read().plan.members && member != self.read().me)
+    }
+
+    /// Waits until the windows may be written: every other rank is done with the round before.
+    #[inline(always)]
+    pub(super) unsafe fn wait_for_windows(self, round: u32) -> bool {
+        let flag = self.peer_of_lane().map(|peer| self.read().plan.consumed(peer));
+        self.wait(lane(), flag, |done| reached(done, round.wrapping_sub(1)))
+    }
+
+    /// The last block to leave ends the round, and tells the other ranks.
+    #[inline(always)]
+    pub(super) unsafe fn end_round(self) {
+        let args = self.read();
+        if thread() < 32 && warp_is_last(args.counters + BLOCKS_DONE, blocks()) {
+            let round = self.round();
+            sync_warp();
+            if let Some(peer) = self.peer_of_lane() {
+                post(self.member(peer).window + args.plan.consumed(args.me), round);
+            } else if lane() == args.me {
+                store_u32(self.window() + WindowPlan::ROUND, round);
+                store_u32(args.counters + PIECES_PUBLISHED, 0);
+                store_u32(args.counters + PIECES_PULLED, 0);
+            }
+        }
+    }
+}
+
+/// Copies `count` vectors that are `step` bytes apart, to one place or, if the second is not 0, two.
+#[inline(always)]
+pub unsafe fn copy_vectors(mut from: u64, [mut to, mut also]: [u64; 2], step: u64, mut count: u32) {
+    let twice = also != 0;
+    while count >= DEPTH as u32 {
+        let fetched: [Raw; DEPTH] = core::array::from_fn(|turn| load_once(from + turn as u64 * step));
+        for turn in 0..DEPTH {
+            store(to + turn as u64 * step, 16, fetched[turn]);
+            store_if(twice, also + turn as u64 * step, fetched[turn]);
+        }
+        let jump = DEPTH as u64 * step;
+        (from, to, also, count) = (from + jump, to + jump, also + jump, count - DEPTH as u32);
+    }
+    for turn in 0..u64::from(opaque(count)) {
+        let vector = load_once(from + turn * step);
+        store(to + turn * step, 16, vector);
+        store_if(twice, also + turn * step, vector);
+    }
+}

@@ -1,0 +1,220 @@
+//! Linear + reduce-scatter.
+//!
+//! Tiles start on the next rank's rows and go round the ring, so this rank's own come last. Consumers store every
+//! tile locally and never wait for a link. The block's idle warps *send* each finished tile to its owner, while it
+//! is still in L2. Then they, and the consumers once those run out of tiles, *sum* the block's own tiles with the
+//! other ranks'.
+
+use super::round::copy_vectors;
+use super::{FusedGemm, TILE_COLS, around};
+use crate::element::{Bf16, Element, add};
+use crate::gemm::schedule::{Tile, Walk};
+use crate::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Job, LINK_OFFSET, Link, TILE_ROWS};
+use crate::ptx::*;
+use crate::watch::NO_PEER;
+
+/// Rows that a warp claims to sum.
+const SUM_ROWS: u32 = 8;
+
+#[derive(Clone, Copy)]
+pub struct Scatter(pub Parameter<FusedGemm>);
+
+/// One of this block's tiles, and this lane's 8 columns of it.
+#[derive(Clone, Copy)]
+struct Place {
+    member: u32,
+    /// Among that member's rows.
+    row: u32,
+    rows: u32,
+    col: u32,
+    /// Its index among that member's flags.
+    flag: u32,
+}
+
+impl Scatter {
+    /// In shared memory: how many tiles each consumer warp has stored, and then the counter of rows to sum.
+    #[inline(always)]
+    fn word(index: u32) -> u32 {
+        shared() + LINK_OFFSET + 4 * index
+    }
+
+    #[inline(always)]
+    unsafe fn cols(self) -> u32 {
+        self.0.read().core.gemm.parts[0].output.out.cols as u32
+    }
+
+    /// The block's `nth` tile.
+    #[inline(always)]
+    unsafe fn place(self, nth: u32) -> Option<Place> {
+        let core = self.0.read().core;
+        let pair_log2 = core.pairing.blocks() - 1;
+        let tile = self.tile((block() >> pair_log2) + nth * (blocks() >> pair_log2), &mut Walk::default())?;
+        let job = Job::new::<TILE_COLS>(&core, tile, block() & pair_log2);
+        let (row, first_col) = (job.row - self.0.member(job.group).first_row, job.order.first_slab * BOX);
+        let flag = row / TILE_ROWS * self.cols().div_ceil(TILE_COLS) + first_col / TILE_COLS;
+        let rows = if first_col < self.cols() { job.order.rows } else { 0 };
+        Some(Place { member: job.group, row, rows, col: first_col + 8 * lane(), flag })
+    }
+
+    /// How many of the block's tiles are other ranks'.
+    #[inline(always)]
+    unsafe fn remote_tiles(self) -> u32 {
+        let args = self.0.read();
+        let (schedule, pair_log2) = (args.core.gemm.schedule, args.core.pairing.blocks() - 1);
+        let others = (0..args.plan.members).filter(|&member| member != args.me);
+        let down: u32 =
+            others.map(|member| self.0.member(member).rows.div_ceil(schedule.tile_rows.max(1))).sum();
+        (down * schedule.columns)
+            .saturating_sub(block() >> pair_log2)
+            .div_ceil((blocks() >> pair_log2).max(1))
+    }
+
+    #[inline(always)]
+    unsafe fn wait_until_stored(self, nth: u32) -> bool {
+        let stored = self.0.read().core.gemm.watch.until(NO_PEER, || {
+            let stored = acquire_shared(Self::word(lane() % CONSUMER_WARPS)) > nth;
+            if !stored {
+                pause();
+            }
+            stored
+        });
+        sync_warp();
+        !warp_any(!stored)
+    }
+
+    /// Where a member's rows are in this rank's product.
+    #[inline(always)]
+    unsafe fn partials(self, member: u32) -> u64 {
+        Bf16::at(&self.0.read().core.gemm.parts[0].output.out, self.0.member(member).first_row.into(), 0)
+    }
+
+    /// The offset of this lane's columns of a row, in any of the dense matrices.
+    #[inline(always)]
+    unsafe fn offset(self, row: u32, col: u32) -> u64 {
+        2 * (u64::from(row) * u64::from(self.cols()) + u64::from(col))
+    }
+
+    #[inline(always)]
+    unsafe fn send(self, helper: u32, round: u32) -> bool {
+        let (args, end, mut nth) = (self.0.read(), self.remote_tiles(), helper);
+        if nth < end && !self.0.wait_for_windows(round) {
+            return false;
+        }
+        while nth < end {
+            let Some(Place { member, row, rows, col, flag }) = self.place(nth) else { break };
+            if !self.wait_until_stored(nth) {
+                return false;
+            }
+            let (window, offset) = (self.0.member(member).window, self.offset(row, col));
+            let count = if col < self.cols() && args.copies != 0 { rows } else { 0 };
+            copy_vectors(
+                self.partials(member) + offset,
+                [window + args.plan.slot(args.me) + offset, 0],
+                self.offset(1, 0),
+                count,
+            );
+            sync_warp();
+            if rows > 0 && lane() == 0 {
+                release(window + args.plan.ready(args.me, flag), round);
+            }
+            nth += 3;
+        }
+        true
+    }
+
+    /// Claims rows of the block's own tiles until there are none, with `DEPTH` loads in flight.
+    #[inline(always)]
+    unsafe fn sum<const DEPTH: usize>(self, round: u32) {
+        const CLAIMS: u32 = TILE_ROWS / SUM_ROWS;
+        let (args, first) = (self.0.read(), self.remote_tiles());
+        loop {
+            let claim =
+                broadcast(if lane() == 0 { take_shared_number(Self::word(CONSUMER_WARPS)) } else { 0 });
+            let (nth, skipped) = (first + claim / CLAIMS, claim % CLAIMS * SUM_ROWS);
+            let Some(place) = self.place(nth) else { return };
+            let rows = place.rows.saturating_sub(skipped).min(SUM_ROWS);
+            let flag =
+                self.0.peer_of_lane().filter(|_| rows > 0).map(|peer| args.plan.ready(peer, place.flag));
+            if !self.wait_until_stored(nth) || !self.0.wait(lane(), flag, |flag| flag == round) {
+                return;
+            }
+            if place.col < self.cols() {
+                self.add_rows::<DEPTH>(self.offset(place.row + skipped, place.col), rows);
+            }
+            sync_warp();
+        }
+    }
+
+    /// Adds the members' rows in rank order, in f32. The loads run through members first and rows second.
+    #[inline(always)]
+    unsafe fn add_rows<const DEPTH: usize>(self, offset: u64, rows: u32) {
+        let (args, pitch) = (self.0.read(), self.offset(1, 0));
+        let (members, own, inbox) =
+            (args.plan.members, self.partials(args.me), self.0.window() + args.plan.slot(0));
+        let (mut loading, mut load_offset, mut adding, mut to) = (0, offset, 0, args.own + offset);
+        let (mut sums, mut left) = ([0.0; 8], rows * members);
+        while left > 0 {
+            let mut fetched = [[0; 4]; DEPTH];
+            for turn in 0..DEPTH {
+                let from =
+                    if loading == args.me { own } else { inbox + u64::from(loading) * args.plan.slot_bytes };
+                if (turn as u32) < left {
+                    fetched[turn] = load_once(from + load_offset);
+                }
+                loading = around(loading, 1, members);
+                load_offset += if loading == 0 { pitch } else { 0 };
+            }
+            for turn in 0..DEPTH {
+                sums = add(sums, Bf16::widen(fetched[turn]));
+                adding = around(adding, 1, members);
+                if adding == 0 {
+                    store_if((turn as u32) < left, to, Bf16::narrow(sums));
+                    (sums, to) = ([0.0; 8], to + pitch);
+                }
+            }
+            left = left.saturating_sub(DEPTH as u32);
+        }
+    }
+}
+
+impl Link for Scatter {
+    const HELPS: bool = true;
+
+    #[inline(always)]
+    unsafe fn core(self) -> Parameter<HopperGemm> {
+        self.0.product()
+    }
+
+    #[inline(always)]
+    unsafe fn tile(self, unit: u32, _: &mut Walk) -> Option<Tile> {
+        self.0.tile_from(around(self.0.read().me, 1, self.0.read().plan.members), unit)
+    }
+
+    #[inline(always)]
+    unsafe fn operands(self, job: &Job) -> Option<(u64, u32, u32)> {
+        Some((self.core().map(0), job.row, 0))
+    }
+
+    #[inline(always)]
+    unsafe fn stored(self, warp: u32, tiles: u32) {
+        release_shared(Self::word(warp), tiles);
+    }
+
+    #[inline(always)]
+    unsafe fn help(self, helper: u32) {
+        let round = self.0.round();
+        if self.send(helper, round) {
+            self.sum::<4>(round);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn after_tiles(self) {
+        Self(self.0.afresh()).sum::<16>(self.0.round());
+    }
+
+    #[inline(always)]
+    unsafe fn leave(self) {
+        self.0.end_round();
+    }
+}

@@ -1,0 +1,150 @@
+//! What both protocols share: a block's chunks, and its counters for each peer.
+
+use super::{Exchange, Route, SLOTS, Span, counter};
+use crate::ptx::*;
+use crate::watch::reached;
+use core::mem::offset_of;
+
+/// The part of a message that this block moves in one round.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub span: Span,
+    pub start: u64,
+    pub bytes: u32,
+}
+
+impl Chunk {
+    #[inline(always)]
+    pub fn of(span: Span, args: &Exchange, round: u32) -> Self {
+        let start =
+            (u64::from(round) * u64::from(args.channels.blocks) + u64::from(block())) * span.chunk_bytes;
+        Self { span, start, bytes: span.bytes.saturating_sub(start).min(span.chunk_bytes) as u32 }
+    }
+
+    /// The same bytes in a slot of a window.
+    #[inline(always)]
+    pub fn in_slot(self, address: u64) -> Self {
+        Self { span: Span { address, ..Span::default() }, start: 0, ..self }
+    }
+
+    #[inline(always)]
+    pub fn has_vectors(&self) -> bool {
+        (self.span.address | self.span.row_bytes | u64::from(self.bytes)).is_multiple_of(16)
+    }
+
+    #[inline(always)]
+    pub unsafe fn at(&self, offset: u32) -> u64 {
+        let (span, offset) = (self.span, self.start + u64::from(offset));
+        if span.index == 0 {
+            return span.address + offset;
+        }
+        let row = offset / span.row_bytes.max(1);
+        let chosen = u64::from(load_u32(span.index + 4 * row));
+        span.address + chosen * span.row_bytes + (offset - row * span.row_bytes)
+    }
+}
+
+/// One block's view of a launch.
+pub struct Channel {
+    parameter: Parameter<Exchange>,
+    pub args: Exchange,
+    pub window: u64,
+}
+
+impl Channel {
+    #[inline(always)]
+    pub unsafe fn new(parameter: Parameter<Exchange>) -> Self {
+        let this = Self { parameter, args: parameter.read(), window: 0 };
+        Self { window: this.route(this.args.me).window, ..this }
+    }
+
+    #[inline(always)]
+    pub unsafe fn route(&self, member: u32) -> Route {
+        self.parameter.element::<Route>(offset_of!(Exchange, routes), member).read()
+    }
+
+    /// The other members. Each rank starts with its next neighbour, so that they do not all write to one at once.
+    #[inline(always)]
+    pub fn others(&self) -> impl Iterator<Item = u32> {
+        let (me, members) = (self.args.me, self.args.channels.members);
+        (1..members).map(move |distance| crate::fused::around(me, distance, members))
+    }
+
+    /// Chunks sent to a member in earlier launches. A block barrier must lie between it and [`Self::open`].
+    #[inline(always)]
+    pub unsafe fn sent_before(&self, member: u32) -> u32 {
+        load_shared_u32(shared() + 8 * member)
+    }
+
+    /// Likewise those received from it.
+    #[inline(always)]
+    pub unsafe fn received_before(&self, member: u32) -> u32 {
+        load_shared_u32(shared() + 8 * member + 4)
+    }
+
+    /// Loads the counters. Thread `m` minds those of member `m`.
+    #[inline(always)]
+    pub unsafe fn open(&self) -> Minder {
+        let Exchange { channels, me, watch, .. } = self.args;
+        let peer = Some(thread()).filter(|&member| member < channels.members && member != me);
+        let ours = self.window + channels.counters(peer.unwrap_or(me), block());
+        let theirs = self.route(peer.unwrap_or(me)).window + channels.counters(me, block());
+        let ([_, consumed, sent, received], failed) =
+            if peer.is_some() { (peek_pairs(ours), watch.has_expired()) } else { ([0; 4], false) };
+        if peer.is_some() {
+            store_shared(shared() + 8 * thread(), 8, [sent, received, 0, 0]);
+        }
+        Minder { peer, ours, theirs, consumed, sent, received, failed }
+    }
+}
+
+/// A thread's counters for one peer. In most threads there is no peer, and its methods do nothing.
+pub struct Minder {
+    peer: Option<u32>,
+    pub ours: u64,
+    pub theirs: u64,
+    consumed: u32,
+    pub sent: u32,
+    pub received: u32,
+    failed: bool,
+}
+
+impl Minder {
+    /// Whether the block sends to this peer in a round, and whether it receives from it.
+    #[inline(always)]
+    pub unsafe fn traffic(&self, channel: &Channel, round: u32) -> (bool, bool) {
+        let any = |span| Chunk::of(span, &channel.args, round).bytes > 0;
+        self.peer
+            .map_or((false, false), |peer| (any(channel.route(peer).send), any(channel.route(peer).receive)))
+    }
+
+    /// If the block `sends`, counts the chunk and waits for a free slot. Says whether the launch may go on.
+    #[inline(always)]
+    pub unsafe fn reserve(&mut self, channel: &Channel, sends: bool) -> bool {
+        self.sent = self.sent.wrapping_add(sends.into());
+        let (needed, flag) = (self.sent.wrapping_sub(SLOTS), self.ours + counter::CONSUMED);
+        !self.failed
+            && (!sends
+                || reached(self.consumed, needed)
+                || channel.args.watch.until(thread(), || {
+                    self.consumed = peek(flag);
+                    reached(self.consumed, needed)
+                }))
+    }
+
+    /// If the block `received`, tells the sender. Every load from the slot must have returned, so it needs no fence.
+    #[inline(always)]
+    pub unsafe fn free_slot(&self, received: bool) {
+        if received {
+            post(self.theirs + counter::CONSUMED, self.received);
+        }
+    }
+
+    /// Keeps the counts for the next launch.
+    #[inline(always)]
+    pub unsafe fn close(self) {
+        if self.peer.is_some() {
+            store(self.ours + counter::SENT, 8, [self.sent, self.received, 0, 0]);
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! `runtime fused`.
+
+use super::{PlacementFlags, say};
+use crate::Result;
+use crate::error::require;
+use crate::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
+use crate::launch::{Placement, Venue};
+use crate::report::Folder;
+use clap::{Args, ValueEnum, value_parser};
+use serde::Serialize;
+use serde_json::json;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    #[value(alias = "bf16")]
+    Bfloat16,
+}
+
+/// Time all-gather + linear or linear + reduce-scatter, fused and not
+#[derive(Args)]
+pub struct Flags {
+    #[arg(value_enum)]
+    scenario: Scenario,
+    #[arg(value_enum)]
+    step: Step,
+    /// Ranks in the group
+    #[arg(long, default_value_t = 8)]
+    world_size: usize,
+    #[arg(long, value_enum, default_value = "bfloat16")]
+    dtype: Precision,
+    /// Times that each method is measured, in shuffled order
+    #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=10_000))]
+    num_rounds: u32,
+    /// Iterations before each measurement
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(..=10_000))]
+    num_warmup_iters: u32,
+    /// Iterations in each measurement
+    #[arg(long, default_value_t = 50, value_parser = value_parser!(u32).range(1..=10_000))]
+    num_bench_iters: u32,
+    /// Write a Chrome trace of the rounds, fusion_trace_RANK.json
+    #[arg(long)]
+    profile: bool,
+    /// What the other ranks are
+    #[arg(long, value_enum, default_value = "ranks")]
+    set_up: SetUp,
+    /// Write fused.csv here, and the traces here and not in the current folder
+    #[arg(long, value_name = "DIR")]
+    output_dir: Option<PathBuf>,
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+#[derive(Serialize)]
+struct Row<'a> {
+    scenario: String,
+    step: String,
+    world_size: usize,
+    set_up: String,
+    method: &'static str,
+    mean_ms: Option<f64>,
+    stdev_ms: Option<f64>,
+    /// The share of the communication that it hid.
+    hidden: Option<f64>,
+    note: String,
+    device: &'a str,
+    transport: &'static str,
+    times_meaningful: u8,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map_or(String::new(), |value| value.get_name().into())
+}
+
+impl Flags {
+    pub fn run(self) -> Result<()> {
+        let mut case = Case::new(self.scenario, self.step, self.set_up, self.world_size)?;
+        let folder = self
+            .output_dir
+            .clone()
+            .or(self.profile.then(|| ".".into()))
+            .map(|path| Folder::open(&path))
+            .transpose()?;
+        let (placement, job) = self.placement.choose(case.running())?;
+        require!(
+            case.set_up == SetUp::Ranks || placement.venue == Venue::SharedGpu,
+            "--set-up {} needs a GPU and peer memory",
+            name(self.set_up)
+        );
+        if placement.venue == Venue::Cpu {
+            case = case.scaled_down();
+        }
+        if job.is_origin() {
+            say(format_args!(
+                "running on {}\nset-up: {}\nSizes: {case}\n",
+                placement.description,
+                self.set_up_name(&placement)
+            ));
+        }
+        let rounds = Rounds {
+            rounds: self.num_rounds,
+            warmups: self.num_warmup_iters,
+            iterations: self.num_bench_iters,
+        };
+        let Some(measured) = measure(&job, case, rounds)? else { return Ok(()) };
+
+        print_agreement(&measured);
+        let rows = self.rows(&placement, &measured);
+        for Row { method, mean_ms, stdev_ms, hidden, note, .. } in &rows {
+            let time = mean_ms
+                .zip(*stdev_ms)
+                .map_or("skipped".into(), |(mean, stdev)| format!("{mean:.4}ms (+/- {stdev:.4})"));
+            let hidden = hidden
+                .map_or(String::new(), |share| format!(", hid {:.0}% of the communication", 100.0 * share));
+            say(format_args!("{method} = {time}{hidden}{}{note}\n", if note.is_empty() { "" } else { "; " }));
+        }
+        let Some(folder) = folder else { return Ok(()) };
+        for (rank, samples) in measured.samples.iter().enumerate().filter(|_| self.profile) {
+            let events = samples.iter().map(|sample| {
+                let (name, duration) = (sample.method.name(), sample.each_us * f64::from(rounds.iterations));
+                json!({"name": name, "ph": "X", "pid": rank, "tid": 0, "ts": sample.start_us, "dur": duration, "args": {"each_us": sample.each_us}})
+            });
+            let trace = json!({"traceEvents": events.collect::<Vec<_>>()});
+            folder.write(&format!("fusion_trace_{rank}.json"), |file| writeln!(file, "{trace}"))?;
+        }
+        if self.output_dir.is_some() { folder.write_csv("fused.csv", rows) } else { Ok(()) }
+    }
+
+    fn set_up_name(&self, placement: &Placement) -> String {
+        match (self.set_up, placement.venue) {
+            (_, Venue::Cpu) => "cpu, scaled down".into(),
+            (SetUp::Ranks, Venue::Processes { .. }) if placement.times_are_meaningful() => {
+                "a GPU each".into()
+            }
+            (SetUp::Ranks, _) => "shared".into(),
+            (other, _) => name(other),
+        }
+    }
+
+    fn rows<'a>(&self, placement: &'a Placement, measured: &Measured) -> Vec<Row<'a>> {
+        use Method::*;
+        let mean = |method| {
+            Some(measured.times_us(method))
+                .filter(|times| !times.is_empty())
+                .map(|times| times.iter().sum::<f64>() / times.len() as f64)
+        };
+        let transport =
+            if self.set_up == SetUp::Pcie { "the copy engine" } else { placement.venue.transport() };
+        let row = |(method, name_of_method): (Method, &'static str)| {
+            let (times, us) = (measured.times_us(method), mean(method));
+            let variance = us.map(|us| {
+                times.iter().map(|time| (time - us).powi(2)).sum::<f64>() / (times.len() - 1).max(1) as f64
+            });
+            let bounds = mean(ComputeLowerBound)
+                .zip(mean(CommsLowerBound))
+                .filter(|_| !matches!(method, ComputeLowerBound | CommsLowerBound | CublasAlone));
+            let note = match measured.skipped.iter().find(|(other, _)| *other == method) {
+                Some((_, why)) => why.clone(),
+                None if (method, self.set_up) == (CommsLowerBound, SetUp::Modelled) => "modelled".into(),
+                None if matches!(
+                    method,
+                    CommsLowerBound | NcclReference | FusedNccl | PerShard | Unfused
+                ) && transport != "nccl" =>
+                {
+                    format!("over {transport}")
+                }
+                None => String::new(),
+            };
+            Row {
+                scenario: name(self.scenario),
+                step: name(self.step),
+                world_size: self.world_size,
+                set_up: self.set_up_name(placement),
+                method: name_of_method,
+                mean_ms: us.map(|us| us / 1e3),
+                stdev_ms: variance.map(|variance| variance.sqrt() / 1e3),
+                hidden: us.zip(bounds).map(|(us, (compute, comms))| (compute + comms - us) / comms),
+                note,
+                device: &placement.device,
+                transport: placement.venue.transport(),
+                times_meaningful: placement.times_are_meaningful().into(),
+            }
+        };
+        Method::ALL.map(row).into()
+    }
+}
+
+/// A result that did not have the unfused form's bits has already ended the run.
+fn print_agreement(measured: &Measured) {
+    let line = |of: &dyn Fn(&crate::fused::Agreement) -> Option<String>| {
+        measured
+            .agreement
+            .iter()
+            .map(|agreement| of(agreement).unwrap_or("skipped".into()))
+            .collect::<Vec<_>>()
+            .join(" ")
+    };
+    let truth = |holds: bool| if holds { "True" } else { "False" }.to_owned();
+    say(format_args!(
+        "fused:\nAre equal? {}\nAre allclose? {}\nRelative distance from cuBLAS's result: {}\nThe bits are those of the unfused form.\n",
+        line(&|agreement| agreement.error.map(|error| truth(error == 0.0))),
+        line(&|agreement| agreement.allclose.map(truth)),
+        line(&|agreement| agreement.error.map(|error| format!("{error:.1e}"))),
+    ));
+}

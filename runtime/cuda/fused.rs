@@ -1,0 +1,190 @@
+//! The two ways to run a fused op: one kernel over peer memory, or pieces on two lanes over any transport.
+
+use super::CudaRank;
+use super::launcher::{Launch, Launcher};
+use super::memory::DeviceMemory;
+use super::stream::{Event, Stream};
+use super::transport::{Action, Link};
+use super::window::Window;
+use crate::Result;
+use crate::error::{error, require};
+use crate::plan::{Fused, Group, Kernel, Lane, Layout, Mat, Piece, Work};
+use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, WindowPlan};
+use gpu_kernels::gemm::wgmma::TILE_ROWS;
+use gpu_kernels::peer::MAX_MEMBERS;
+use gpu_kernels::table;
+use std::rc::Rc;
+
+/// The most rows on a rank, and the widest, that a workspace can be made for.
+const MAX_SIDE: u64 = 1 << 22;
+
+/// What a benchmark may leave out, to see what it costs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Omit {
+    #[default]
+    Nothing,
+    Waits,
+    WaitsAndCopies,
+}
+
+/// A group's windows, as the fused kernels use them.
+pub struct FusedWindows {
+    pub plan: WindowPlan,
+    /// By member.
+    pub addresses: Vec<u64>,
+    counters: DeviceMemory,
+}
+
+impl FusedWindows {
+    /// The shape of windows for up to this many rows and columns on a rank.
+    pub fn plan(members: usize, [rows, cols]: [u64; 2]) -> Result<WindowPlan> {
+        require!(rows.max(cols) <= MAX_SIDE, "a workspace for {rows} x {cols} has a side over {MAX_SIDE}");
+        Ok(WindowPlan::new(members as u32, rows as u32, cols as u32))
+    }
+
+    /// Every word of every window must start as the same number.
+    pub fn new(rank: &CudaRank, plan: WindowPlan, addresses: Vec<u64>) -> Result<Self> {
+        Ok(Self {
+            plan,
+            addresses,
+            counters: DeviceMemory::filled(&rank.share.gpu, rank.stream(), plan.counter_bytes(), 0)?,
+        })
+    }
+
+    /// The one kernel, for a validated op.
+    pub fn launch(
+        &self,
+        launcher: &Launcher,
+        fused: &Fused<Mat>,
+        op: u32,
+        budget: u32,
+        omit: Omit,
+    ) -> Result<Launch> {
+        let ((own, _, counts), [rows, cols]) = (fused.rows(), fused.capacity());
+        let flags = rows.div_ceil(TILE_ROWS.into())
+            * if fused.gathers() { 1 } else { cols.div_ceil(TILE_COLS.into()) };
+        let fits = 2 * rows * cols <= self.plan.slot_bytes
+            && flags <= self.plan.flags.into()
+            && counts.len() == self.addresses.len();
+        require!(fits, "{rows} x {cols} on each of {} ranks does not fit the windows", counts.len());
+        let (mut members, mut first_row) = ([Member::default(); MAX_MEMBERS], 0);
+        for ((member, &window), &rows) in members.iter_mut().zip(&self.addresses).zip(counts) {
+            *member = Member { window, first_row, rows: rows as u32 };
+            first_row += rows as u32;
+        }
+        let entry = match (fused.gathers(), fused.gemm.layout) {
+            (true, Layout::Forward) => table::all_gather_forward,
+            (true, _) => table::all_gather_dgrad,
+            (false, Layout::Forward) => table::forward_reduce_scatter,
+            (false, _) => table::dgrad_reduce_scatter,
+        };
+        launcher.prepare_fused(entry, fused, op, budget, |core, own_map| FusedGemm {
+            own_map,
+            core,
+            members,
+            plan: self.plan,
+            own: own.address,
+            counters: self.counters.address,
+            me: fused.collective.group.me as u32,
+            waits: (omit == Omit::Nothing).into(),
+            copies: (omit != Omit::WaitsAndCopies).into(),
+        })
+    }
+}
+
+enum Way {
+    OneKernel { windows: FusedWindows, _window: Window },
+    Pieces { link: Rc<Link>, inbox: DeviceMemory },
+}
+
+/// The memory that a group's fused ops communicate through.
+pub struct Workspace {
+    way: Way,
+    capacity: [u64; 2],
+}
+
+impl Workspace {
+    /// Every rank of the world calls it, each for its own group. `capacity` is the most rows that a rank will have,
+    /// and their greatest width. It runs one kernel where it can, unless it is asked for `pieces`.
+    pub fn open(rank: &CudaRank, group: Group, capacity: [u64; 2], pieces: bool) -> Result<Rc<Self>> {
+        let plan = FusedWindows::plan(group.size, capacity)?;
+        let way = if pieces || !rank.launcher.runs_wgmma() {
+            let inbox =
+                DeviceMemory::filled(&rank.share.gpu, rank.stream(), group.size as u64 * plan.slot_bytes, 0)?;
+            Way::Pieces { link: rank.link(group)?, inbox }
+        } else {
+            let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
+            Way::OneKernel {
+                windows: FusedWindows::new(rank, plan, window.addresses.clone())?,
+                _window: window,
+            }
+        };
+        Ok(rank.free_late(Self { way, capacity }))
+    }
+
+    /// The windows, if it runs one kernel.
+    pub fn windows(&self) -> Option<&FusedWindows> {
+        match &self.way {
+            Way::OneKernel { windows, .. } => Some(windows),
+            Way::Pieces { .. } => None,
+        }
+    }
+
+    /// Checks an op and prepares it for the compute lane, on at most `budget` multiprocessors.
+    pub fn prepare(&self, rank: &CudaRank, fused: &Fused<Mat>, op: u32, budget: u32) -> Result<Action> {
+        fused.validate()?;
+        let ([rows, cols], [most_rows, most_cols]) = (fused.capacity(), self.capacity);
+        require!(
+            rows <= most_rows && cols <= most_cols,
+            "a rank has {rows} x {cols}, and the workspace is for {most_rows} x {most_cols}"
+        );
+        match &self.way {
+            Way::OneKernel { windows, .. } => {
+                windows.launch(&rank.launcher, fused, op, budget, Omit::Nothing).map(Action::Launch)
+            }
+            Way::Pieces { link, inbox } => {
+                on_two_lanes(rank, &fused.pieces(inbox.address), |work| match work {
+                    Work::Kernel(kernel) => {
+                        unsplit(rank, kernel, op, budget.min(rank.budget_beside_collective()))
+                    }
+                    Work::Collective(collective) => link.prepare(&rank.launcher, collective, op),
+                    Work::Fused(_) => Err(error!(Failed, "a piece cannot be fused")),
+                })
+            }
+        }
+    }
+}
+
+/// A kernel whose sums, if it is a product, run in the order of the fused kernels'.
+pub fn unsplit(rank: &CudaRank, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Action>> {
+    let tuning = super::launcher::Tuning { shares: Some(1), ..rank.launcher.tuning };
+    Ok(rank.launcher.prepare_with(kernel, op, budget, tuning)?.into_iter().map(Action::Launch).collect())
+}
+
+/// Pieces as one action for the compute lane, which forks the communication lane and joins it again.
+pub fn on_two_lanes(
+    rank: &CudaRank,
+    pieces: &[Piece],
+    prepare: impl Fn(&Work<Mat>) -> Result<Vec<Action>>,
+) -> Result<Action> {
+    let prepared = |(work, wait): &Piece| {
+        let actions: Vec<Action> = prepare(work)?.into_iter().map(Action::in_turn).collect();
+        Ok((matches!(work, Work::Collective(_)), *wait, actions, Event::new()?))
+    };
+    let (pieces, fork, join) =
+        (pieces.iter().map(prepared).collect::<Result<Vec<_>>>()?, Event::new()?, Event::new()?);
+    // SAFETY: an action does not outlive its rank.
+    let communication =
+        unsafe { Stream::from_raw(rank.share.lanes[Lane::Communication as usize].raw(), false) };
+    Ok(Action::Call(Box::new(move |compute| {
+        communication.follow(compute, &fork)?;
+        for (communicates, wait, actions, done) in &pieces {
+            let stream = if *communicates { &communication } else { compute };
+            wait.map_or(Ok(()), |earlier: usize| stream.wait_for(&pieces[earlier].3))?;
+            // SAFETY: passed on to the caller of `Action::enqueue`.
+            actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) })?;
+            done.record(stream)?;
+        }
+        compute.follow(&communication, &join)
+    })))
+}

@@ -1,0 +1,52 @@
+//! The measurement with no GPU. A thread has one lane, so this shows the results and no overlap.
+
+use super::operands::{results, twice};
+use super::{Agreement, Case, Measured, Method, Rounds, in_rounds};
+use crate::Result;
+use crate::executor::Rank;
+use crate::plan::{Builder, DType, Mesh, Op, Program, Work};
+use crate::values::encode;
+use gpu_kernels::random::normal;
+
+pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
+    let (mut step, mut seed) =
+        (Builder::new(Mesh { tp: case.world, pp: 1, dp: 1 }, rank.rank(), 1), (rank.rank() as u64) << 32);
+    let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
+        seed += 1;
+        let values = move || (0..rows * cols).map(|index| normal(seed, 0, index)).collect::<Vec<_>>();
+        step.initialised(DType::Bf16, rows, cols, move || encode(DType::Bf16, &values()))
+    });
+    let (tag, empty, apart) = (step.tag, step.finish(), reference.apart());
+    let program = |work: &[Work<_>]| Program {
+        ops: work.iter().map(|work| Op { work: work.clone(), tag, in_line: false }).collect(),
+        ..empty.clone()
+    };
+    let [collective, product] = if fused.gathers() { [0, 1] } else { [1, 0] };
+    let programs = [
+        (Method::Fused, program(&[Work::Fused(fused.clone())])),
+        (Method::Unfused, program(&apart)),
+        (Method::ComputeLowerBound, program(&apart[product..=product])),
+        (Method::CommsLowerBound, program(&apart[collective..=collective])),
+    ];
+    let mut executors = Vec::new();
+    for (_, program) in &programs {
+        executors.push(rank.load(program, &[])?);
+    }
+
+    executors[..2].iter_mut().try_for_each(|executor| executor.run(1, &mut drop))?;
+    let mut agreement = Vec::new();
+    for (ours, theirs) in results(&fused).into_iter().zip(results(&reference)) {
+        agreement.push(Agreement::new(executors[0].read(ours)? == executors[1].read(theirs)?, None)?);
+    }
+    let position = |method| programs.iter().position(|(other, _)| *other == method);
+    let absent = Method::ALL.iter().filter(|(method, _)| position(*method).is_none());
+    let skipped: Vec<_> = absent.map(|&(method, _)| (method, "it needs a GPU".to_owned())).collect();
+    let samples = in_rounds(rank, rounds, &skipped, |method| {
+        let (executor, mut total) = (&mut executors[position(method).unwrap_or(0)], 0.0);
+        executor.run(rounds.warmups.into(), &mut drop)?;
+        rank.barrier()?;
+        executor.run(rounds.iterations.into(), &mut |step| total += step.host_us)?;
+        rank.barrier().map(|()| total / f64::from(rounds.iterations))
+    })?;
+    Ok(Measured { agreement, skipped, samples })
+}

@@ -1,0 +1,89 @@
+//! Rewrites that make a step shorter and keep its results.
+
+use super::{Function, Fused, Kernel, Op, Program, Work};
+
+/// Up to this size a collective takes about as long as handing it to the other lane and back.
+const IN_LINE_BYTES: u64 = 2 << 20;
+
+impl Program {
+    /// Turns each pointwise op that follows a product into its epilogue.
+    pub fn fused(self) -> Self {
+        self.merge_neighbours(absorb)
+    }
+
+    /// For our own transports: fuses products with the collectives next to them, and keeps those and the small
+    /// collectives on the compute lane.
+    pub fn for_peer_memory(self) -> Self {
+        let mut program = self.merge_neighbours(join);
+        for op in &mut program.ops {
+            op.in_line =
+                op.collective().is_some_and(|collective| collective.payload_bytes() <= IN_LINE_BYTES);
+        }
+        program
+    }
+
+    /// Offers `merge` each op and the next, and a test of whether a buffer is needed after both.
+    fn merge_neighbours(mut self, merge: fn(&mut Op, &Op, &dyn Fn(usize) -> bool) -> bool) -> Self {
+        let last_uses = self.last_uses();
+        let mut ops: Vec<Op> = Vec::new();
+        for (index, op) in std::mem::take(&mut self.ops).into_iter().enumerate() {
+            let needed_later =
+                |buffer: usize| self.buffers[buffer].persistent || last_uses[buffer] != Some(index);
+            if !ops.last_mut().is_some_and(|previous| merge(previous, &op, &needed_later)) {
+                ops.push(op);
+            }
+        }
+        Self { ops, ..self }
+    }
+}
+
+/// Makes one fused op of the two if it can, and says whether it did.
+fn join(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let (collective, gemm, tag) = match (&first.work, &next.work) {
+        (Work::Collective(collective), Work::Kernel(Kernel::Gemm(gemm))) => (collective, gemm, first.tag),
+        (Work::Kernel(Kernel::Gemm(gemm)), Work::Collective(collective)) => (collective, gemm, next.tag),
+        _ => return false,
+    };
+    let fused = Fused { collective: collective.clone(), gemm: gemm.clone() };
+    let product = gemm.parts[0].1.out;
+    let shares_a_matrix = match collective.operation {
+        super::Operation::AllGather { out, .. } => out == gemm.a,
+        super::Operation::ReduceScatter { input, .. } => input == product && !needed_later(product.buffer),
+        _ => false,
+    };
+    let fits =
+        shares_a_matrix && fused.apart()[0] == first.work && fused.map(|view, _| view.mat).validate().is_ok();
+    if fits {
+        (first.work, first.tag) = (Work::Fused(fused), tag);
+    }
+    fits
+}
+
+/// Makes `next` part of `product` if it can, and says whether it did.
+fn absorb(product: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let touched = product.accesses();
+    let (Work::Kernel(Kernel::Gemm(gemm)), Work::Kernel(Kernel::Pointwise { input, sink })) =
+        (&mut product.work, &next.work)
+    else {
+        return false;
+    };
+    let [(_, plain)] = &mut gemm.parts[..] else { return false };
+    // These functions can pass their argument on as a second result.
+    let passes_on = matches!(sink.function, Function::Gelu | Function::SwiGlu) && sink.second.is_none();
+    let keep = needed_later(input.buffer);
+    let fits = plain.function == Function::Store
+        && (plain.out, plain.second, sink.bias) == (*input, None, None)
+        && sink.out.mat.dtype == input.mat.dtype
+        && gemm.counts.is_none()
+        && (passes_on || !keep)
+        && sink.inputs.iter().flatten().all(|other| other.buffer != input.buffer)
+        && [Some(sink.out), sink.second]
+            .iter()
+            .flatten()
+            .all(|out| touched.iter().all(|(v, _)| v.buffer != out.buffer));
+    if fits {
+        let second = if keep { Some(*input) } else { sink.second };
+        *plain = super::Sink { bias: plain.bias, second, ..sink.clone() };
+    }
+    fits
+}

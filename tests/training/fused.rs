@@ -1,0 +1,287 @@
+//! The fused operations against the collective and the product run apart, bit for bit.
+
+use crate::ranks::{IPC, PEER, job, on_ranks, runtime, turn};
+use std::time::Duration;
+use warpweave::cudarc::driver::sys;
+use warpweave::executor::Rank;
+use warpweave::fused::{Case, Contest, SetUp, Step};
+use warpweave::launch::{Job, Venue};
+use warpweave::plan::*;
+use warpweave::{Communicator, ErrorKind, Matrix, MatrixMut, Pass, Result, bf16};
+
+everywhere!(uneven_rows_have_the_unfused_bits_in_both_layouts);
+
+/// A step that draws new data, runs fused ops and their unfused forms, and reports how far they are apart.
+struct Trial {
+    step: Builder,
+    seed: u64,
+    fused_ops: usize,
+}
+
+impl Trial {
+    fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
+        Self { step: Builder::new(mesh, rank.rank(), 2), seed: 1000 * rank.rank() as u64, fused_ops: 0 }
+    }
+
+    fn blank(&mut self, rows: u64, cols: u64) -> View {
+        self.step.temporary(DType::Bf16, rows, cols)
+    }
+
+    fn random(&mut self, rows: u64, cols: u64) -> View {
+        let (out, step) = (self.blank(rows, cols), self.step.step());
+        self.seed += 1;
+        self.step.kernel(Kernel::Normal { out, step, draw: Draw { seed: self.seed, per_step: 1, index: 0 } });
+        out
+    }
+
+    fn weight(&mut self, layout: Layout, n: u64, k: u64) -> View {
+        if layout == Layout::Forward { self.random(n, k) } else { self.random(k, n) }
+    }
+
+    fn compare(&mut self, ours: View, theirs: View) {
+        for (metric, target) in [(0, Some(theirs)), (1, None)] {
+            let loss = self.step.metric(metric);
+            self.step.kernel(Kernel::SquaredError {
+                input: ours,
+                target,
+                scale: 1.0,
+                loss,
+                accumulate: true,
+                gradient: None,
+            });
+        }
+    }
+
+    /// A reduce-scatter, and then an all-gather of its result through the same workspace.
+    fn scatter_then_gather(&mut self, axis: Axis, counts: &[u64], layout: Layout, cols: u64) {
+        let (me, total) = (self.step.group(axis).me, counts.iter().sum());
+        let (x, w) = (self.random(total, 72), self.weight(layout, cols, 72));
+        let weights = [(self.weight(layout, 328, cols), 328), (self.weight(layout, 24, cols), 24)];
+        let [mut ours, mut theirs] = [(); 2].map(|()| {
+            let (partial, own, all) =
+                (self.blank(total, cols), self.blank(counts[me], cols), self.blank(total, cols));
+            let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
+            let parts = vec![(w1, Sink::new(Function::Gelu, gelu, &[])), (w2, Sink::store(plain))];
+            let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
+            (partial, gather, Gemm { layout, a: all, parts, counts: None }, vec![own, all, gelu, plain])
+        });
+
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(ours.0))));
+        self.step.collective(
+            axis,
+            Operation::ReduceScatter { input: ours.0, out: ours.3[0], counts: counts.into() },
+        );
+        self.step.collective(axis, ours.1);
+        self.step.kernel(Kernel::Gemm(ours.2));
+        self.fused_ops += 2;
+
+        // The sum is our own kernel's, since NCCL's rounds at every addition.
+        let stack = self.blank(counts.len() as u64 * counts[me], cols);
+        let sends = (0..counts.len())
+            .map(|peer| Transfer::whole(peer, theirs.0.rows(counts[..peer].iter().sum(), counts[peer])));
+        let receives = (0..counts.len())
+            .map(|peer| Transfer::whole(peer, stack.rows(peer as u64 * counts[me], counts[me])));
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(theirs.0))));
+        self.step
+            .collective(axis, Operation::Exchange { sends: sends.collect(), receives: receives.collect() });
+        self.step.kernel(Kernel::SumRanks { input: stack, out: theirs.3[0] });
+        self.step.collective(axis, theirs.1);
+        self.compare(ours.3.remove(0), theirs.3.remove(0));
+        self.step.kernel(Kernel::Gemm(theirs.2));
+        ours.3.into_iter().zip(theirs.3).for_each(|(ours, theirs)| self.compare(ours, theirs));
+    }
+
+    /// Runs each batch of steps. Rank 1 is late for its set-up and for every batch.
+    fn run(self, rank: &dyn Rank, batches: &[u64]) -> Result<()> {
+        let be_late = |milliseconds| {
+            std::thread::sleep(Duration::from_millis(if rank.rank() == 1 { milliseconds } else { 0 }))
+        };
+        let program = self.step.finish().for_peer_memory();
+        assert_eq!(program.ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count(), self.fused_ops);
+        be_late(200);
+        let (mut executor, mut metrics) = (rank.load(&program, &[])?, Vec::new());
+        for &steps in batches {
+            be_late(50);
+            executor.run(steps, &mut |step| metrics = step.metrics)?;
+        }
+        // The first metric adds up every step's squared differences, and the second shows that there was data.
+        assert!(metrics[0] == 0.0 && metrics[1] > 0.0, "rank {}: {metrics:?}", rank.rank());
+        Ok(())
+    }
+}
+
+fn uneven_rows(rank: &dyn Rank, batches: &[u64]) -> Result<()> {
+    let mut trial = Trial::new(Mesh { tp: 3, pp: 1, dp: 1 }, rank);
+    for (turn, counts) in [[1; 3], [63; 3], [129, 0, 300], [4096; 3], [1; 3], [0, 7, 0]].iter().enumerate() {
+        trial.scatter_then_gather(
+            Axis::Tp,
+            counts,
+            [Layout::Forward, Layout::InputGradient][turn % 2],
+            [264, 200][turn / 3],
+        );
+    }
+    trial.run(rank, batches)
+}
+
+fn uneven_rows_have_the_unfused_bits_in_both_layouts(venue: Venue) {
+    on_ranks(venue, 3, |rank| uneven_rows(rank, if venue == PEER { &[1, 1, 20] } else { &[1, 1] }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_kernel_has_the_unfused_bits_between_processes_from_their_first_launch() {
+    on_ranks(IPC, 3, |rank| uneven_rows(rank, &[1, 1]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
+    let _turn = turn(PEER);
+    for first_count in [(1 << 31) - 2, u32::MAX - 1] {
+        let body = |rank: &dyn Rank| {
+            // Ranks 0 and 2 meet in the small group while rank 1 is late for the large one.
+            let mut trial = Trial::new(Mesh { tp: 2, pp: 1, dp: 2 }, rank);
+            trial.scatter_then_gather(Axis::Dp, &[130, 5], Layout::Forward, 136);
+            trial.scatter_then_gather(Axis::World, &[9, 140, 3, 1], Layout::InputGradient, 136);
+            trial.run(rank, &[1, 1, 5000])
+        };
+        Job { first_count, ..job(PEER, 4) }.run(body).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn any_budget_of_multiprocessors_gives_the_unfused_bits() {
+    let _turn = turn(PEER);
+    for (set_up, budgets) in [(SetUp::Modelled, [78, 16]), (SetUp::Pcie, [78, 1]), (SetUp::Ranks, [16, 1])] {
+        for (budget, step) in budgets.into_iter().flat_map(|budget| [(budget, Step::Ag), (budget, Step::Rs)])
+        {
+            let case = Case { step, set_up, world: 4, rows: 1024, weights: 1, n: 2048, k: 1024 };
+            job(PEER, case.running())
+                .run_on_gpus(|rank| Contest::new(rank, case, budget)?.check(true))
+                .unwrap();
+        }
+    }
+}
+
+fn with_two_ranks(timeout: u64, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Result<()> {
+    let _turn = turn(PEER);
+    Job { timeout: Duration::from_secs(timeout), ..job(PEER, 2) }
+        .run_on_gpus(|rank| Communicator::serve(rank, 2, true, &body))
+        .map(drop)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_replay_of_a_captured_call_sees_its_own_input() {
+    let outcome = with_two_ranks(40, |rank| {
+        let (fused, stream, me) = (rank.fused(8, 8)?, rank.stream(), rank.rank());
+        // SAFETY: everything runs on one stream, and a capture must not wait for events from outside it.
+        unsafe { stream.context().disable_event_tracking() };
+        let filled = |length, value: f32| stream.clone_htod(&vec![bf16::from_f32(value); length]);
+        let (mut x, w, mut gathered, mut h, mut y) =
+            (filled(64, 0.0)?, filled(64, 1.0)?, filled(128, 0.0)?, filled(128, 0.0)?, filled(64, 0.0)?);
+        rank.barrier()?;
+        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+        let (weight, all) = (Matrix::new(&w, 8, 8)?, MatrixMut::new(&mut gathered, 16, 8)?);
+        fused.all_gather_linear(
+            Pass::Forward,
+            &[8, 8],
+            Matrix::new(&x, 8, 8)?,
+            all,
+            [(weight, MatrixMut::new(&mut h, 16, 8)?.into())],
+        )?;
+        fused.linear_reduce_scatter(
+            Pass::Backward,
+            &[8, 8],
+            Matrix::new(&h, 16, 8)?,
+            weight,
+            MatrixMut::new(&mut y, 8, 8)?,
+        )?;
+        let graph = stream
+            .end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH)?
+            .unwrap();
+        graph.upload()?;
+        rank.barrier()?;
+        for round in 1..6 {
+            std::thread::sleep(Duration::from_millis(30 * me as u64));
+            stream.memcpy_htod(&[bf16::from_f32((round + 10 * me) as f32); 64], &mut x)?;
+            graph.launch()?;
+            rank.synchronize()?;
+            assert_eq!(stream.clone_dtoh(&y)?, [bf16::from_f32((128 * (round + 10 * me)) as f32); 64]);
+            assert_eq!(stream.clone_dtoh(&gathered)?[64 * (1 - me)].to_f32(), (round + 10 * (1 - me)) as f32);
+        }
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn disagreement_wrong_shapes_and_an_absent_rank_are_named() {
+    let outcome = with_two_ranks(2, |rank| {
+        let refusal = rank.fused(8, 8 + 8 * rank.rank()).unwrap_err();
+        assert!(
+            refusal.kind() == ErrorKind::Input && refusal.to_string().contains("rank 1 for [8, 16]"),
+            "{refusal}"
+        );
+        let (fused, zeros) = (rank.fused(8, 8)?, || rank.stream().alloc_zeros::<bf16>(256));
+        let (x, mut y) = (zeros()?, zeros()?);
+        let mut call = |rows: &[usize], k| {
+            let (input, w) = (Matrix::new(&x, rows.iter().sum(), k)?, Matrix::new(&x, 8, k)?);
+            fused.linear_reduce_scatter(Pass::Forward, rows, input, w, MatrixMut::new(&mut y, rows[0], 8)?)
+        };
+        for (rows, k, cause) in [
+            (&[9, 9][..], 8, "the workspace is for 8 x 8"),
+            (&[8, 8], 4, "multiple of 8"),
+            (&[8], 8, "1 row counts for 2"),
+        ] {
+            assert!(call(rows, k).unwrap_err().to_string().contains(cause), "{cause}");
+        }
+        if rank.rank() == 0 {
+            call(&[8, 8], 8)?;
+            return rank.synchronize();
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        Ok(())
+    });
+    let error = outcome.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Timeout && error.to_string() == "rank 0: waited 2s for rank 1",
+        "{error}"
+    );
+}
+
+#[test]
+fn the_command_runs_scaled_down_on_the_cpu_and_says_so() {
+    let folder = tempfile::tempdir().unwrap();
+    for (step, sizes) in [("ag", "Sizes: (2x32)x(3x256)x512"), ("rs", "Sizes: (2x32)x(1x512)x256")] {
+        let flags = format!(
+            "fused llama_70B_MHA {step} --world-size 2 --device cpu --num-rounds 2 --num-bench-iters 1 --profile --output-dir"
+        );
+        let output = runtime(&flags).arg(folder.path()).output().unwrap();
+        let text = String::from_utf8(output.stdout).unwrap();
+        assert!(output.status.success(), "{text}");
+        for part in [
+            "scaled down",
+            sizes,
+            "\nfused = ",
+            "nccl_reference = skipped; it needs a GPU",
+            "bits are those of the unfused",
+        ] {
+            assert!(text.contains(part), "{text}");
+        }
+        let trace: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(folder.path().join("fusion_trace_1.json")).unwrap())
+                .unwrap();
+        assert_eq!(trace["traceEvents"].as_array().unwrap().len(), 2 * 4);
+        assert_eq!(csv::Reader::from_path(folder.path().join("fused.csv")).unwrap().records().count(), 10);
+    }
+    for flags in ["--world-size 3", "--world-size 0", "--num-rounds 0", "--set-up pcie --device cpu"] {
+        assert_eq!(
+            runtime(&format!("fused llama_07B_FFN ag {flags}")).output().unwrap().status.code(),
+            Some(2),
+            "{flags}"
+        );
+    }
+}
