@@ -47,6 +47,18 @@ impl Watch {
         crate::ptx::peek(self.status) != 0
     }
 
+    /// [`Self::until`] with pauses, for the many warps that share issue slots with a product.
+    #[inline(always)]
+    pub(crate) unsafe fn patiently(&self, peer: u32, ready: impl Fn() -> bool) -> bool {
+        self.until(peer, || {
+            let is_ready = ready();
+            if !is_ready {
+                crate::ptx::pause();
+            }
+            is_ready
+        })
+    }
+
     /// Polls until `ready`, and says whether it came to that.
     #[inline(always)]
     pub(crate) unsafe fn until(&self, peer: u32, mut ready: impl FnMut() -> bool) -> bool {

@@ -84,6 +84,8 @@ impl<'a> CudaExecutor<'a> {
         }
 
         let (begin_run, end_step) = (journal.stamp(rank, 0)?, journal.end_step(rank)?);
+        let forks = program.ops.iter().any(|op| op.lane() == Lane::Communication);
+        let end_step = if forks { end_step.in_turn() } else { end_step };
         let (fork, join) = (Event::new()?, Event::new()?);
         let mut this = Self {
             graph: None,

@@ -1,6 +1,7 @@
 //! The two ways to run a fused op: one kernel over peer memory, or pieces on two lanes over any transport.
 
 use super::CudaRank;
+use super::driver::cu;
 use super::launcher::{Launch, Launcher};
 use super::memory::DeviceMemory;
 use super::stream::{Event, Stream};
@@ -33,6 +34,8 @@ pub struct FusedWindows {
     /// By member.
     pub addresses: Vec<u64>,
     counters: DeviceMemory,
+    /// How fast a peer's window can be read, in GB/s.
+    link_speed: f64,
 }
 
 impl FusedWindows {
@@ -43,12 +46,33 @@ impl FusedWindows {
     }
 
     /// Every word of every window must start as the same number.
-    pub fn new(rank: &CudaRank, plan: WindowPlan, addresses: Vec<u64>) -> Result<Self> {
-        Ok(Self {
-            plan,
-            addresses,
-            counters: DeviceMemory::filled(&rank.share.gpu, rank.stream(), plan.counter_bytes(), 0)?,
-        })
+    pub fn new(rank: &CudaRank, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
+        let (stream, next) = (rank.stream(), addresses[(me + 1) % addresses.len()]);
+        let counters = DeviceMemory::filled(&rank.share.gpu, stream, plan.counter_bytes(), 0)?;
+        let (bytes, mut link_speed) = (plan.slot_bytes.min(16 << 20), 0.0);
+        let (start, end) = (Event::timed()?, Event::timed()?);
+        for _ in 0..3 {
+            start.record(stream)?;
+            // SAFETY: both slots are that long, and hold nothing yet.
+            unsafe {
+                cu!(cuMemcpyAsync(
+                    addresses[me] + plan.slot(0),
+                    next + plan.slot(0),
+                    bytes as usize,
+                    stream.raw()
+                ))?
+            };
+            end.record(stream)?;
+            stream.synchronize()?;
+            link_speed = f64::max(link_speed, bytes as f64 / end.microseconds_since(&start)? / 1e3);
+        }
+        Ok(Self { plan, addresses, counters, link_speed })
+    }
+
+    /// On a link slower than NVLink, enough warps to fill it and no more.
+    fn movers(&self, gathers: bool) -> Option<u32> {
+        let each = if gathers { 1.3 } else { 1.8 }; // GB/s
+        (self.link_speed < 100.0).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 
     /// The one kernel, for a validated op.
@@ -86,6 +110,7 @@ impl FusedWindows {
             own: own.address,
             counters: self.counters.address,
             me: fused.collective.group.me as u32,
+            movers: self.movers(fused.gathers()).unwrap_or(u32::MAX / 2),
             waits: (omit == Omit::Nothing).into(),
             copies: (omit != Omit::WaitsAndCopies).into(),
         })
@@ -115,7 +140,7 @@ impl Workspace {
         } else {
             let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
             Way::OneKernel {
-                windows: FusedWindows::new(rank, plan, window.addresses.clone())?,
+                windows: FusedWindows::new(rank, plan, window.addresses.clone(), group.me)?,
                 _window: window,
             }
         };

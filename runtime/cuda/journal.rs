@@ -48,7 +48,7 @@ impl Journal {
 
     /// The launch that ends a step.
     pub fn end_step(&self, rank: &CudaRank) -> Result<Launch> {
-        rank.launcher.launch(table::end_step, 1, self.args).map(Launch::in_turn)
+        rank.launcher.launch(table::end_step, 1, self.args)
     }
 
     fn entry(&self, step: u64) -> &[AtomicU64] {

@@ -209,6 +209,7 @@ impl Preset {
             cols: if is_pipeline && member == 1 { self.hidden } else { self.d_model },
             input_seed,
             target_seed: is_pipeline.then_some(input_seed),
+            target_cols: self.d_model,
             input_gradient: self.mode.has_experts(),
         };
         (step, stage)

@@ -21,6 +21,8 @@ pub(super) struct Stage {
     pub input_seed: u64,
     /// That of the last stage's targets. Without it the targets are zeros.
     pub target_seed: Option<u64>,
+    /// The width of the last stage's output.
+    pub target_cols: u64,
     /// Whether the first stage computes its input's gradient, as if layers came before it.
     pub input_gradient: bool,
 }
@@ -66,6 +68,7 @@ struct Flight {
     activations: Vec<View>,
     /// The gradient of the stage's output, and after the backward pass that of its input.
     gradient: Option<View>,
+    target: Option<View>,
     /// That of each layer's output.
     output_gradients: Vec<View>,
 }
@@ -117,6 +120,13 @@ impl<'a> Lowering<'a> {
         out
     }
 
+    /// A microbatch's targets, on the stage that has them.
+    fn target(&mut self, microbatch: usize) -> Option<View> {
+        let pipeline = self.tag(Phase::Forward, None, microbatch).group(Axis::Pp);
+        let seed = self.stage.target_seed.filter(|_| self.training && pipeline.me + 1 == pipeline.size)?;
+        Some(self.random(seed, microbatch, self.stage.target_cols))
+    }
+
     fn forward(&mut self, microbatch: usize) {
         let (stage, pipeline) = (self.stage, self.tag(Phase::Forward, None, microbatch).group(Axis::Pp));
         let received = self.flights[microbatch].activations.first().copied();
@@ -132,7 +142,7 @@ impl<'a> Lowering<'a> {
         if self.training && pipeline.me + 1 == pipeline.size {
             let (loss, accumulate) =
                 (self.tag(Phase::Forward, None, microbatch).metric(LOSS), microbatch > 0);
-            let target = stage.target_seed.map(|seed| self.random(seed, microbatch, output.mat.cols));
+            let target = self.flights[microbatch].target.or_else(|| self.target(microbatch));
             let scale = (1.0 / (output.mat.rows * output.mat.cols * self.flights.len() as u64) as f64) as f32;
             let gradient = Some(self.step.like(output));
             self.step.kernel(Kernel::SquaredError {
@@ -197,6 +207,8 @@ impl<'a> Lowering<'a> {
                 flight.activations =
                     vec![self.step.temporary(self.stage.dtype, self.stage.rows, self.stage.cols)];
                 receives.push(Transfer::whole(from, flight.activations[0]));
+                // They are drawn while the stage would only be waiting.
+                self.flights[microbatch].target = self.target(microbatch);
             } else if to == me {
                 flight.gradient = output.map(|output| self.step.like(output));
                 receives.extend(flight.gradient.map(|data| Transfer::whole(from, data)));

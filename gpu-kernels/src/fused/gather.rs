@@ -132,7 +132,9 @@ impl Link for Gather {
             }
             self.publish(round);
         }
-        self.pull(round);
+        if (2 - helper) * blocks() + block() < self.0.read().movers {
+            self.pull(round);
+        }
     }
 
     #[inline(always)]

@@ -98,6 +98,9 @@ pub struct FusedGemm {
     pub counters: u64,
     /// Its place in the group.
     pub me: u32,
+    /// How many warps may move data over the link at once. More than it can serve only queue up inside the GPU,
+    /// in front of the product's own loads.
+    pub movers: u32,
     /// 0 skips the waits for other ranks. The result is then wrong, and the time shows what they cost.
     pub waits: u32,
     /// 0 skips moving the data, likewise.

@@ -11,6 +11,8 @@ use core::mem::offset_of;
 pub const BLOCKS_DONE: u64 = 0;
 pub const PIECES_PUBLISHED: u64 = 128;
 pub const PIECES_PULLED: u64 = 256;
+pub const SENDS_BEGUN: u64 = 384;
+pub const SENDS_ENDED: u64 = 512;
 
 /// Vectors that an idle warp's thread has in flight.
 pub const DEPTH: usize = 8;
@@ -49,17 +51,9 @@ impl Parameter<FusedGemm> {
     #[inline(always)]
     pub(super) unsafe fn wait(self, peer: u32, flag: Option<u64>, is_raised: impl Fn(u32) -> bool) -> bool {
         let args = self.read();
-        let poll = |flag| {
-            let raised = is_raised(acquire(self.window() + flag));
-            if !raised {
-                // Hundreds of warps may be polling, and they share issue slots with the products.
-                pause();
-            }
-            raised
-        };
-        let passed = flag
-            .filter(|_| args.waits != 0)
-            .is_none_or(|flag| args.core.gemm.watch.until(peer, || poll(flag)));
+        let passed = flag.filter(|_| args.waits != 0).is_none_or(|flag| {
+            args.core.gemm.watch.patiently(peer, || is_raised(acquire(self.window() + flag)))
+        });
         sync_warp();
         !warp_any(!passed)
     }
@@ -88,8 +82,9 @@ impl Parameter<FusedGemm> {
                 post(self.member(peer).window + args.plan.consumed(args.me), round);
             } else if lane() == args.me {
                 store_u32(self.window() + WindowPlan::ROUND, round);
-                store_u32(args.counters + PIECES_PUBLISHED, 0);
-                store_u32(args.counters + PIECES_PULLED, 0);
+                for counter in [PIECES_PUBLISHED, PIECES_PULLED, SENDS_BEGUN, SENDS_ENDED] {
+                    store_u32(args.counters + counter, 0);
+                }
             }
         }
     }

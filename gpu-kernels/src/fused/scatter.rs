@@ -5,7 +5,7 @@
 //! is still in L2. Then they, and the consumers once those run out of tiles, *sum* the block's own tiles with the
 //! other ranks'.
 
-use super::round::copy_vectors;
+use super::round::{SENDS_BEGUN, SENDS_ENDED, copy_vectors};
 use super::{FusedGemm, TILE_COLS, around};
 use crate::element::{Bf16, Element, add};
 use crate::gemm::schedule::{Tile, Walk};
@@ -71,15 +71,25 @@ impl Scatter {
 
     #[inline(always)]
     unsafe fn wait_until_stored(self, nth: u32) -> bool {
-        let stored = self.0.read().core.gemm.watch.until(NO_PEER, || {
-            let stored = acquire_shared(Self::word(lane() % CONSUMER_WARPS)) > nth;
-            if !stored {
-                pause();
-            }
-            stored
-        });
+        let watch = self.0.read().core.gemm.watch;
+        let stored = watch.patiently(NO_PEER, || acquire_shared(Self::word(lane() % CONSUMER_WARPS)) > nth);
         sync_warp();
         !warp_any(!stored)
+    }
+
+    /// Waits for a place among the warps that are sending.
+    #[inline(always)]
+    unsafe fn wait_for_the_link(self) -> bool {
+        let (args, mut admitted) = (self.0.read(), true);
+        if lane() == 0 && args.movers < 3 * blocks() {
+            let ticket = take_number(args.counters + SENDS_BEGUN);
+            admitted = args
+                .core
+                .gemm
+                .watch
+                .patiently(NO_PEER, || peek(args.counters + SENDS_ENDED) + args.movers > ticket);
+        }
+        !warp_any(!admitted)
     }
 
     /// Where a member's rows are in this rank's product.
@@ -102,7 +112,7 @@ impl Scatter {
         }
         while nth < end {
             let Some(Place { member, row, rows, col, flag }) = self.place(nth) else { break };
-            if !self.wait_until_stored(nth) {
+            if !self.wait_until_stored(nth) || !self.wait_for_the_link() {
                 return false;
             }
             let (window, offset) = (self.0.member(member).window, self.offset(row, col));
@@ -116,6 +126,9 @@ impl Scatter {
             sync_warp();
             if rows > 0 && lane() == 0 {
                 release(window + args.plan.ready(args.me, flag), round);
+            }
+            if lane() == 0 && args.movers < 3 * blocks() {
+                take_number(args.counters + SENDS_ENDED);
             }
             nth += 3;
         }

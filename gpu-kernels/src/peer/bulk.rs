@@ -7,12 +7,9 @@ use crate::matrix::DType;
 use crate::ptx::*;
 use crate::watch::reached;
 
-/// Vectors that a thread has in flight.
-const DEPTH: usize = 4;
-
-/// Calls `batch` with this thread's offsets of `unit`-sized pieces, `None` past `bytes`.
+/// Calls `batch` with this thread's offsets of `unit`-sized pieces, `DEPTH` in flight at a time, `None` past `bytes`.
 #[inline(always)]
-fn in_batches(bytes: u32, unit: usize, batch: impl Fn([Option<u32>; DEPTH])) {
+fn in_batches<const DEPTH: usize>(bytes: u32, unit: usize, batch: impl Fn([Option<u32>; DEPTH])) {
     let step = THREADS * unit as u32;
     let mut first = thread() * unit as u32;
     while first < bytes {
@@ -22,8 +19,8 @@ fn in_batches(bytes: u32, unit: usize, batch: impl Fn([Option<u32>; DEPTH])) {
 }
 
 #[inline(always)]
-unsafe fn copy_in_units<const UNIT: usize>(from: Chunk, to: Chunk) {
-    in_batches(
+unsafe fn copy_in_units<const UNIT: usize, const DEPTH: usize>(from: Chunk, to: Chunk) {
+    in_batches::<DEPTH>(
         from.bytes,
         UNIT,
         #[inline(always)]
@@ -46,9 +43,9 @@ unsafe fn copy_in_units<const UNIT: usize>(from: Chunk, to: Chunk) {
 #[inline(always)]
 unsafe fn copy(from: Chunk, to: Chunk) {
     if from.has_vectors() && to.has_vectors() {
-        copy_in_units::<16>(from, to)
+        copy_in_units::<16, 8>(from, to)
     } else {
-        copy_in_units::<2>(from, to)
+        copy_in_units::<2, 4>(from, to)
     }
 }
 
@@ -93,8 +90,14 @@ impl Channel {
 
     /// Adds every member's chunk in rank order, in f32.
     #[inline(always)]
-    unsafe fn sum_in_units<T: Element, const N: usize>(&self, round: u32, own: u64, out: u64, bytes: u32) {
-        in_batches(
+    unsafe fn sum_in_units<T: Element, const N: usize, const DEPTH: usize>(
+        &self,
+        round: u32,
+        own: u64,
+        out: u64,
+        bytes: u32,
+    ) {
+        in_batches::<DEPTH>(
             bytes,
             N * T::BYTES,
             #[inline(always)]
@@ -120,15 +123,15 @@ impl Channel {
     }
 
     #[inline(always)]
-    unsafe fn sum<T: Element, const N: usize>(&self, round: u32) {
+    unsafe fn sum<T: Element, const N: usize, const DEPTH: usize>(&self, round: u32) {
         let route = self.route(self.args.me);
         let (own, out) =
             (Chunk::of(route.send, &self.args, round), Chunk::of(route.receive, &self.args, round));
         let (from, to) = (own.span.address + own.start, out.span.address + out.start);
         if own.has_vectors() && out.has_vectors() {
-            self.sum_in_units::<T, N>(round, from, to, out.bytes);
+            self.sum_in_units::<T, N, DEPTH>(round, from, to, out.bytes);
         } else {
-            self.sum_in_units::<T, 1>(round, from, to, out.bytes);
+            self.sum_in_units::<T, 1, 4>(round, from, to, out.bytes);
         }
     }
 }
@@ -159,9 +162,9 @@ pub unsafe fn peer_sum(args: Parameter<Exchange>) {
         args,
         #[inline(always)]
         |channel, round| match channel.args.dtype {
-            DType::Bf16 => channel.sum::<Bf16, 8>(round),
-            DType::F16 => channel.sum::<F16, 8>(round),
-            _ => channel.sum::<F32, 4>(round),
+            DType::Bf16 => channel.sum::<Bf16, 8, 4>(round),
+            DType::F16 => channel.sum::<F16, 8, 4>(round),
+            _ => channel.sum::<F32, 4, 8>(round),
         },
     );
 }

@@ -97,8 +97,11 @@ unsafe fn join_shares<const N: u32>(gemm: &Gemm, order: &Order, warp: u32, sums:
     if !gemm.scratch.warp_is_last(counter, shares) {
         return false;
     }
-    *sums = [0.0; 128];
-    for share in 0..shares {
+    // Two shares add up alike in either order, so this warp's can stay where it is.
+    if shares > 2 {
+        *sums = [0.0; 128];
+    }
+    for share in (0..shares).filter(|&share| shares > 2 || share != order.share) {
         for batch in 0..N as usize / 64 {
             let fetched: [Raw; 8] =
                 core::array::from_fn(|vector| load(partial(share, 8 * batch + vector), 16));
