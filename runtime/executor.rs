@@ -38,6 +38,8 @@ pub trait Executor {
 /// What one step reports.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Step {
+    /// When it began, on a clock that the ranks of one device share.
+    pub began_ns: u64,
     /// From the end of the step before, or the start of the run, on the device's clock.
     pub device_us: f64,
     /// The same on the host's.

@@ -13,6 +13,7 @@ use crate::Result;
 use crate::executor::{Executor, Rank, Step};
 use crate::launch::Mailbox;
 use crate::plan::{Arena, Lanes, Mat, Program, View, Work};
+use std::sync::LazyLock;
 use std::time::Instant;
 
 /// A rank with no GPU.
@@ -83,7 +84,8 @@ fn perform(memory: &mut Memory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64)
 
 impl CpuExecutor<'_> {
     fn step(&mut self) -> Result<Step> {
-        let start = Instant::now();
+        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        let (began_ns, start) = (EPOCH.elapsed().as_nanos() as u64, Instant::now());
         let elapsed_us = || start.elapsed().as_secs_f64() * 1e6;
         let mut op_ends_us = Vec::new();
         for (index, work) in self.work.iter().enumerate() {
@@ -100,7 +102,7 @@ impl CpuExecutor<'_> {
         let done = self.memory.counter(&step) + 1;
         self.memory.bytes_mut(step.address, 8).copy_from_slice(&done.to_le_bytes());
         let (metrics, us) = (self.memory.read(&self.arena.resolve(0, self.program.metrics)), elapsed_us());
-        Ok(Step { device_us: us, host_us: us, op_ends_us, metrics })
+        Ok(Step { began_ns, device_us: us, host_us: us, op_ends_us, metrics })
     }
 }
 

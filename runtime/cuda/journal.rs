@@ -69,6 +69,7 @@ impl Journal {
         let (stamps, metrics) = words[entry::STAMPS as usize..].split_at(self.args.stamp_count as usize);
         let since_start = |time: &u64| time.saturating_sub(stamps[0]) as f64 / 1e3;
         Ok(Step {
+            began_ns: stamps[0],
             device_us: since_start(&words[entry::END as usize]),
             host_us,
             op_ends_us: stamps[1..].iter().map(since_start).collect(),
