@@ -16,6 +16,8 @@ pub use launch::Transport;
 
 // The command, the tests and the benchmarks use these. They are not API, and may change in any release.
 #[doc(hidden)]
+pub mod asynchronous;
+#[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
 pub mod cpu;
@@ -27,6 +29,8 @@ pub mod executor;
 pub mod fused;
 #[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
+pub mod measure;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]

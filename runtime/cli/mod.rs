@@ -1,6 +1,8 @@
 //! The `runtime` command: flags and printing only.
 
 mod fused;
+mod probe;
+mod suite;
 mod train;
 
 use crate::Result;
@@ -22,6 +24,9 @@ struct Cli {
 enum Command {
     Train(train::Flags),
     Fused(fused::Flags),
+    #[command(subcommand)]
+    Probe(probe::Flags),
+    Suite(suite::Flags),
 }
 
 #[derive(Args)]
@@ -61,6 +66,8 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Train(flags) => flags.run(),
         Command::Fused(flags) => flags.run(),
+        Command::Probe(flags) => flags.run(),
+        Command::Suite(flags) => flags.run(),
     };
     result.map_or_else(
         |error| {

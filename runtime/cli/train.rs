@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::model::{Mode, Preset, WORLD};
 use crate::plan::DType;
-use crate::report::{Folder, TrainingReport};
+use crate::report::{Folder, Trace, TrainingReport};
 use crate::train::{Settings, Training, save};
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -59,6 +59,9 @@ pub struct Flags {
     /// Run the first measured step without a graph, between the CUDA profiler's start and stop
     #[arg(long)]
     profile_capture: bool,
+    /// Write a Perfetto trace of the measured steps. It stamps every op, which slows a step
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     placement: PlacementFlags,
 }
@@ -93,8 +96,10 @@ impl Flags {
         let settings = self.settings()?;
         let open = |path: &Option<PathBuf>| path.as_deref().map(Folder::open).transpose();
         let (output, export) = (open(&self.output_dir)?, open(&self.save)?);
+        let trace = self.trace.as_deref().map(Folder::open_for).transpose()?;
         let (placement, job) = self.placement.choose(WORLD)?;
-        let training = Training::new(settings, placement.venue)?;
+        let mut training = Training::new(settings, placement.venue)?;
+        training.traced = trace.is_some();
         training.check_memory(&placement)?;
         if job.is_origin() {
             say(format_args!("running on   {}\n", placement.description));
@@ -106,6 +111,9 @@ impl Flags {
         match output {
             Some(folder) => report.write(&folder)?,
             None => say(&report),
+        }
+        if let Some((folder, name)) = trace {
+            folder.write(name, |file| Ok(serde_json::to_writer(file, &Trace::of(&report))?))?;
         }
         if let Some(failure) = outcome.failure() {
             return Err(error!(Failed, "a check failed: {failure}"));

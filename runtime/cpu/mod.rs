@@ -1,10 +1,12 @@
 //! Runs a program on a thread, one op after another. Every GPU kernel has its twin here.
 
+mod asynchronous;
 mod collectives;
 mod gemm;
 mod kernels;
 mod memory;
 
+pub use asynchronous::CpuQueues;
 pub use collectives::run as run_collective;
 pub use kernels::run_kernel;
 pub use memory::Memory;

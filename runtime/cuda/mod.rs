@@ -1,5 +1,6 @@
 //! The GPU: the driver, kernel launchers, peer memory and NCCL, and the executor that runs a program on them.
 
+mod asynchronous;
 pub mod cublas;
 pub mod driver;
 mod executor;
@@ -16,6 +17,7 @@ pub mod stream;
 pub mod transport;
 mod window;
 
-pub use gpu::Gpu;
+pub use asynchronous::CudaQueues;
+pub use gpu::{Gpu, ptx};
 pub use partition::Share;
 pub use rank::{CudaRank, Peers};

@@ -1,5 +1,7 @@
 //! A folder that results go to.
 
+use super::Row;
+use super::row::columns;
 use crate::Result;
 use crate::error::error;
 use serde::Serialize;
@@ -22,13 +24,36 @@ impl Folder {
         Ok(folder)
     }
 
+    /// The folder that a file would be in, and its name there.
+    pub fn open_for(file: &Path) -> Result<(Self, &str)> {
+        let name = file.file_name().and_then(|name| name.to_str()).filter(|_| !file.is_dir());
+        let name = name.ok_or_else(|| error!(Input, "{} does not name a file", file.display()))?;
+        let parent = file.parent().filter(|parent| !parent.as_os_str().is_empty());
+        Ok((Self::open(parent.unwrap_or(Path::new(".")))?, name))
+    }
+
+    /// Where a file or folder inside it is.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    /// Removes a file if it is there, so that an earlier run's result cannot pass for this one's.
+    pub fn remove(&self, name: &str) -> Result<()> {
+        match std::fs::remove_file(self.path(name)) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
+                Err(error!(Failed, "{} cannot be removed: {cause}", self.path(name).display()))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn temporary(&self) -> io::Result<NamedTempFile> {
         tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(&self.0)
     }
 
     /// Writes a file whole or not at all: it is synced, then renamed into place.
     pub fn write(&self, name: &str, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let path = self.0.join(name);
+        let path = self.path(name);
         let written = self.temporary().and_then(|file| {
             let mut buffered = BufWriter::new(file);
             content(&mut buffered)?;
@@ -37,6 +62,14 @@ impl Folder {
             file.persist(&path).map(drop).map_err(io::Error::from)
         });
         written.map_err(|cause| error!(Failed, "{} cannot be written: {cause}", path.display()))
+    }
+
+    /// Writes rows under every column that any of them has, with the `last` columns after the others.
+    pub fn write_rows(&self, name: &str, rows: &[Row], last: &[&str]) -> Result<()> {
+        let mut names = columns(rows);
+        names.sort_by_key(|name| last.iter().position(|late| late == name));
+        let cells = rows.iter().map(|row| names.iter().map(|name| row.text(name)).collect());
+        self.write_csv(name, std::iter::once(names.clone()).chain(cells))
     }
 
     /// Writes rows under their fields' names.

@@ -62,7 +62,7 @@ impl<'a> TrainingReport<'a> {
         for rank in 0..self.outcome.ranks.len() {
             folder.write_csv(&format!("iterations_rank{rank}.csv"), self.iterations(rank))?;
             folder.write_csv(&format!("operations_rank{rank}.csv"), self.operations(rank))?;
-            if !self.training.timed(rank).is_empty() {
+            if self.timeline(rank).next().is_some() {
                 folder.write_csv(&format!("timeline_rank{rank}.csv"), self.timeline(rank))?;
             }
             folder.write(&format!("state_rank{rank}.json"), |file| writeln!(file, "{}", self.state(rank)))?;
@@ -116,7 +116,8 @@ impl<'a> TrainingReport<'a> {
         let (ops, timed, config) =
             (&self.training.steps[rank].program.ops, self.training.timed(rank), self.config);
         self.outcome.ranks[rank].steps.iter().enumerate().flat_map(move |(iteration, step)| {
-            timed.clone().into_iter().zip(&step.op_ends_us).map(move |(op, &start_us)| {
+            let ends = timed.clone().into_iter().zip(&step.op_ends_us);
+            ends.filter(move |(op, _)| self.training.is_on_timeline(&ops[*op])).map(move |(op, &start_us)| {
                 let (tag, name) =
                     (ops[op].tag, ops[op].collective().map_or("", |collective| collective.name()));
                 let phase = format!("{}_{}", tag.phase.name(), name.to_lowercase());

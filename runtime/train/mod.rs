@@ -12,8 +12,8 @@ use crate::Result;
 use crate::error::require;
 use crate::executor::{Executor, Rank, Step};
 use crate::launch::{Placement, Venue};
-use crate::model::{INPUT_GRADIENT_SUM, LOSS, Lowered, Mode, Preset, WORLD};
-use crate::plan::{Arena, Axis, Lanes, check};
+use crate::model::{INPUT_GRADIENT_SUM, LOSS, Lowered, Preset, WORLD};
+use crate::plan::{Arena, Axis, Lanes, Op, check};
 use crate::values::decode;
 use serde::{Deserialize, Serialize};
 use std::hash::{DefaultHasher, Hasher};
@@ -92,6 +92,8 @@ pub struct Training {
     pub settings: Settings,
     pub steps: Vec<Lowered>,
     pub evaluations: Vec<Lowered>,
+    /// Whether to stamp every op, which costs a small kernel each.
+    pub traced: bool,
     weights: Weights,
 }
 
@@ -119,6 +121,7 @@ impl Training {
             settings,
             steps: lower(Preset::training)?,
             evaluations: lower(Preset::evaluation)?,
+            traced: false,
             weights,
         })
     }
@@ -144,11 +147,13 @@ impl Training {
 
     /// The ops whose ends a rank's steps report.
     pub fn timed(&self, rank: usize) -> Vec<usize> {
-        let (ops, wanted) =
-            (&self.steps[rank].program.ops, self.settings.timeline && self.settings.preset.mode == Mode::Pp);
-        (0..ops.len())
-            .filter(|&op| wanted && ops[op].collective().is_some_and(|c| c.group.axis == Axis::Pp))
-            .collect()
+        let ops = self.steps[rank].program.ops.iter().enumerate();
+        ops.filter(|(_, op)| self.traced || self.is_on_timeline(op)).map(|(index, _)| index).collect()
+    }
+
+    /// Whether an op has a row in the pipeline's timeline.
+    pub fn is_on_timeline(&self, op: &Op) -> bool {
+        self.settings.timeline && op.collective().is_some_and(|collective| collective.group.axis == Axis::Pp)
     }
 
     /// One rank's part. Every rank gets the whole outcome.

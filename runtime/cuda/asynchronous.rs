@@ -1,0 +1,145 @@
+//! A rank's streams as [`Queues`].
+
+use super::CudaRank;
+use super::memory::DeviceMemory;
+use super::stream::{Event, Graph, Stream};
+use super::transport::{Action, Link};
+use crate::Result;
+use crate::asynchronous::{Needs, Queue, Queues};
+use crate::error::{error, require};
+use crate::executor::Rank;
+use crate::plan::{Collective, Group, Mat};
+use gpu_kernels::journal::Sleep;
+use gpu_kernels::table;
+use gpu_kernels::watch::{Expired, NO_PEER};
+use std::rc::Rc;
+
+/// It must not outlive the rank that made it: NCCL cannot be left while a graph holds its collectives.
+pub struct Task(Kind);
+
+enum Kind {
+    Actions(Vec<Action>),
+    Graph(Graph),
+}
+
+pub struct CudaQueues<'a> {
+    rank: &'a CudaRank,
+    group: Group,
+    link: Rc<Link>,
+    memory: Rc<DeviceMemory>,
+    extra: Vec<Stream>,
+}
+
+impl<'a> CudaQueues<'a> {
+    /// Every rank calls it, with no kernel running.
+    pub fn open(rank: &'a CudaRank, group: Group, needs: Needs) -> Result<Self> {
+        let link = rank.link(group)?;
+        let memory =
+            rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), needs.bytes, u32::MAX)?);
+        let extra = (0..needs.extra_queues).map(|_| Stream::new(0)).collect::<Result<_>>()?;
+        rank.barrier().map(|()| Self { rank, group, link, memory, extra })
+    }
+
+    fn stream(&self, queue: Queue) -> &Stream {
+        let lanes = &self.rank.share.lanes;
+        lanes.get(queue.0).unwrap_or_else(|| &self.extra[queue.0 - lanes.len()])
+    }
+}
+
+impl Queues for CudaQueues<'_> {
+    type Event = Event;
+    type Task = Task;
+
+    fn rank(&self) -> &dyn Rank {
+        self.rank
+    }
+
+    fn group(&self) -> Group {
+        self.group
+    }
+
+    fn address(&self) -> u64 {
+        self.memory.address
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.memory.write(self.rank.stream(), address, bytes)
+    }
+
+    fn read(&self, address: u64, count: u64) -> Result<Vec<u8>> {
+        let (launcher, stream) = (&self.rank.launcher, self.rank.stream());
+        match launcher.expired(stream)? {
+            None => self.memory.read(stream, address, count),
+            Some(Expired { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled")),
+            Some(Expired { peer, .. }) => Err(error!(
+                Timeout,
+                "waited {:?} for rank {}",
+                launcher.timeout,
+                self.group.rank(peer as usize)
+            )),
+        }
+    }
+
+    fn event(&self) -> Result<Event> {
+        Event::timed()
+    }
+
+    fn collective(&self, collective: &Collective<Mat>) -> Result<Task> {
+        let (DeviceMemory { address, bytes, .. }, mut inside) = (&*self.memory, true);
+        collective
+            .map(|mat, _| inside &= mat.address >= *address && mat.address + mat.extent() <= address + bytes);
+        require!(inside, "{} reaches outside the rank's memory", collective.name());
+        Ok(Task(Kind::Actions(self.link.prepare(&self.rank.launcher, collective, 0)?)))
+    }
+
+    fn sleep(&self, cycles: u64) -> Result<Task> {
+        let launcher = &self.rank.launcher;
+        let launch = launcher.launch(table::sleep, 1, Sleep { cycles, watch: launcher.watch(0) })?;
+        Ok(Task(Kind::Actions(vec![Action::Launch(launch.in_turn())])))
+    }
+
+    fn graph(&self, tasks: &[&Task]) -> Result<Option<Task>> {
+        let enqueue = || tasks.iter().try_for_each(|task| self.enqueue(Queue::COMMUNICATION, task));
+        self.rank.barrier()?;
+        let graph =
+            self.rank.guarded("capturing a graph", || self.stream(Queue::COMMUNICATION).capture(enqueue))?;
+        self.synchronize()?;
+        self.rank.barrier().map(|()| Some(Task(Kind::Graph(graph))))
+    }
+
+    fn enqueue(&self, queue: Queue, task: &Task) -> Result<()> {
+        let stream = self.stream(queue);
+        // SAFETY: a task touches only this memory, which the rank frees late, and freeing waits for every kernel.
+        self.rank.guarded("starting a collective", || unsafe {
+            match &task.0 {
+                Kind::Actions(actions) => actions.iter().try_for_each(|action| action.enqueue(stream)),
+                Kind::Graph(graph) => graph.replay(stream),
+            }
+        })
+    }
+
+    fn record(&self, queue: Queue, event: &Event) -> Result<()> {
+        event.record(self.stream(queue))
+    }
+
+    fn hold(&self, queue: Queue, until: &Event) -> Result<()> {
+        self.stream(queue).wait_for(until)
+    }
+
+    fn has_passed(&self, event: &Event) -> Result<bool> {
+        event.has_passed()
+    }
+
+    fn block(&self, event: &Event) -> Result<()> {
+        self.rank.poll("a collective", || event.has_passed())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let mut streams = self.rank.share.lanes.iter().chain(&self.extra);
+        streams.try_for_each(|stream| self.rank.poll("a collective", || stream.is_idle()))
+    }
+
+    fn microseconds(&self, start: &Event, end: &Event) -> Result<f64> {
+        end.microseconds_since(start)
+    }
+}

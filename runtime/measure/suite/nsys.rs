@@ -1,0 +1,130 @@
+//! Fingerprints: the NCCL kernels that nsys sees in one step, against those that the model calls for.
+
+use super::{CONFIGURATIONS, Configuration, Run, Trainer, logs};
+use crate::Result;
+use crate::error::{error, require};
+use crate::launch::{Device, Placement, Transport, Venue};
+use crate::model::WORLD;
+use crate::report::{Folder, Row, groups, numbers, row};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const SETTING: &str = "WARPWEAVE_NSYS";
+const PROFILE: &str = "profile --force-overwrite=true --sample=none --cpuctxsw=none --trace=cuda,nvtx \
+                       --capture-range=cudaProfilerApi --capture-range-end=stop -o";
+/// Unlike `cuda_gpu_trace`, this report names each kernel's process, which tells apart ranks that share a GPU.
+const STATISTICS: &str = "stats --force-export=true --report cuda_kern_exec_trace --format csv";
+/// NCCL's kernels, and the operations that each carries out.
+const KERNELS: [(&str, &[&str]); 4] = [
+    ("AllReduce", &["AllReduce"]),
+    ("AllGather", &["AllGather"]),
+    ("ReduceScatter", &["ReduceScatter"]),
+    ("SendRecv", &["Send", "Recv", "AllToAll"]),
+];
+
+pub struct Nsys {
+    executable: PathBuf,
+    /// Where the profiled ranks run: over NCCL, whatever the suite's own transport is.
+    placement: Placement,
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+}
+
+impl Nsys {
+    /// nsys, or why there can be no profile. A setting that names no program is an error.
+    pub fn find(suite: &Placement) -> Result<Result<Self, String>> {
+        let named = std::env::var_os(SETTING).map(PathBuf::from);
+        if let Some(path) = &named {
+            require!(is_executable(path), "{SETTING}={} is not a program", path.display());
+        }
+        if suite.venue == Venue::Cpu {
+            return Ok(Err("the ranks ran on the CPU, and nsys needs a GPU".into()));
+        }
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        let on_path = || {
+            std::env::split_paths(&folders).map(|folder| folder.join("nsys")).find(|path| is_executable(path))
+        };
+        let Some(executable) = named.or_else(on_path) else {
+            return Ok(Err(format!("nsys is not on PATH, and {SETTING} is not set")));
+        };
+        let placement = Placement::choose(Device::Cuda, Transport::Nccl, WORLD);
+        Ok(placement.map(|placement| Self { executable, placement }).map_err(|absent| absent.to_string()))
+    }
+
+    /// A row for each process of each profiled configuration.
+    pub fn profile(&self, trainer: &Trainer, folder: &Folder) -> Result<Vec<Row>> {
+        let (trainer, mut rows) = (Trainer { venue: self.placement.venue, ..trainer.clone() }, Vec::new());
+        // A report records the environment, so it stays apart from what may be published.
+        let private = Folder::open(&folder.path("private"))?;
+        for configuration in CONFIGURATIONS.into_iter().filter(|configuration| configuration.profiled) {
+            let name = configuration.name;
+            let (report, kernels) =
+                (format!("nsys_{name}.nsys-rep"), private.path(&format!("{name}_gpu.csv")));
+            let (own, log) =
+                (private.path(&format!("rows_{name}")), folder.path(&format!("raw/nsys/{name}.log")));
+            let run = Run { configuration, warmup: 2, cycles: 1, rows: own, log, trace: None };
+            private.remove(&report)?;
+
+            // nsys expands `%` in the name of its output.
+            let output = private.path(&format!("nsys_{name}")).to_string_lossy().replace('%', "%%");
+            let mut command = Command::new(&self.executable);
+            command.args(PROFILE.split(' ')).arg(output).arg(&trainer.executable);
+            trainer.finish(trainer.arguments(&mut command, &run).arg("--profile-capture"), &run.log)?;
+            trainer.finish(
+                Command::new(&self.executable).args(STATISTICS.split(' ')).arg(private.path(&report)),
+                &kernels,
+            )?;
+
+            let found = fingerprints(
+                &configuration,
+                &self.placement.device,
+                &String::from_utf8_lossy(&logs::read(&kernels)?),
+            );
+            let found = found.map_err(|error| error.within(kernels.display()))?;
+            rows.extend(found.into_iter().map(|row| row.placed(&self.placement)));
+        }
+        Ok(rows)
+    }
+}
+
+/// A row for each process in the output of `nsys stats`, which has messages before and after its table.
+pub fn fingerprints(configuration: &Configuration, gpu: &str, output: &str) -> Result<Vec<Row>> {
+    let table =
+        output.lines().skip_while(|line| !line.contains("Kernel Name")).take_while(|line| line.contains(','));
+    let kernels = Row::from_csv(table.collect::<Vec<_>>().join("\n").as_bytes())?;
+    let mut processes =
+        groups(kernels.iter().filter(|kernel| kernel.text("Kernel Name").contains("nccl")), &["PID"]);
+    if processes.len() != WORLD {
+        return Err(error!(
+            Failed,
+            "nsys saw NCCL's kernels in {} processes, and {WORLD} ran",
+            processes.len()
+        ));
+    }
+    processes.sort_by_key(|launches| launches[0].number("PID") as u64);
+
+    let traffic = configuration.expected_traffic();
+    let fingerprint = |launches: &Vec<&Row>| {
+        let device = format!("{gpu} ({})", launches[0].text("DevId"));
+        let (mut row, mut pass) = (row! { config: configuration.name, device, profile_private: 1u8 }, true);
+        for (kernel, operations) in KERNELS {
+            let (name, key) = (format!("Kernel_{kernel}"), kernel.to_lowercase());
+            let seen: Vec<&Row> = launches
+                .iter()
+                .copied()
+                .filter(|launch| launch.text("Kernel Name").contains(&name))
+                .collect();
+            let expected = traffic.iter().filter(|traffic| operations.contains(&traffic.operation));
+            pass &= seen.len() as u64 == expected.map(|traffic| traffic.calls).sum::<u64>();
+            let duration_us = numbers(&seen, "Kernel Dur (ns)").iter().fold(0.0, |sum, ns| sum + ns) / 1e3;
+            row = row
+                .with(&format!("{key}_count"), seen.len())
+                .with(&format!("{key}_duration_us"), duration_us);
+        }
+        row.with("process", launches[0].text("PID")).with("pass", u8::from(pass))
+    };
+    Ok(processes.iter().map(fingerprint).collect())
+}

@@ -1,0 +1,120 @@
+//! Every op of every rank on one clock, in the Trace Event format that Perfetto opens.
+
+use super::TrainingReport;
+use crate::executor::Step;
+use crate::launch::Venue;
+use crate::plan::{Lane, Lanes, Program, Work};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Trace {
+    trace_events: Vec<Event>,
+    other_data: Value,
+}
+
+/// A rank is a process, and a lane is a thread.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "ph")]
+enum Event {
+    #[serde(rename = "M")]
+    Name { name: String, pid: usize, tid: usize, args: Value },
+    #[serde(rename = "X")]
+    Span(Span),
+}
+
+/// One run of one op, in microseconds.
+#[derive(Serialize, Deserialize)]
+pub struct Span {
+    pub name: String,
+    #[serde(rename = "cat")]
+    pub phase: String,
+    #[serde(rename = "pid")]
+    pub rank: usize,
+    #[serde(rename = "tid")]
+    pub lane: usize,
+    #[serde(rename = "ts")]
+    pub start: f64,
+    #[serde(rename = "dur")]
+    pub duration: f64,
+    pub args: Place,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Place {
+    pub iteration: usize,
+    pub layer: Option<usize>,
+    pub microbatch: Option<usize>,
+}
+
+impl Trace {
+    /// The trace of a run that stamped every op.
+    pub fn of(run: &TrainingReport) -> Self {
+        let (ranks, placement, mut events) = (&run.outcome.ranks, run.placement, Vec::new());
+        let origin = ranks.iter().flat_map(|rank| &rank.steps).map(|step| step.began_ns).min().unwrap_or(0);
+        for (rank, (record, lowered)) in ranks.iter().zip(&run.training.steps).enumerate() {
+            let name = |kind: &str, lane: Lane, name: &str| Event::Name {
+                name: kind.into(),
+                pid: rank,
+                tid: lane as usize,
+                args: json!({ "name": name }),
+            };
+            events.push(name("process_name", Lane::Compute, &format!("rank {rank}")));
+            events.push(name("thread_name", Lane::Compute, "compute"));
+            events.push(name("thread_name", Lane::Communication, "communication"));
+            let (program, ops) = (&lowered.program, 0..lowered.program.ops.len());
+            // The CPU runs both lanes on one thread.
+            let waits = match placement.venue {
+                Venue::Cpu => ops.map(|op| op.checked_sub(1)).collect(),
+                _ => Lanes::new(program).waits,
+            };
+            for (iteration, step) in record.steps.iter().enumerate() {
+                events.extend(spans(program, &waits, iteration, step, origin).map(Event::Span));
+            }
+        }
+        let other_data = json!({
+            "config": run.config,
+            "placement": placement.description,
+            "times_meaningful": placement.times_are_meaningful(),
+        });
+        Self { trace_events: events, other_data }
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.trace_events.iter().filter_map(|event| match event {
+            Event::Span(span) => Some(span),
+            Event::Name { .. } => None,
+        })
+    }
+}
+
+/// Only ends are stamped. An op starts when its lane is free and the op that it waits for has ended.
+fn spans(
+    program: &Program,
+    waits: &[Option<usize>],
+    iteration: usize,
+    step: &Step,
+    origin: u64,
+) -> impl Iterator<Item = Span> {
+    let (began, ends, mut free) = ((step.began_ns - origin) as f64 / 1e3, &step.op_ends_us, [0.0; 2]);
+    program.ops.iter().zip(waits).zip(ends).map(move |((op, wait), &end)| {
+        let lane = op.lane() as usize;
+        let start = wait.map_or(0.0, |waited| ends[waited]).max(free[lane]).min(end);
+        free[lane] = end;
+        let name = match &op.work {
+            Work::Kernel(kernel) => kernel.name().to_string(),
+            Work::Collective(collective) => format!("{} in {}", collective.name(), collective.group),
+        };
+        Span {
+            name,
+            phase: op.tag.phase.name().into(),
+            rank: program.rank,
+            lane,
+            start: began + start,
+            // Viewers drop a span that overlaps its neighbour, as rounding could make it do.
+            duration: (end - start - 0.002).max(0.0),
+            args: Place { iteration, layer: op.tag.layer, microbatch: op.tag.microbatch },
+        }
+    })
+}
