@@ -1,28 +1,9 @@
 //! The `runtime train` command, as a user meets it.
 
-use crate::ranks::{NCCL, PEER, flags, runtime, turn};
-use std::process::Command;
+use crate::ranks::{NCCL, PEER, flags, is_refused, runtime, succeeds, turn};
 use warpweave::launch::Venue;
 
 everywhere!(two_runs_give_the_same_bits_with_or_without_a_graph);
-
-fn succeeds(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-#[track_caller]
-fn is_refused(command: &mut Command, cause: &str) {
-    let output = command.output().unwrap();
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.code() == Some(2) && message.contains(cause),
-        "{command:?}: {}: {message}",
-        output.status
-    );
-    assert!(output.stdout.is_empty(), "{command:?} started");
-}
 
 #[test]
 fn the_readmes_command_prints_a_table() {

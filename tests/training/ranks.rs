@@ -9,6 +9,18 @@ use warpweave::model::{Mode, Preset};
 use warpweave::plan::DType;
 use warpweave::train::Settings;
 
+/// Makes each function of a `Venue` a test on each of them.
+macro_rules! everywhere {
+    ($($name:ident),* $(,)?) => {
+        mod cpu { $(#[test] fn $name() { super::$name(warpweave::launch::Venue::Cpu) })* }
+        everywhere!(@gpu peer, crate::ranks::PEER, $($name)*);
+        everywhere!(@gpu nccl, crate::ranks::NCCL, $($name)*);
+    };
+    (@gpu $module:ident, $venue:expr, $($name:ident)*) => {
+        mod $module { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::$name($venue) })* }
+    };
+}
+
 pub const PEER: Venue = Venue::SharedGpu;
 pub const NCCL: Venue = Venue::Processes { gpus: 1, over_nccl: true };
 /// Peer memory between processes.
@@ -39,6 +51,24 @@ pub fn runtime(arguments: &str) -> Command {
         Command::new(if bundled.exists() { bundled } else { env!("CARGO_BIN_EXE_runtime").into() });
     command.args(arguments.split_whitespace());
     command
+}
+
+pub fn succeeds(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8(output.stdout).unwrap()
+}
+
+#[track_caller]
+pub fn is_refused(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.code() == Some(2) && message.contains(cause),
+        "{command:?}: {}: {message}",
+        output.status
+    );
+    assert!(output.stdout.is_empty(), "{command:?} started");
 }
 
 /// The flags that ask for a venue.
