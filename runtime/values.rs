@@ -1,6 +1,8 @@
 //! Between the bytes of a matrix and f32, on the host.
 
 use crate::plan::DType;
+use half::slice::HalfFloatSliceExt;
+use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};
 
 /// Appends the numbers that little-endian `bytes` hold.
@@ -10,7 +12,10 @@ pub fn decode_into(values: &mut Vec<f32>, dtype: DType, bytes: &[u8]) {
         DType::F32 => values.extend(words.map(|&word| f32::from_le_bytes(word))),
         DType::U32 => values.extend(words.map(|&word| u32::from_le_bytes(word) as f32)),
         DType::Bf16 => values.extend(halves.map(|&half| bf16::from_le_bytes(half).to_f32())),
-        DType::F16 => values.extend(halves.map(|&half| f16::from_le_bytes(half).to_f32())),
+        // Whole slices of f16 convert a vector at a time.
+        DType::F16 => {
+            values.extend(halves.map(|&half| f16::from_le_bytes(half)).collect::<Vec<_>>().to_f32_vec())
+        }
     }
 }
 
@@ -23,14 +28,14 @@ pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
 
 /// Fills `bytes` with the numbers, rounded to nearest.
 pub fn encode_into(bytes: &mut [u8], dtype: DType, values: &[f32]) {
-    fn fill<const N: usize>(bytes: &mut [u8], values: &[f32], encode: impl Fn(f32) -> [u8; N]) {
+    fn fill<T: Copy, const N: usize>(bytes: &mut [u8], values: &[T], encode: impl Fn(T) -> [u8; N]) {
         bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(to, &value)| *to = encode(value));
     }
     match dtype {
         DType::F32 => fill(bytes, values, f32::to_le_bytes),
         DType::U32 => fill(bytes, values, |value| (value as u32).to_le_bytes()),
         DType::Bf16 => fill(bytes, values, |value| bf16::from_f32(value).to_le_bytes()),
-        DType::F16 => fill(bytes, values, |value| f16::from_f32(value).to_le_bytes()),
+        DType::F16 => fill(bytes, &Vec::from_f32_slice(values), f16::to_le_bytes),
     }
 }
 
