@@ -3,7 +3,7 @@
 use super::{PlacementFlags, say};
 use crate::Result;
 use crate::error::error;
-use crate::measure::suite::{Nsys, Suite, Trainer};
+use crate::measure::suite::{Nsys, Profile, Suite, Trainer};
 use crate::model::WORLD;
 use crate::report::{Folder, SuiteReport};
 use clap::Args;
@@ -46,9 +46,9 @@ impl Flags {
         let profile = |folder: &Folder| match nsys {
             Ok(nsys) => {
                 say("profiling NCCL under nsys\n");
-                nsys.profile(&trainer, folder).map(Ok)
+                nsys.profile(&trainer, folder).map_or_else(Profile::Failed, Profile::Fingerprints)
             }
-            Err(reason) => Ok(Err(reason)),
+            Err(reason) => Profile::Skipped(reason),
         };
         let results = suite.run(|run| trainer.train(run), profile, |line| say(line))?;
         let report = SuiteReport { run_id, placement: &placement, results: &results };

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::model::{Mode, Preset, WORLD};
 use crate::plan::DType;
-use crate::report::{Folder, Trace, TrainingReport};
+use crate::report::{Folder, TrainingReport};
 use crate::train::{Settings, Training, save};
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -112,9 +112,7 @@ impl Flags {
             Some(folder) => report.write(&folder)?,
             None => say(&report),
         }
-        if let Some((folder, name)) = trace {
-            folder.write(name, |file| Ok(serde_json::to_writer(file, &Trace::of(&report))?))?;
-        }
+        trace.iter().try_for_each(|file| report.write_trace(file))?;
         if let Some(failure) = outcome.failure() {
             return Err(error!(Failed, "a check failed: {failure}"));
         }

@@ -4,7 +4,7 @@ use super::{Folder, Row, page};
 use crate::Result;
 use crate::cuda::{driver, nccl, ptx};
 use crate::launch::{Placement, Venue};
-use crate::measure::suite::{EXPERIMENT, Results, Verdict};
+use crate::measure::suite::{EXPERIMENT, Profile, Results, Verdict};
 use gpu_kernels::table::Target;
 use std::fmt;
 use std::time::SystemTime;
@@ -38,7 +38,7 @@ impl SuiteReport<'_> {
     }
 
     pub fn write(&self, folder: &Folder) -> Result<()> {
-        let Results { logs, performance, traffic, model, fingerprints, .. } = self.results;
+        let Results { logs, performance, traffic, model, profile, .. } = self.results;
         let [measured @ .., profiled] = TABLES;
         let tables =
             [&logs.iterations, &logs.operations, &logs.timeline, &logs.states, performance, traffic, model];
@@ -46,7 +46,7 @@ impl SuiteReport<'_> {
             let rows: Vec<Row> = rows.iter().map(|row| row.clone().placed(self.placement)).collect();
             folder.write_rows(name, &rows, &ADDED)?;
         }
-        if let Ok(rows) = fingerprints {
+        if let Profile::Fingerprints(rows) = profile {
             folder.write_rows(profiled, rows, &[])?;
         }
         let manifest = self.manifest().iter().map(|(key, value)| format!("{key}={value}\n")).collect();
@@ -59,7 +59,8 @@ impl SuiteReport<'_> {
 
     pub(super) fn manifest(&self) -> Vec<(&'static str, String)> {
         let (Self { results, placement, .. }, logs) = (self, &self.results.logs);
-        let (on_gpu, profiled) = (placement.venue != Venue::Cpu, results.fingerprints.is_ok());
+        let (on_gpu, profiled) =
+            (placement.venue != Venue::Cpu, !matches!(results.profile, Profile::Skipped(_)));
         let version = |used: bool, of: fn() -> Result<String>| {
             used.then(of).and_then(Result::ok).unwrap_or("none".into())
         };

@@ -50,7 +50,7 @@ pub struct Place {
 
 impl Trace {
     /// The trace of a run that stamped every op.
-    pub fn of(run: &TrainingReport) -> Self {
+    pub(super) fn of(run: &TrainingReport) -> Self {
         let (ranks, placement, mut events) = (&run.outcome.ranks, run.placement, Vec::new());
         let origin = ranks.iter().flat_map(|rank| &rank.steps).map(|step| step.began_ns).min().unwrap_or(0);
         for (rank, (record, lowered)) in ranks.iter().zip(&run.training.steps).enumerate() {

@@ -1,6 +1,6 @@
 //! What `runtime train` writes and prints for a preset.
 
-use super::Folder;
+use super::{Folder, Trace};
 use crate::Result;
 use crate::launch::Placement;
 use crate::model::{LOSS, Mode};
@@ -68,6 +68,11 @@ impl<'a> TrainingReport<'a> {
             folder.write(&format!("state_rank{rank}.json"), |file| writeln!(file, "{}", self.state(rank)))?;
         }
         Ok(())
+    }
+
+    /// For a run that stamped every op.
+    pub fn write_trace(&self, (folder, name): &(Folder, &str)) -> Result<()> {
+        folder.write(name, |file| Ok(serde_json::to_writer(file, &Trace::of(self))?))
     }
 
     fn iterations(&self, rank: usize) -> impl Iterator<Item = IterationRow<'a>> {

@@ -11,10 +11,10 @@ pub use logs::Logs;
 pub use nsys::{Nsys, fingerprints};
 pub use process::Trainer;
 
-use crate::Result;
 use crate::error::{error, require};
 use crate::model::Mode;
 use crate::report::{Folder, Row, SuiteReport, Trace};
+use crate::{Error, Result};
 use std::fmt;
 use std::path::{Path, PathBuf};
 
@@ -69,6 +69,15 @@ impl fmt::Display for Verdict {
     }
 }
 
+/// What came of nsys. Its failure fails the suite, and does not cost it the other results.
+pub enum Profile {
+    /// NCCL's kernels in each process.
+    Fingerprints(Vec<Row>),
+    /// It did not run, for this reason.
+    Skipped(String),
+    Failed(Error),
+}
+
 pub struct Results {
     pub logs: Logs,
     pub performance: Vec<Row>,
@@ -77,16 +86,18 @@ pub struct Results {
     pub model: Vec<Row>,
     /// The pipelines' traces, by configuration.
     pub traces: Vec<(&'static str, Trace)>,
-    /// NCCL's kernels in each process, or why nsys did not run.
-    pub fingerprints: Result<Vec<Row>, String>,
+    pub profile: Profile,
 }
 
 impl Results {
     /// Every check, by its key in the manifest.
     pub fn verdicts(&self) -> [(&'static str, Verdict); 6] {
         let [steps, replicas, reference] = self.logs.checks().map(Verdict::Holds);
-        let nsys =
-            self.fingerprints.as_deref().map_or_else(|reason| Verdict::Skipped(reason.clone()), Verdict::of);
+        let nsys = match &self.profile {
+            Profile::Fingerprints(rows) => Verdict::of(rows),
+            Profile::Skipped(reason) => Verdict::Skipped(reason.clone()),
+            Profile::Failed(_) => Verdict::Holds(false),
+        };
         [
             ("correctness", steps),
             ("replica_equality", replicas),
@@ -99,6 +110,9 @@ impl Results {
 
     /// Fails if any check did.
     pub fn verdict(&self) -> Result<()> {
+        if let Profile::Failed(error) = &self.profile {
+            return Err(error!(Failed, "the profile failed (--skip-nsys leaves it out): {error}"));
+        }
         let failed: Vec<&str> =
             self.verdicts().iter().filter(|(_, verdict)| verdict.failed()).map(|(key, _)| *key).collect();
         if failed.is_empty() { Ok(()) } else { Err(error!(Failed, "a check failed: {}", failed.join(", "))) }
@@ -125,11 +139,11 @@ impl Suite {
         SuiteReport::clear(&folder).map(|()| Self { folder, cycles })
     }
 
-    /// Has `train` do every run, and `profile` the fingerprints, if it can. `progress` gets a line after each run.
+    /// Has `train` do every run, then calls `profile`. `progress` gets a line after each run.
     pub fn run(
         &self,
         train: impl Fn(&Run) -> Result<()>,
-        profile: impl FnOnce(&Folder) -> Result<Result<Vec<Row>, String>>,
+        profile: impl FnOnce(&Folder) -> Profile,
         progress: impl Fn(fmt::Arguments),
     ) -> Result<Results> {
         let (mut logs, mut order) = (Logs::default(), CONFIGURATIONS);
@@ -152,7 +166,7 @@ impl Suite {
             traffic: summaries::traffic(&logs.operations, self.cycles * REPLICATES),
             model: summaries::model(&logs.operations, self.cycles * REPLICATES),
             traces: pipelines.map(|pipeline| self.trace(pipeline, &train)).collect::<Result<_>>()?,
-            fingerprints: profile(&self.folder)?,
+            profile: profile(&self.folder),
             logs,
         })
     }

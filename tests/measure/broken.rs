@@ -1,0 +1,151 @@
+//! Probes over a transport that is wrong on purpose.
+
+use crate::ranks::{PEER, job, turn};
+use std::time::Duration;
+use warpweave::asynchronous::{Needs, Queue, Queues};
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+use warpweave::measure::probes::{
+    self, Affinity, Collectives, Findings, Pattern, Probe, Section, StreamScope, Sweep, Timing,
+};
+use warpweave::plan::{Collective, DType, Group, Mat};
+use warpweave::{ErrorKind, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    None,
+    /// Every message lacks its last element.
+    Short,
+    /// A queue that is told to wait goes on.
+    NoWait,
+    /// Rank 1 starts nothing.
+    Absent,
+}
+
+/// A probe or its queues, with a fault.
+struct Faulty<'a, T>(&'a T, Fault);
+
+impl<P: Probe> Probe for Faulty<'_, P> {
+    fn needs(&self, job: &Job) -> Result<Needs> {
+        self.0.needs(job)
+    }
+
+    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
+        self.0.measure(&Faulty(queues, self.1))
+    }
+
+    fn summary(&self, findings: &Findings) -> String {
+        self.0.summary(findings)
+    }
+}
+
+macro_rules! unchanged {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result { self.0.$name($($argument),*) })*
+    };
+}
+
+impl<Q: Queues> Queues for Faulty<'_, Q> {
+    type Event = Q::Event;
+    type Task = Q::Task;
+
+    fn collective(&self, collective: &Collective<Mat>) -> Result<Q::Task> {
+        self.0.collective(
+            &collective.map(|mat, _| mat.slice_cols(0, mat.cols - u64::from(self.1 == Fault::Short))),
+        )
+    }
+
+    fn hold(&self, queue: Queue, until: &Q::Event) -> Result<()> {
+        if self.1 == Fault::NoWait && queue == Queue::extra(0) { Ok(()) } else { self.0.hold(queue, until) }
+    }
+
+    fn enqueue(&self, queue: Queue, task: &Q::Task) -> Result<()> {
+        if self.1 == Fault::Absent && self.group().me == 1 {
+            std::thread::sleep(Duration::from_secs(2));
+            return Ok(());
+        }
+        self.0.enqueue(queue, task)
+    }
+
+    unchanged! {
+        fn rank() -> &dyn Rank;
+        fn group() -> Group;
+        fn address() -> u64;
+        fn write(address: u64, bytes: &[u8]) -> Result<()>;
+        fn read(address: u64, count: u64) -> Result<Vec<u8>>;
+        fn event() -> Result<Q::Event>;
+        fn sleep(cycles: u64) -> Result<Q::Task>;
+        fn graph(tasks: &[&Q::Task]) -> Result<Option<Q::Task>>;
+        fn record(queue: Queue, event: &Q::Event) -> Result<()>;
+        fn has_passed(event: &Q::Event) -> Result<bool>;
+        fn block(event: &Q::Event) -> Result<()>;
+        fn synchronize() -> Result<()>;
+        fn microseconds(start: &Q::Event, end: &Q::Event) -> Result<f64>;
+    }
+}
+
+/// What a probe finds with a fault, having passed without it.
+#[track_caller]
+fn fails(probe: &impl Probe, fault: Fault) -> Findings {
+    let run = |fault| probes::run(&job(Venue::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();
+    run(Fault::None).verdict().unwrap();
+    let findings = run(fault);
+    assert_eq!(findings.verdict().unwrap_err().kind(), ErrorKind::Failed);
+    findings
+}
+
+fn sweep() -> Sweep {
+    use Pattern::*;
+    let patterns = vec![AllReduce, AllGather, ReduceScatter, AllToAll, SendRecv];
+    Sweep { patterns, dtype: DType::F16, min_bytes: 4096, max_bytes: 4096, factor: 2, cycles: 1, warmups: 1 }
+}
+
+#[test]
+fn every_probe_notices_one_missing_element() {
+    fails(&Timing { sizes_kib: vec![1], cycles: 1, blocking_wait: false }, Fault::Short);
+    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 0, cycles: 1 }, Fault::Short);
+    for section in
+        [Section::Async, Section::Decomposition, Section::Fragmentation, Section::Decode, Section::Numerics]
+    {
+        let probe = Collectives {
+            sections: vec![section],
+            cycles: 1,
+            warmups: 0,
+            decode_collectives: 2,
+            affinity: Affinity::choose(None, 4).unwrap(),
+            fragmentation_mib: 1,
+            fragment_counts: vec![1, 4],
+        };
+        let findings = fails(&probe, Fault::Short);
+        assert!(!findings.rows("_contracts.csv").any(|row| row.holds("correct")), "{section:?}");
+    }
+}
+
+#[test]
+fn the_sweep_counts_each_missing_element() {
+    let findings = fails(&sweep(), Fault::Short);
+    assert!(findings.rows(".csv").map(|row| row.text("wrong")).eq(["4", "16", "4", "16", "4"]));
+}
+
+#[test]
+fn a_wait_that_does_not_hold_its_stream_fails() {
+    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 1_000_000_000, cycles: 1 }, Fault::NoWait);
+}
+
+fn an_absent_rank_is_named(venue: Venue) {
+    let _turn = turn(venue);
+    let job = Job { timeout: Duration::from_secs(1), ..job(venue, 2) };
+    let error = probes::run(&job, &Faulty(&sweep(), Fault::Absent)).unwrap_err();
+    assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("for rank 1"), "{error}");
+}
+
+#[test]
+fn an_absent_rank_is_named_on_the_cpu() {
+    an_absent_rank_is_named(Venue::Cpu);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_absent_rank_is_named_on_the_gpu() {
+    an_absent_rank_is_named(PEER);
+}

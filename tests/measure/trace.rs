@@ -1,0 +1,49 @@
+//! `runtime train --trace`.
+
+use crate::ranks::{flags, is_refused, runtime, succeeds, turn};
+use crate::table;
+use serde_json::Value;
+use warpweave::launch::Venue;
+
+everywhere!(a_trace_has_every_rank_on_one_clock);
+
+fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
+    let (_turn, folder, name) = (turn(venue), tempfile::tempdir().unwrap(), "../\"a\",\n<b>");
+    let arguments =
+        "--pp-microbatches 2 --d-model 64 --hidden 64 --warmup 1 --cycles 2 --trace t.json --output-dir rows";
+    succeeds(runtime(&format!("train {arguments} {} --config", flags(venue))).arg(name).current_dir(&folder));
+    let trace: Value = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
+    assert_eq!(trace["otherData"]["config"], name);
+    // Stamping every op adds no row to the timeline.
+    let timeline = table(folder.path().join("rows/timeline_rank0.csv"));
+    assert!(timeline.len() == 2 * 4 && timeline.iter().all(|row| row.text("config") == name));
+
+    let lane = |rank: usize, lane: usize| -> Vec<(&Value, f64, f64)> {
+        let events = trace["traceEvents"].as_array().unwrap().iter();
+        let spans = events.filter(|event| event["ph"] == "X" && event["pid"] == rank && event["tid"] == lane);
+        spans.map(|span| (span, span["ts"].as_f64().unwrap(), span["dur"].as_f64().unwrap())).collect()
+    };
+    for (rank, index) in (0..4).flat_map(|rank| [(rank, 0), (rank, 1)]) {
+        let spans = lane(rank, index);
+        assert!(
+            spans.len() >= 2 * 5 && spans.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3),
+            "rank {rank}, lane {index}"
+        );
+    }
+    // No message arrives before it is sent.
+    let messages =
+        |rank, name: &'static str| lane(rank, 1).into_iter().filter(move |span| span.0["name"] == name);
+    let pairs: Vec<_> = messages(0, "Send in pp0").zip(messages(1, "Recv in pp0")).collect();
+    assert_eq!(pairs.len(), 2 * 2);
+    for ((send, sent, _), (receive, start, duration)) in pairs {
+        assert!(
+            send["args"] == receive["args"] && send["cat"] == "forward" && sent <= start + duration + 1.0
+        );
+    }
+}
+
+#[test]
+fn a_trace_that_cannot_be_written_is_refused_before_the_run() {
+    is_refused(&mut runtime("train --device cpu --trace /proc/t.json"), "/proc cannot be written to");
+    is_refused(&mut runtime("train --device cpu --trace /proc"), "does not name a file");
+}
