@@ -77,7 +77,12 @@ impl CudaRank {
 
     /// Fails if a kernel's wait for a member of this group ran out.
     pub fn check_waits(&self, group: Group) -> Result<()> {
-        match self.launcher.expired(self.stream())? {
+        self.check_waits_after(self.stream(), group)
+    }
+
+    /// [`Self::check_waits`], which waits for this stream's work and not for the compute lane's.
+    pub fn check_waits_after(&self, stream: &Stream, group: Group) -> Result<()> {
+        match self.launcher.expired(stream)? {
             None => Ok(()),
             Some(Expired { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled or was cancelled")),
             Some(Expired { peer, .. }) => Err(error!(
