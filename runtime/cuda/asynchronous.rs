@@ -6,12 +6,11 @@ use super::stream::{Event, Graph, Stream};
 use super::transport::{Action, Link};
 use crate::Result;
 use crate::asynchronous::{Needs, Queue, Queues};
-use crate::error::{error, require};
+use crate::error::require;
 use crate::executor::Rank;
 use crate::plan::{Collective, Group, Mat};
 use gpu_kernels::journal::Sleep;
 use gpu_kernels::table;
-use gpu_kernels::watch::{Expired, NO_PEER};
 use std::rc::Rc;
 
 /// It must not outlive the rank that made it: NCCL cannot be left while a graph holds its collectives.
@@ -67,17 +66,8 @@ impl Queues for CudaQueues<'_> {
     }
 
     fn read(&self, address: u64, count: u64) -> Result<Vec<u8>> {
-        let (launcher, stream) = (&self.rank.launcher, self.rank.stream());
-        match launcher.expired(stream)? {
-            None => self.memory.read(stream, address, count),
-            Some(Expired { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled")),
-            Some(Expired { peer, .. }) => Err(error!(
-                Timeout,
-                "waited {:?} for rank {}",
-                launcher.timeout,
-                self.group.rank(peer as usize)
-            )),
-        }
+        self.rank.check_waits(self.group)?;
+        self.memory.read(self.rank.stream(), address, count)
     }
 
     fn event(&self) -> Result<Event> {

@@ -4,7 +4,6 @@ use super::trace::Span;
 use super::{Row, SuiteReport, Trace};
 use crate::measure::suite::Verdict;
 use crate::model::WORLD;
-use crate::plan::Lane;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 pub fn render(report: &SuiteReport) -> String {
@@ -95,15 +94,15 @@ fn traffic(rows: &[Row]) -> Markup {
     } }
 }
 
-/// Both lanes of every rank. A bubble is time in which the compute lane has nothing to run.
+/// Every rank's kernels and collectives. A bubble is time in which a rank computes nothing.
 fn timeline(trace: &Trace) -> Markup {
     let last = trace.spans().map(|span| span.args.iteration).max();
     let spans: Vec<&Span> = trace.spans().filter(|span| Some(span.args.iteration) == last).collect();
     let origin = spans.iter().map(|span| span.start).fold(f64::INFINITY, f64::min);
     let length = spans.iter().map(|span| span.start + span.duration - origin).fold(0.0, f64::max);
     let percent = |us: f64| 100.0 * us / length;
-    let lane = |rank: usize, lane: Lane| -> Vec<&Span> {
-        spans.iter().copied().filter(|span| (span.rank, span.lane) == (rank, lane as usize)).collect()
+    let of = |rank: usize, computes: bool| -> Vec<&Span> {
+        spans.iter().copied().filter(|span| (span.rank, span.args.computes) == (rank, computes)).collect()
     };
     // Ops that follow each other with no gap, as one box.
     let draw = |ops: &[&Span], kind: &str, label: Option<usize>| {
@@ -120,7 +119,7 @@ fn timeline(trace: &Trace) -> Markup {
     };
     html! {
         @for rank in 0..WORLD {
-            @let compute = lane(rank, Lane::Compute);
+            @let compute = of(rank, true);
             div.lane.first {
                 span { "rank " (rank) ", stage " (rank % 2) ": compute" }
                 div.track.bubble { @for ops in compute.chunk_by(continues) { (draw(ops, &ops[0].phase, ops[0].args.microbatch)) } }
@@ -128,7 +127,7 @@ fn timeline(trace: &Trace) -> Markup {
             }
             div.lane {
                 span.number { "communication" }
-                div.track { @for op in lane(rank, Lane::Communication) { (draw(&[op], "message", None)) } }
+                div.track { @for op in of(rank, false) { (draw(&[op], "message", None)) } }
             }
         }
         div.lane { span {} div.axis { @for quarter in 0..=4 { span { (format!("{:.0} µs", length * f64::from(quarter) / 4.0)) } } } }

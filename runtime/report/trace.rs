@@ -38,14 +38,16 @@ pub struct Span {
     pub start: f64,
     #[serde(rename = "dur")]
     pub duration: f64,
-    pub args: Place,
+    pub args: Details,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Place {
+pub struct Details {
     pub iteration: usize,
     pub layer: Option<usize>,
     pub microbatch: Option<usize>,
+    /// False for a collective, which may run on either lane.
+    pub computes: bool,
 }
 
 impl Trace {
@@ -104,6 +106,7 @@ fn spans(
         free[lane] = end;
         let name = match &op.work {
             Work::Kernel(kernel) => kernel.name().to_string(),
+            Work::Fused(fused) => format!("{} in {}", fused.name(), fused.collective.group),
             Work::Collective(collective) => format!("{} in {}", collective.name(), collective.group),
         };
         Span {
@@ -114,7 +117,12 @@ fn spans(
             start: began + start,
             // Viewers drop a span that overlaps its neighbour, as rounding could make it do.
             duration: (end - start - 0.002).max(0.0),
-            args: Place { iteration, layer: op.tag.layer, microbatch: op.tag.microbatch },
+            args: Details {
+                iteration,
+                layer: op.tag.layer,
+                microbatch: op.tag.microbatch,
+                computes: !matches!(op.work, Work::Collective(_)),
+            },
         }
     })
 }

@@ -1,6 +1,6 @@
 //! `runtime train --trace`.
 
-use crate::ranks::{flags, is_refused, runtime, succeeds, turn};
+use crate::ranks::{PEER, flags, is_refused, runtime, succeeds, turn};
 use crate::table;
 use serde_json::Value;
 use warpweave::launch::Venue;
@@ -18,21 +18,20 @@ fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
     let timeline = table(folder.path().join("rows/timeline_rank0.csv"));
     assert!(timeline.len() == 2 * 4 && timeline.iter().all(|row| row.text("config") == name));
 
-    let lane = |rank: usize, lane: usize| -> Vec<(&Value, f64, f64)> {
+    let spans = |rank: usize, key: &str, value: Value| -> Vec<(&Value, f64, f64)> {
         let events = trace["traceEvents"].as_array().unwrap().iter();
-        let spans = events.filter(|event| event["ph"] == "X" && event["pid"] == rank && event["tid"] == lane);
+        let spans = events.filter(|event| event["ph"] == "X" && event["pid"] == rank && event[key] == value);
         spans.map(|span| (span, span["ts"].as_f64().unwrap(), span["dur"].as_f64().unwrap())).collect()
     };
-    for (rank, index) in (0..4).flat_map(|rank| [(rank, 0), (rank, 1)]) {
-        let spans = lane(rank, index);
-        assert!(
-            spans.len() >= 2 * 5 && spans.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3),
-            "rank {rank}, lane {index}"
-        );
+    for rank in 0..4 {
+        let lanes = [0, 1].map(|lane| spans(rank, "tid", lane.into()));
+        assert!(lanes.iter().all(|lane| lane.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3)), "rank {rank}");
+        let collectives = lanes.iter().flatten().filter(|span| span.0["args"]["computes"] == false);
+        // Over peer memory, collectives this small stay on the compute lane.
+        assert_eq!((collectives.count(), lanes[1].len()), (2 * 5, if venue == PEER { 0 } else { 2 * 5 }));
     }
     // No message arrives before it is sent.
-    let messages =
-        |rank, name: &'static str| lane(rank, 1).into_iter().filter(move |span| span.0["name"] == name);
+    let messages = |rank, name: &str| spans(rank, "name", name.into()).into_iter();
     let pairs: Vec<_> = messages(0, "Send in pp0").zip(messages(1, "Recv in pp0")).collect();
     assert_eq!(pairs.len(), 2 * 2);
     for ((send, sent, _), (receive, start, duration)) in pairs {

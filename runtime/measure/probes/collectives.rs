@@ -277,7 +277,7 @@ impl Probe for Collectives {
     fn needs(&self, job: &Job) -> Result<Needs> {
         check_repeats("--cycles", self.cycles, 1)?;
         check_repeats("--warmups", self.warmups, 0)?;
-        let larger = |most: u64, section| Ok(most.max(self.check(section, job.world as u64)?));
+        let larger = |most: u64, section| self.check(section, job.world as u64).map(|bytes| most.max(bytes));
         Ok(Needs { bytes: room(self.chosen().try_fold(0, larger)?), extra_queues: 0 })
     }
 

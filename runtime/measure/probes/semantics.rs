@@ -82,7 +82,8 @@ impl Timing {
 impl Probe for Timing {
     fn needs(&self, _job: &Job) -> Result<Needs> {
         check_repeats("--cycles", self.cycles, 1)?;
-        let larger = |most: u64, &kib| Ok(most.max(check_size("a size in --sizes-kib", kib, 1 << 10)?));
+        let larger =
+            |most: u64, &kib| check_size("a size in --sizes-kib", kib, 1 << 10).map(|bytes| most.max(bytes));
         Ok(Needs { bytes: room(self.sizes_kib.iter().try_fold(0, larger)?), extra_queues: 0 })
     }
 
