@@ -8,9 +8,9 @@ mod kernels;
 
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
-pub use half::bf16;
+pub use half::{bf16, f16};
 pub use kernels::{
-    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Ranks,
+    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Pending, Ranks,
 };
 pub use launch::Transport;
 

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::error::require;
 use crate::plan::{DType, Mat};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
-use half::bf16;
+use half::{bf16, f16};
 use std::ops::Range;
 
 mod sealed {
@@ -13,7 +13,7 @@ mod sealed {
     }
 }
 
-/// A type that a matrix can hold: `f32`, [`bf16`], or `u32` for indices and counts.
+/// A type that a buffer can hold: `f32`, [`bf16`], `u32` for indices and counts, or [`f16`](struct@f16) for collectives.
 pub trait Element: sealed::Sealed + 'static {}
 
 /// A type that kernels compute on: `f32` or [`bf16`]. Sums are always taken in `f32`.
@@ -27,7 +27,7 @@ macro_rules! elements {
         impl Element for $type {}
     )* };
 }
-elements!(f32: F32, bf16: Bf16, u32: U32);
+elements!(f32: F32, bf16: Bf16, f16: F16, u32: U32);
 impl Float for f32 {}
 impl Float for bf16 {}
 

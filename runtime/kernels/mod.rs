@@ -1,5 +1,6 @@
 //! The public API: safe calls of the kernels on a caller's stream.
 
+mod collectives;
 mod fused;
 mod matrix;
 mod output;
@@ -7,6 +8,7 @@ mod products;
 mod ranks;
 mod streaming;
 
+pub use collectives::Pending;
 pub use fused::{FusedLinear, Pass};
 pub use matrix::{Element, Float, Matrix, MatrixMut};
 pub use output::Output;

@@ -7,6 +7,7 @@ mod ranks;
 
 mod broken;
 mod probes;
+mod public;
 mod suite;
 mod trace;
 

@@ -1,0 +1,127 @@
+//! The asynchronous collectives of the public API.
+
+use crate::ranks::{NCCL, PEER, job, turn};
+use std::time::Duration;
+use warpweave::cudarc::driver::{CudaContext, DeviceRepr};
+use warpweave::executor::Rank;
+use warpweave::launch::{Job, Venue};
+use warpweave::{Communicator, Element, ErrorKind, Result, bf16, f16};
+
+fn collectives_in<T: Element + DeviceRepr + Copy + Into<f64>>(
+    rank: &Communicator,
+    from: fn(f32) -> T,
+) -> Result<()> {
+    let (stream, me, counts) = (rank.stream(), rank.rank(), [70_001, 0, 130]);
+    let value = |rank: usize, index: usize| (1 + (5 * rank + index) % 23) as f32;
+    let (length, owner) = (counts.iter().sum(), |index| if index < counts[0] { 0 } else { 2 });
+    let data = || stream.clone_htod(&Vec::from_iter((0..length).map(|index| from(value(me, index)))));
+    let (a, b, c, dropped) = (data()?, data()?, data()?, data()?);
+    rank.barrier()?;
+
+    let (summed, gathered) = (rank.all_reduce(a)?, rank.all_gather(&counts, b)?);
+    let (dropped, scattered) = (rank.all_reduce(dropped)?, rank.reduce_scatter(&counts, c)?);
+    drop(dropped);
+    let scattered = scattered.wait()?;
+    assert!(summed.is_complete()? && gathered.is_complete()?);
+    let results = [summed.wait()?, gathered.wait_on(stream)?, scattered];
+    rank.barrier()?;
+
+    let sum = |index| (0..3).map(|rank| value(rank, index)).sum();
+    let expected: [&dyn Fn(usize) -> f32; 3] = [&sum, &|index| value(owner(index), index), &|index| {
+        if owner(index) == me { sum(index) } else { value(me, index) }
+    }];
+    for (which, (result, expected)) in results.iter().zip(expected).enumerate() {
+        let actual = stream.clone_dtoh(result)?;
+        let wrong = (0..length).find(|&index| actual[index].into() != f64::from(expected(index)));
+        assert_eq!(wrong, None, "collective {which} on {rank:?}");
+    }
+    Ok(())
+}
+
+fn on_three_ranks(venue: Venue) {
+    let body = |rank: &Communicator| {
+        collectives_in(rank, |value| value)?;
+        collectives_in(rank, f16::from_f32)?;
+        collectives_in(rank, bf16::from_f32)
+    };
+    let _turn = turn(venue);
+    job(venue, 3).run_on_gpus(|rank| Communicator::serve(rank, 3, venue == PEER, body)).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn uneven_collectives_are_right_in_each_type_over_peer_memory() {
+    on_three_ranks(PEER);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn uneven_collectives_are_right_in_each_type_over_nccl() {
+    on_three_ranks(NCCL);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_wait_holds_only_the_streams_that_need_the_result() {
+    let _turn = turn(PEER);
+    let outcome = job(PEER, 2).run_on_gpus(|host| {
+        Communicator::serve(host, 2, true, |rank| {
+            let (stream, waiting) = (rank.stream(), rank.stream().context().new_stream()?);
+            let (ones, marker) = (stream.clone_htod(&[1f32; 64])?, stream.context().new_event(None)?);
+            marker.record(&waiting)?;
+            rank.barrier()?;
+            // Rank 1 starts only when rank 0 has looked, so until then the sum cannot end.
+            let sum = if rank.rank() == 0 {
+                let pending = rank.all_reduce(ones)?;
+                assert!(!pending.is_complete()?);
+                let sum = pending.wait_on(&waiting)?;
+                marker.record(&waiting)?;
+                stream.synchronize()?;
+                assert!(!marker.is_complete());
+                host.barrier().map(|()| sum)?
+            } else {
+                host.barrier()?;
+                rank.all_reduce(ones)?.wait()?
+            };
+            marker.synchronize()?;
+            assert_eq!(stream.clone_dtoh(&sum)?, [2.0; 64]);
+            rank.barrier()
+        })
+    });
+    outcome.unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn wrong_counts_foreign_buffers_and_an_absent_rank_are_named() {
+    let body = |rank: &Communicator| {
+        let zeros = || rank.stream().alloc_zeros::<f32>(8);
+        let refusals = [
+            (rank.all_gather(&[8], zeros()?).err(), "1 counts for 2 ranks"),
+            (rank.reduce_scatter(&[9, usize::MAX], zeros()?).err(), "the buffer has 8"),
+            (rank.all_reduce(rank.stream().alloc_zeros::<u32>(8)?).err(), "cannot be summed"),
+            (
+                rank.all_reduce(CudaContext::new(0)?.new_stream()?.alloc_zeros::<f32>(8)?).err(),
+                "the context of",
+            ),
+        ];
+        for (refusal, cause) in refusals {
+            assert!(
+                refusal.is_some_and(
+                    |error| error.kind() == ErrorKind::Input && error.to_string().contains(cause)
+                ),
+                "{cause}"
+            );
+        }
+        let buffer = zeros()?;
+        rank.barrier()?;
+        if rank.rank() == 0 {
+            return rank.all_reduce(buffer)?.wait().map(drop);
+        }
+        std::thread::sleep(Duration::from_secs(1));
+        Ok(())
+    };
+    let (_turn, job) = (turn(PEER), Job { timeout: Duration::from_secs(2), ..job(PEER, 2) });
+    let error = job.run_on_gpus(|rank| Communicator::serve(rank, 2, true, body)).unwrap_err();
+    assert_eq!(error.to_string(), "rank 0: waited 2s for rank 1");
+}
