@@ -8,13 +8,15 @@ mod kernels;
 
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
-pub use half::bf16;
+pub use half::{bf16, f16};
 pub use kernels::{
-    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Ranks,
+    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Pending, Ranks,
 };
 pub use launch::Transport;
 
 // The command, the tests and the benchmarks use these. They are not API, and may change in any release.
+#[doc(hidden)]
+pub mod asynchronous;
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
@@ -27,6 +29,8 @@ pub mod executor;
 pub mod fused;
 #[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
+pub mod measure;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
