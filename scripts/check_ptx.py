@@ -49,7 +49,8 @@ def faults(tools: Path, ptx: Path) -> list[str]:
     for name, body in sorted(zip(kernels[::2], kernels[1::2], strict=True)):
         sass = body.splitlines()
         spills = sum(1 for line in main_loop(sass) if LOCAL_ACCESS.search(line))
-        print(f"{name:32} {registers[name]:>3} registers {len(sass):>6} lines {len(LOCAL_ACCESS.findall(body)):>3} spills")
+        everywhere = len(LOCAL_ACCESS.findall(body))
+        print(f"{name:32} {registers[name]:>3} registers {len(sass):>6} lines {everywhere:>3} spills")
         products = [at for at, line in enumerate(sass) if "HGMMA" in line]
         if products and any("R2UR" in line for line in sass[products[0] : products[-1]]):
             found.append(f"{name}: its descriptors are not in uniform registers")
