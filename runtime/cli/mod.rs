@@ -63,6 +63,7 @@ fn say(text: impl std::fmt::Display) {
 
 /// Runs the command line. A usage or input error exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
+    crate::launch::signals::exit_on_signals();
     let result = match Cli::parse().command {
         Command::Train(flags) => flags.run(),
         Command::Fused(flags) => flags.run(),

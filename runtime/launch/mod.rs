@@ -3,6 +3,7 @@
 mod mailbox;
 mod placement;
 mod processes;
+pub mod signals;
 mod watchdog;
 
 pub use mailbox::Mailbox;
@@ -14,6 +15,7 @@ use crate::cuda::{CudaRank, Gpu, Peers, Share};
 use crate::error::error;
 use crate::executor::Rank;
 use crate::{ErrorKind, Result};
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -28,12 +30,20 @@ pub struct Job {
     pub arguments: Vec<OsString>,
     /// What the counters in peer memory start at. Tests start them just before they wrap.
     pub first_count: u32,
+    /// What rank processes compare at start, by name.
+    pub settings: BTreeMap<String, String>,
 }
 
 impl Job {
     /// A job whose rank processes, if it has any, repeat this process's command line.
     pub fn new(venue: Venue, world: usize, timeout: Duration) -> Self {
-        Self { venue, world, timeout, arguments: std::env::args_os().skip(1).collect(), first_count: 0 }
+        let arguments = std::env::args_os().skip(1).collect();
+        Self { venue, world, timeout, arguments, first_count: 0, settings: BTreeMap::new() }
+    }
+
+    /// Adds a named setting, such as the size of the data, that every rank must have alike.
+    pub fn agree_on(&mut self, name: &str, value: impl std::fmt::Display) {
+        self.settings.insert(name.into(), value.to_string());
     }
 
     /// Whether this is the process that the user started, and not one of its ranks.

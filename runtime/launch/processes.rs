@@ -1,6 +1,6 @@
 //! Ranks as processes: the parent starts this executable once for each, and they meet through NCCL.
 
-use super::{Job, Watchdog};
+use super::{Job, Watchdog, signals};
 use crate::cuda::nccl::Communicator;
 use crate::cuda::{CudaRank, Gpu, Peers, Share};
 use crate::error::error;
@@ -71,14 +71,22 @@ fn start(job: &Job, gpus: usize) -> Result<Children> {
 
 /// Waits until all have ended well, or one has not.
 fn supervise(mut children: Children) -> Result<()> {
+    let mut passed_on = false;
     loop {
-        let mut running = false;
+        let (mut running, pass_on) = (false, !passed_on && signals::stop_requested());
+        passed_on |= pass_on;
         for (rank, child) in children.0.iter_mut().enumerate() {
             match child
                 .try_wait()
                 .map_err(|cause| error!(Failed, "rank {rank} cannot be waited for: {cause}"))?
             {
-                None => running = true,
+                None => {
+                    running = true;
+                    if pass_on {
+                        // SAFETY: the child has not been waited for, so its id is still its own.
+                        unsafe { libc::kill(child.id() as libc::pid_t, signals::PASSED_ON) };
+                    }
+                }
                 Some(status) if status.success() => {}
                 Some(status) => {
                     let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failed };

@@ -1,0 +1,66 @@
+//! SIGINT and SIGTERM. They end the process at once, unless it has state to save: then the first is a request to
+//! stop, and the second ends it.
+
+use libc::{SIGINT, SIGTERM, SIGUSR1, c_int};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+
+/// How a parent passes a request on to its ranks. It is never the second signal, so a Ctrl-C that reaches both
+/// counts once.
+pub(super) const PASSED_ON: c_int = SIGUSR1;
+/// `timeout` and some launchers send a signal to the process and then to its group. A repeat this soon is that.
+const ECHO_MS: u64 = 20;
+
+static DEFERRED: AtomicBool = AtomicBool::new(false);
+static REQUESTED: AtomicBool = AtomicBool::new(false);
+static FIRST_SIGNAL: AtomicI32 = AtomicI32::new(0);
+static FIRST_MS: AtomicU64 = AtomicU64::new(0);
+
+/// Makes either signal end the process, also where it is a container's first process and has no default action.
+pub fn exit_on_signals() {
+    [SIGINT, SIGTERM].into_iter().for_each(install);
+}
+
+/// From now on the first signal only sets [`stop_requested`]. A run with state to save calls it before
+/// [`super::Job::run`].
+pub fn defer_first_signal() {
+    DEFERRED.store(true, SeqCst);
+    [SIGINT, SIGTERM, PASSED_ON].into_iter().for_each(install);
+}
+
+/// Whether this process has been asked to stop. Ranks may learn of it at different steps, so they must agree on one.
+pub fn stop_requested() -> bool {
+    REQUESTED.load(SeqCst)
+}
+
+fn install(signal: c_int) {
+    // SAFETY: the handler uses only atomics and calls that are safe in one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = handle as extern "C" fn(c_int) as usize;
+        action.sa_flags = libc::SA_RESTART | libc::SA_NODEFER;
+        libc::sigaction(signal, &raw const action, std::ptr::null_mut());
+    }
+}
+
+extern "C" fn handle(signal: c_int) {
+    if signal != PASSED_ON && (!DEFERRED.load(SeqCst) || is_second(signal)) {
+        // SAFETY: all three are safe in a handler. Dying of the signal tells a calling shell to stop too.
+        unsafe {
+            libc::signal(signal, libc::SIG_DFL);
+            libc::raise(signal);
+            libc::_exit(128 + signal);
+        }
+    }
+    REQUESTED.store(true, SeqCst);
+}
+
+fn is_second(signal: c_int) -> bool {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: it writes the local, and is safe in a handler.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &raw mut time) };
+    let now = time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000;
+    let first_ms = FIRST_MS.compare_exchange(0, now, SeqCst, SeqCst).err().unwrap_or(now);
+    let first = FIRST_SIGNAL.compare_exchange(0, signal, SeqCst, SeqCst).err().unwrap_or(signal);
+    first != signal || now.saturating_sub(first_ms) > ECHO_MS
+}
