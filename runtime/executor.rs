@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::plan::{Program, View};
 use serde::{Deserialize, Serialize};
+use std::ops::ControlFlow;
 
 /// One of the ranks of a run. All of them make the same calls in the same order.
 pub trait Rank {
@@ -26,12 +27,47 @@ pub trait Executor {
     /// The bytes of a dense view of a persistent buffer.
     fn read(&mut self, view: View) -> Result<Vec<u8>>;
 
-    /// Runs steps back to back, and returns when the last has ended.
-    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()>;
+    /// Runs steps back to back from the one that [`Program::step`] names, and returns when the last has ended.
+    fn drive(&mut self, steps: u64, driver: &mut dyn Driver) -> Result<()>;
+
+    /// [`Self::drive`] for a program that takes nothing from the host.
+    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
+        self.drive(steps, &mut Reporter(report))
+    }
 
     /// Runs one step op by op, between the CUDA profiler's start and stop where there is one.
     fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
         self.run(1, report)
+    }
+}
+
+/// The host's side of a run of steps. An executor may feed a few steps ahead of those that it reports.
+pub trait Driver {
+    /// Fills in what [`Program::feed`] will hold in a step, counted from 0.
+    fn feed(&mut self, step: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Whether to set [`Program::stop`] before the step that is being queued.
+    fn wants_stop(&mut self) -> bool;
+
+    /// Takes each step in turn. All ranks must break at the same one. A few more steps may then run, unreported.
+    fn report(&mut self, step: Step) -> ControlFlow<()>;
+}
+
+/// A driver that only listens.
+pub struct Reporter<'a>(pub &'a mut dyn FnMut(Step));
+
+impl Driver for Reporter<'_> {
+    fn feed(&mut self, _step: u64, _bytes: &mut [u8]) -> Result<()> {
+        Err(crate::error::error!(Input, "the program reads data from the host, and was given none"))
+    }
+
+    fn wants_stop(&mut self) -> bool {
+        false
+    }
+
+    fn report(&mut self, step: Step) -> ControlFlow<()> {
+        self.0(step);
+        ControlFlow::Continue(())
     }
 }
 

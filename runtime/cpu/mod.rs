@@ -12,7 +12,7 @@ pub use kernels::run_kernel;
 pub use memory::Memory;
 
 use crate::Result;
-use crate::executor::{Executor, Rank, Step};
+use crate::executor::{Driver, Executor, Rank, Step};
 use crate::launch::Mailbox;
 use crate::plan::{Arena, Lanes, Mat, Program, View, Work};
 use std::sync::LazyLock;
@@ -125,7 +125,20 @@ impl Executor for CpuExecutor<'_> {
         Ok(self.memory.bytes(mat.address, mat.extent()).to_vec())
     }
 
-    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
-        (0..steps).try_for_each(|_| self.step().map(&mut *report))
+    fn drive(&mut self, steps: u64, driver: &mut dyn Driver) -> Result<()> {
+        for _ in 0..steps {
+            let resolve = |view| self.arena.resolve(0, view);
+            if let Some(feed) = self.program.feed.map(resolve) {
+                let step = self.memory.counter(&resolve(self.program.step));
+                driver.feed(step, self.memory.bytes_mut(feed.address, feed.extent()))?;
+            }
+            if let Some(stop) = self.program.stop.filter(|_| driver.wants_stop()).map(resolve) {
+                self.memory.write(&stop, &[1.0]);
+            }
+            if driver.report(self.step()?).is_break() {
+                break;
+            }
+        }
+        Ok(())
     }
 }

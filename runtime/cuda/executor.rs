@@ -2,6 +2,7 @@
 
 use super::CudaRank;
 use super::driver::cu;
+use super::feeder::Feeder;
 use super::fused::Workspace;
 use super::journal::{AHEAD, Journal};
 use super::launcher::Launch;
@@ -9,7 +10,7 @@ use super::memory::DeviceMemory;
 use super::stream::{Event, Graph};
 use super::transport::Action;
 use crate::error::{error, require};
-use crate::executor::{Executor, Rank, Step};
+use crate::executor::{Driver, Executor, Rank, Reporter, Step};
 use crate::plan::{Arena, Axis, Lane, Lanes, Op, Program, View, Work};
 use crate::{Error, Result};
 use gpu_kernels::watch::{Expired, NO_PEER};
@@ -35,6 +36,7 @@ pub struct CudaExecutor<'a> {
     fork: Event,
     join: Event,
     journal: Rc<Journal>,
+    feeder: Rc<Feeder>,
     steps_done: u64,
     arena: Arena,
     memory: Rc<DeviceMemory>,
@@ -52,6 +54,8 @@ impl<'a> CudaExecutor<'a> {
         let resolve = |view| arena.resolve(memory.address, view);
         let journal =
             rank.free_late(Journal::new(rank, resolve(program.step), resolve(program.metrics), timed.len())?);
+
+        let feeder = rank.free_late(Feeder::new(rank, program.feed.map(resolve), program.stop.map(resolve))?);
 
         let (launcher, mut ops) = (&rank.launcher, Vec::<Prepared>::new());
         for (index, op) in program.ops.iter().enumerate() {
@@ -97,6 +101,7 @@ impl<'a> CudaExecutor<'a> {
             fork,
             join,
             journal,
+            feeder,
             steps_done: 0,
             arena,
             memory,
@@ -159,14 +164,18 @@ impl<'a> CudaExecutor<'a> {
     }
 
     /// Keeps the GPU a few steps ahead of the reports.
-    fn drive(&mut self, steps: u64, graph: bool, report: &mut dyn FnMut(Step)) -> Result<()> {
-        let (rank, end) = (self.rank, self.steps_done + steps);
+    fn steps(&mut self, steps: u64, graph: bool, driver: &mut dyn Driver) -> Result<()> {
+        let done = self.read(self.program.step)?;
+        self.steps_done = done.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte));
+        self.journal.clear();
+        let (rank, mut end, mut listens) = (self.rank, self.steps_done + steps, true);
         let (mut queued, mut since) = (self.steps_done, Instant::now());
         // SAFETY: see `Drop`.
         unsafe { self.begin_run.enqueue(rank.stream())? };
         while self.steps_done < end {
             let step = self.steps_done;
             if queued < end.min(step + AHEAD) {
+                self.feeder.feed(rank, queued, driver).map_err(|error| rank.abandon(error))?;
                 let launched =
                     rank.guarded("launching a step", || match self.graph.as_ref().filter(|_| graph) {
                         // SAFETY: see `Drop`.
@@ -180,11 +189,14 @@ impl<'a> CudaExecutor<'a> {
             }
             if self.journal.has_ended(step) {
                 let host_us = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64() * 1e6;
-                report(
-                    self.journal
-                        .read(step, host_us)
-                        .map_err(|expired| rank.abandon(self.explain(expired)))?,
-                );
+                let ended = self
+                    .journal
+                    .read(step, host_us)
+                    .map_err(|expired| rank.abandon(self.explain(expired)))?;
+                // Some rank may have queued this far already, so all do.
+                if listens && driver.report(ended).is_break() {
+                    (end, listens) = (end.min(step + AHEAD), false);
+                }
                 self.steps_done += 1;
             }
         }
@@ -211,12 +223,11 @@ impl<'a> CudaExecutor<'a> {
 
 /// Forms, on every rank and in one order, each group that any rank's program uses, and workspaces for its fused ops.
 fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<Workspace>>> {
-    const AXES: [Axis; 4] = [Axis::Tp, Axis::Pp, Axis::Dp, Axis::World];
     let larger = |a: [u64; 2], b: [u64; 2]| [a[0].max(b[0]), a[1].max(b[1])];
     let capacity = |op: &Op| {
         if let Work::Fused(fused) = op.work.map(|view, _| view.mat) { fused.capacity() } else { [0; 2] }
     };
-    let needs = AXES.map(|axis| {
+    let needs = Axis::ALL.map(|axis| {
         let ops = program
             .ops
             .iter()
@@ -225,7 +236,7 @@ fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<W
     });
     let (everyone, mut workspaces) = ((rank as &dyn Rank).share_value(&needs)?, BTreeMap::new());
     rank.free_retired();
-    for (index, axis) in AXES.into_iter().enumerate() {
+    for (index, axis) in Axis::ALL.into_iter().enumerate() {
         let Some(capacity) = everyone.iter().filter_map(|needs| needs[index]).reduce(larger) else {
             continue;
         };
@@ -250,8 +261,8 @@ impl Executor for CudaExecutor<'_> {
         self.memory.read(self.rank.stream(), mat.address, mat.extent())
     }
 
-    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
-        self.drive(steps, true, report)
+    fn drive(&mut self, steps: u64, driver: &mut dyn Driver) -> Result<()> {
+        self.steps(steps, true, driver)
     }
 
     /// One rank's stop may end the capture for all, so they meet round the start and before the stop.
@@ -260,7 +271,7 @@ impl Executor for CudaExecutor<'_> {
         // SAFETY: neither call takes an argument.
         unsafe { cu!(cuProfilerStart())? };
         self.rank.barrier()?;
-        self.drive(1, false, report)?;
+        self.steps(1, false, &mut Reporter(report))?;
         self.rank.barrier()?;
         unsafe { cu!(cuProfilerStop())? };
         self.rank.barrier()

@@ -9,6 +9,7 @@ use super::transport::{Action, Link};
 use super::window::Window;
 use crate::Result;
 use crate::error::{error, require};
+use crate::executor::Rank;
 use crate::plan::{Fused, Group, Kernel, Lane, Layout, Mat, Piece, Work};
 use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, WindowPlan};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
@@ -102,7 +103,8 @@ impl FusedWindows {
             (false, Layout::Forward) => table::forward_reduce_scatter,
             (false, _) => table::dgrad_reduce_scatter,
         };
-        launcher.prepare_fused(entry, fused, op, budget, |core, own_map| FusedGemm {
+        let movers = self.movers(fused.gathers());
+        launcher.prepare_fused(entry, fused, op, budget, movers.is_some(), |core, own_map| FusedGemm {
             own_map,
             core,
             members,
@@ -110,7 +112,7 @@ impl FusedWindows {
             own: own.address,
             counters: self.counters.address,
             me: fused.collective.group.me as u32,
-            movers: self.movers(fused.gathers()).unwrap_or(u32::MAX / 2),
+            movers: movers.unwrap_or(u32::MAX / 2),
             waits: (omit == Omit::Nothing).into(),
             copies: (omit != Omit::WaitsAndCopies).into(),
         })
@@ -139,10 +141,10 @@ impl Workspace {
             Way::Pieces { link: rank.link(group)?, inbox }
         } else {
             let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
-            Way::OneKernel {
-                windows: FusedWindows::new(rank, plan, window.addresses.clone(), group.me)?,
-                _window: window,
-            }
+            let windows = FusedWindows::new(rank, plan, window.addresses.clone(), group.me)?;
+            // Measuring the link wrote to this rank's window, so no peer may use it before now.
+            rank.barrier()?;
+            Way::OneKernel { windows, _window: window }
         };
         Ok(rank.free_late(Self { way, capacity }))
     }

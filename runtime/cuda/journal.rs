@@ -56,6 +56,11 @@ impl Journal {
         &self.ring.words()[(step % AHEAD) as usize * words..][..words]
     }
 
+    /// Forgets the steps that have ended, since the host may set the step number back.
+    pub fn clear(&self) {
+        (0..AHEAD).for_each(|step| self.entry(step)[entry::DONE as usize].store(0, Ordering::Relaxed));
+    }
+
     pub fn has_ended(&self, step: u64) -> bool {
         self.entry(step)[entry::DONE as usize].load(Ordering::Acquire) as u32 == (step + 1) as u32
     }

@@ -4,6 +4,7 @@ mod asynchronous;
 pub mod cublas;
 pub mod driver;
 mod executor;
+mod feeder;
 pub mod fused;
 mod gpu;
 mod journal;

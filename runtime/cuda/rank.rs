@@ -205,7 +205,7 @@ impl CudaRank {
         let out = Mat::dense(memory.address, DType::U32, size as u64, words);
         let input = out.slice_rows(self.rank() as u64, 1);
         memory.write(stream, input.address, bytes)?;
-        let group = Mesh { tp: size, pp: 1, dp: 1 }.group(Axis::World, self.rank());
+        let group = Mesh::new(size, 1, 1).group(Axis::World, self.rank());
         let collective =
             Collective { group, operation: Operation::AllGather { input, out, counts: vec![1; size] } };
         // SAFETY: the memory outlives the wait, or the process ends.

@@ -10,7 +10,7 @@ use gpu_kernels::random::normal;
 
 pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
     let (mut step, mut seed) =
-        (Builder::new(Mesh { tp: case.world, pp: 1, dp: 1 }, rank.rank(), 1), (rank.rank() as u64) << 32);
+        (Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1), (rank.rank() as u64) << 32);
     let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
         seed += 1;
         let values = move || (0..rows * cols).map(|index| normal(seed, 0, index)).collect::<Vec<_>>();

@@ -98,7 +98,7 @@ impl<'r> Communicator<'r> {
             );
             rank.launcher.load_all()?;
         }
-        let group = Mesh { tp: world, pp: 1, dp: 1 }.group(Axis::World, rank.rank());
+        let group = Mesh::new(world, 1, 1).group(Axis::World, rank.rank());
         let this =
             Self { rank, group, peer_memory, kernels: Kernels::on(gpu, &stream)?, handover: Event::new()? };
         rank.link(group)?;

@@ -7,11 +7,15 @@ mod parallel;
 mod parameter;
 mod preset;
 mod schedule;
+mod spec;
 mod step;
+mod training;
 
-pub use parameter::{Parameter, Weight};
+pub use parameter::{Fill, Parameter, Weight};
 pub use preset::{Mode, Preset, WORLD};
+pub use spec::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
 pub use step::{INPUT_GRADIENT_SUM, LOSS, Lowered};
+pub use training::{Feed, Rows, State, Training, metric};
 
 use crate::plan::{Builder, View};
 

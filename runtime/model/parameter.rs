@@ -1,7 +1,9 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
 use crate::plan::{Axis, Builder, DType, Kernel, Operation, Phase, View};
+use gpu_kernels::random::normal;
 use rand_mt::Mt;
+use rayon::prelude::*;
 
 const STANDARD_DEVIATION: f32 = 0.02;
 
@@ -11,28 +13,75 @@ pub struct Weight {
     pub name: String,
     pub rows: u64,
     pub cols: u64,
-    /// Decides its initial values.
-    pub seed: u32,
+    /// Whether it is a bias or a norm's gain: one row here, and one dimension in PyTorch.
+    pub vector: bool,
+    pub fill: Fill,
+}
+
+/// A weight's initial values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fill {
+    /// As `torch.randn` draws them on the CPU from this seed, for 16 elements or more.
+    Torch(u32),
+    /// Tensor number `draw` of a counting generator, so that a shard is drawn without the rest.
+    Normal {
+        seed: u64,
+        draw: u64,
+    },
+    Ones,
+    Zeros,
 }
 
 impl Weight {
-    /// Its initial values, as `torch.randn` draws them on the CPU for 16 elements or more.
+    /// Its shape in PyTorch.
+    pub fn shape(&self) -> Vec<usize> {
+        [self.rows as usize, self.cols as usize][self.vector.into()..].to_vec()
+    }
+
+    /// Its initial values.
     pub fn initial(&self) -> Vec<f32> {
-        let count = (self.rows * self.cols) as usize;
-        let mut generator = Mt::new(self.seed);
-        let mut uniform = || (generator.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
-        let mut values: Vec<f32> = (0..count.max(16)).map(|_| uniform()).collect();
-        let (blocks, rest) = values.as_chunks_mut();
-        blocks.iter_mut().for_each(box_muller);
-        if !rest.is_empty()
-            && let Some(last) = values.last_chunk_mut()
-        {
-            *last = std::array::from_fn(|_| uniform());
-            box_muller(last);
+        self.initial_block([0, 0], [self.rows, self.cols])
+    }
+
+    /// Those of `rows` x `cols` from a row and a column on.
+    pub fn initial_block(&self, [first_row, first_col]: [u64; 2], [rows, cols]: [u64; 2]) -> Vec<f32> {
+        let start = |row: usize| (first_row + row as u64) * self.cols + first_col;
+        let mut values = vec![f32::from(self.fill == Fill::Ones); (rows * cols) as usize];
+        let width = cols.max(1) as usize;
+        match self.fill {
+            Fill::Ones | Fill::Zeros => {}
+            Fill::Torch(seed) => {
+                let whole = as_torch(seed, (self.rows * self.cols) as usize);
+                for (row, values) in values.chunks_mut(width).enumerate() {
+                    values.copy_from_slice(&whole[start(row) as usize..][..width]);
+                }
+            }
+            Fill::Normal { seed, draw } => {
+                values.par_chunks_mut(width).enumerate().for_each(|(row, values)| {
+                    for (index, value) in (start(row)..).zip(values) {
+                        *value = normal(seed, draw, index) * STANDARD_DEVIATION;
+                    }
+                })
+            }
         }
-        values.truncate(count);
         values
     }
+}
+
+fn as_torch(seed: u32, count: usize) -> Vec<f32> {
+    let mut generator = Mt::new(seed);
+    let mut uniform = || (generator.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32;
+    let mut values: Vec<f32> = (0..count.max(16)).map(|_| uniform()).collect();
+    let (blocks, rest) = values.as_chunks_mut();
+    blocks.iter_mut().for_each(box_muller);
+    if !rest.is_empty()
+        && let Some(last) = values.last_chunk_mut()
+    {
+        *last = std::array::from_fn(|_| uniform());
+        box_muller(last);
+    }
+    values.truncate(count);
+    values
 }
 
 fn box_muller(block: &mut [f32; 16]) {
@@ -61,8 +110,12 @@ pub struct Parameter {
     pub master: View,
     /// What the layers multiply by: the master, or its bf16 copy.
     pub value: View,
-    /// In f32.
+    /// In f32. A recipe's step leaves it summed over the replicas, and not clipped.
     pub gradient: View,
+    /// AdamW's first and second moments, in f32. The host writes them before the first step, as it does the values.
+    pub moments: Option<[View; 2]>,
+    /// Whether this rank is the first of those that hold this shard.
+    pub owner: bool,
     /// The ranks that hold the same shard, and average their gradients.
     pub replicas: Axis,
 }
@@ -81,7 +134,13 @@ impl Parameter {
         let master = step.temporary(DType::F32, rows, cols);
         let value = if dtype == DType::F32 { master } else { step.temporary(dtype, rows, cols) };
         let (master, value, gradient) = (step.keep(master), step.keep(value), step.like(master));
-        Self { weight, origin: [first_row, first_col], master, value, gradient, replicas: Axis::Dp }
+        let (origin, owner) = ([first_row, first_col], step.group(Axis::Dp).me == 0);
+        Self { weight, origin, master, value, gradient, moments: None, owner, replicas: Axis::Dp }
+    }
+
+    /// The shard's initial values.
+    pub fn initial(&self) -> Vec<f32> {
+        self.weight.initial_block(self.origin, [self.master.mat.rows, self.master.mat.cols])
     }
 
     /// Where each of the shard's rows lies among the whole weight's elements.

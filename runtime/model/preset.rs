@@ -6,7 +6,7 @@ use super::linear::Linear;
 use super::parallel::Parallel;
 use super::parameter::Sharding;
 use super::step::{METRICS, Stage};
-use super::{Layer, Lowered, Parameter, Weight};
+use super::{Fill, Layer, Lowered, Parameter, Weight};
 use crate::Result;
 use crate::error::require;
 use crate::plan::{Axis, Builder, DType, Mesh};
@@ -114,13 +114,19 @@ impl Preset {
 
     /// The experts lie along the tensor-parallel axis.
     pub fn mesh(&self) -> Mesh {
-        if self.mode == Mode::Pp { Mesh { tp: 1, pp: 2, dp: 2 } } else { Mesh { tp: 2, pp: 1, dp: 2 } }
+        if self.mode == Mode::Pp { Mesh::new(1, 2, 2) } else { Mesh::new(2, 1, 2) }
     }
 
     /// The whole model: two layers in order, or two experts.
     pub fn weights(&self) -> [Weight; 2] {
         let Self { d_model, hidden, .. } = *self;
-        let weight = |name: &str, rows, cols, seed| Weight { name: name.into(), rows, cols, seed };
+        let weight = |name: &str, rows, cols, seed| Weight {
+            name: name.into(),
+            rows,
+            cols,
+            vector: false,
+            fill: Fill::Torch(seed),
+        };
         if self.mode.has_experts() {
             return [
                 weight("experts.0", d_model, d_model, 32200),

@@ -16,8 +16,16 @@ impl Builder {
     /// An empty program that reports `metrics` numbers a step.
     pub fn new(mesh: Mesh, rank: usize, metrics: u64) -> Self {
         let unset = View { buffer: 0, mat: Mat::default() };
-        let program =
-            Program { mesh, rank, buffers: Vec::new(), ops: Vec::new(), step: unset, metrics: unset };
+        let program = Program {
+            mesh,
+            rank,
+            buffers: Vec::new(),
+            ops: Vec::new(),
+            step: unset,
+            metrics: unset,
+            feed: None,
+            stop: None,
+        };
         let mut builder = Self { program, tag: Tag { phase: Phase::Forward, layer: None, microbatch: None } };
         builder.program.step = builder.initialised(DType::U32, 1, 2, || vec![0; 8]);
         builder.program.metrics =
@@ -69,6 +77,18 @@ impl Builder {
         let view = self.temporary(dtype, rows, cols);
         self.program.buffers[view.buffer].initial = Some(Arc::new(content));
         self.keep(view)
+    }
+
+    /// Makes [`Program::feed`].
+    pub fn feed(&mut self, dtype: DType, rows: u64, cols: u64) -> View {
+        let view = self.temporary(dtype, rows, cols);
+        self.program.feed = Some(view);
+        self.keep(view)
+    }
+
+    /// Makes a persistent f32 [`Program::stop`].
+    pub fn stop(&mut self, view: View) {
+        self.program.stop = Some(view);
     }
 
     pub fn kernel(&mut self, kernel: Kernel<View>) {

@@ -11,8 +11,27 @@ pub enum Axis {
     Pp,
     /// Replicas.
     Dp,
+    /// Neighbouring replicas that share the experts out among them.
+    Ep,
+    /// The replicas that hold the same experts.
+    ExpertDp,
     /// Every rank.
     World,
+}
+
+impl Axis {
+    pub const ALL: [Self; 6] = [Self::Tp, Self::Pp, Self::Dp, Self::Ep, Self::ExpertDp, Self::World];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tp => "tp",
+            Self::Pp => "pp",
+            Self::Dp => "dp",
+            Self::Ep => "ep",
+            Self::ExpertDp => "expert_dp",
+            Self::World => "world",
+        }
+    }
 }
 
 /// The ranks, numbered with `tp` running fastest and `dp` slowest.
@@ -21,9 +40,16 @@ pub struct Mesh {
     pub tp: usize,
     pub pp: usize,
     pub dp: usize,
+    /// It divides `dp`.
+    pub ep: usize,
 }
 
 impl Mesh {
+    /// A mesh in which every replica holds every expert.
+    pub const fn new(tp: usize, pp: usize, dp: usize) -> Self {
+        Self { tp, pp, dp, ep: 1 }
+    }
+
     pub fn world(&self) -> usize {
         self.tp * self.pp * self.dp
     }
@@ -34,6 +60,8 @@ impl Mesh {
             Axis::Tp => (1, self.tp),
             Axis::Pp => (self.tp, self.pp),
             Axis::Dp => (self.tp * self.pp, self.dp),
+            Axis::Ep => (self.tp * self.pp, self.ep),
+            Axis::ExpertDp => (self.tp * self.pp * self.ep, self.dp / self.ep),
             Axis::World => (1, self.world()),
         };
         let me = rank / stride % size;
@@ -67,10 +95,8 @@ impl Group {
 impl fmt::Display for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.axis {
-            Axis::Tp => write!(f, "tp{}", self.index()),
-            Axis::Pp => write!(f, "pp{}", self.index()),
-            Axis::Dp => write!(f, "dp{}", self.index()),
             Axis::World => f.write_str("world"),
+            axis => write!(f, "{}{}", axis.name(), self.index()),
         }
     }
 }
@@ -81,8 +107,8 @@ mod tests {
 
     #[test]
     fn members_agree_on_their_group_and_groups_have_distinct_numbers() {
-        let mesh = Mesh { tp: 2, pp: 3, dp: 4 };
-        for axis in [Axis::Tp, Axis::Pp, Axis::Dp, Axis::World] {
+        let mesh = Mesh { tp: 2, pp: 3, dp: 6, ep: 2 };
+        for axis in Axis::ALL {
             let mut numbers = Vec::new();
             for rank in 0..mesh.world() {
                 let group = mesh.group(axis, rank);

@@ -174,6 +174,10 @@ pub struct Program {
     pub step: View,
     /// A row of f32 that the executor reports after each step. It starts as zeros.
     pub metrics: View,
+    /// A persistent buffer that the host fills before each step.
+    pub feed: Option<View>,
+    /// A persistent f32 that starts as 0. The host sets it to 1 between two steps, to ask for the run's end.
+    pub stop: Option<View>,
 }
 
 impl Program {

@@ -12,7 +12,7 @@ use warpweave::{ErrorKind, Result};
 
 everywhere!(every_collective_is_exact_at_ragged_sizes);
 
-const THREE: Mesh = Mesh { tp: 3, pp: 1, dp: 1 };
+const THREE: Mesh = Mesh::new(3, 1, 1);
 
 /// Small whole numbers that differ by rank and place.
 fn pattern(rank: usize, count: u64) -> Vec<f32> {
@@ -128,7 +128,7 @@ fn every_collective_is_exact_through_cuda_ipc() {
 
 /// Each step multiplies fresh random rows while the rows before are summed in two groups. The host repeats the last.
 fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
-    let (mesh, me) = (Mesh { tp: 4, pp: 1, dp: 2 }, rank.rank());
+    let (mesh, me) = (Mesh::new(4, 1, 2), rank.rank());
     let mut case = Case::new(mesh, rank);
     let identity = case.input(DType::F32, 64, (0..64 * 64).map(|index| f32::from(index % 65 == 0)).collect());
     for (index, axis) in (0..4).zip([Axis::Tp, Axis::Dp, Axis::World, Axis::Tp]) {

@@ -111,7 +111,7 @@ impl Trial {
 }
 
 fn uneven_rows(rank: &dyn Rank, batches: &[u64]) -> Result<()> {
-    let mut trial = Trial::new(Mesh { tp: 3, pp: 1, dp: 1 }, rank);
+    let mut trial = Trial::new(Mesh::new(3, 1, 1), rank);
     for (turn, counts) in [[1; 3], [63; 3], [129, 0, 300], [4096; 3], [1; 3], [0, 7, 0]].iter().enumerate() {
         trial.scatter_then_gather(
             Axis::Tp,
@@ -140,7 +140,7 @@ fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
     for first_count in [(1 << 31) - 2, u32::MAX - 1] {
         let body = |rank: &dyn Rank| {
             // Ranks 0 and 2 meet in the small group while rank 1 is late for the large one.
-            let mut trial = Trial::new(Mesh { tp: 2, pp: 1, dp: 2 }, rank);
+            let mut trial = Trial::new(Mesh::new(2, 1, 2), rank);
             trial.scatter_then_gather(Axis::Dp, &[130, 5], Layout::Forward, 136);
             trial.scatter_then_gather(Axis::World, &[9, 140, 3, 1], Layout::InputGradient, 136);
             trial.run(rank, &[1, 1, 5000])

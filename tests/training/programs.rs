@@ -57,7 +57,7 @@ fn the_checker_rejects_unequal_sizes() {
 fn the_checker_rejects_a_cycle_of_sends_and_accepts_it_as_one_exchange() {
     let ring = |together: bool| {
         let program = |rank: usize| {
-            let mut step = Builder::new(Mesh { tp: 3, pp: 1, dp: 1 }, rank, 1);
+            let mut step = Builder::new(Mesh::new(3, 1, 1), rank, 1);
             let mut sends = vec![Transfer::whole((rank + 1) % 3, step.metric(0))];
             let receives = vec![Transfer::whole((rank + 2) % 3, step.temporary(DType::F32, 1, 1))];
             if !together {
@@ -96,7 +96,7 @@ fn fusing_saves_kernels_and_keeps_the_bits() {
 
 #[test]
 fn a_chain_of_temporaries_takes_two_places() {
-    let mut step = Builder::new(Mesh { tp: 1, pp: 1, dp: 1 }, 0, 1);
+    let mut step = Builder::new(Mesh::new(1, 1, 1), 0, 1);
     let mut input = step.temporary(DType::F32, 256, 256);
     for _ in 0..20 {
         let out = step.like(input);
@@ -113,7 +113,7 @@ proptest! {
         sizes in prop::collection::vec(2..9u64, 8),
         copies in prop::collection::vec((0..8usize, 0..8usize, 0..2u64, any::<bool>()), 1..30),
     ) {
-        let mut step = Builder::new(Mesh { tp: 1, pp: 1, dp: 1 }, 0, 1);
+        let mut step = Builder::new(Mesh::new(1, 1, 1), 0, 1);
         let views: Vec<View> = sizes.iter().map(|&rows| step.temporary(DType::F32, rows, 64)).collect();
         for (from, to, row, communicates) in copies {
             let (input, out) = (views[from].rows(row, 1), views[to].rows(row, 1));

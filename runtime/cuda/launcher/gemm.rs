@@ -38,6 +38,7 @@ impl Launcher {
         fused: &Fused<Mat>,
         op: u32,
         budget: u32,
+        slow_link: bool,
         argument: impl FnOnce(HopperGemm, TensorMap) -> FusedGemm,
     ) -> Result<Launch> {
         let ((own, _, counts), parts) = (fused.rows(), fused.gemm.parts.iter().collect::<Vec<_>>());
@@ -51,6 +52,7 @@ impl Launcher {
         let b_bytes: u64 = parts.iter().map(|(b, _)| b.extent()).sum();
         let band = self.tuning.band.unwrap_or(match b_bytes >> 20 {
             ..=24 => 1,
+            _ if fused.gathers() && slow_link => 1,
             _ if fused.gathers() => 2,
             _ => 8,
         });

@@ -76,7 +76,7 @@ pub fn run(job: &Job, probe: &impl Probe) -> Result<Option<Findings>> {
         Ok(Findings(ranks.into_iter().flat_map(|findings| findings.0).collect()))
     }
     let needs = probe.needs(job)?;
-    let world = |rank: &dyn Rank| Mesh { tp: job.world, pp: 1, dp: 1 }.group(Axis::World, rank.rank());
+    let world = |rank: &dyn Rank| Mesh::new(job.world, 1, 1).group(Axis::World, rank.rank());
     if job.venue == Venue::Cpu {
         return job.run_on_cpus(|rank| on_rank(probe, &CpuQueues::open(rank, world(rank), needs)?)).map(Some);
     }

@@ -1,0 +1,65 @@
+//! Carries each step's data and stop flag to the device, while the step before it still runs.
+
+use super::CudaRank;
+use super::driver::cu;
+use super::journal::AHEAD;
+use super::memory::{DeviceMemory, PinnedMemory};
+use super::stream::{Event, Stream};
+use crate::Result;
+use crate::executor::Driver;
+use crate::plan::Mat;
+
+pub struct Feeder {
+    data: Option<Data>,
+    stop: Option<Mat>,
+}
+
+/// Data goes through pinned memory to a staging copy on the device, and from there into place between two steps.
+struct Data {
+    place: Mat,
+    /// One for each step that may be queued.
+    slots: Vec<PinnedMemory>,
+    staging: DeviceMemory,
+    staged: Event,
+    taken: Event,
+}
+
+impl Feeder {
+    pub fn new(rank: &CudaRank, feed: Option<Mat>, stop: Option<Mat>) -> Result<Self> {
+        let data = |place: Mat| -> Result<Data> {
+            let (gpu, words) = (&rank.share.gpu, place.extent().div_ceil(8).max(1) as usize);
+            Ok(Data {
+                place,
+                slots: (0..AHEAD).map(|_| PinnedMemory::new(gpu, words)).collect::<Result<_>>()?,
+                staging: DeviceMemory::filled(gpu, rank.stream(), place.extent(), 0)?,
+                staged: Event::new()?,
+                taken: Event::new()?,
+            })
+        };
+        Ok(Self { data: feed.map(data).transpose()?, stop })
+    }
+
+    /// Comes before a step's launch. The step [`AHEAD`] before it must have ended.
+    pub fn feed(&self, rank: &CudaRank, step: u64, driver: &mut dyn Driver) -> Result<()> {
+        let [compute, communication] = &rank.share.lanes;
+        if let Some(data) = &self.data {
+            let (slot, bytes) = (&data.slots[(step % AHEAD) as usize], data.place.extent() as usize);
+            // SAFETY: the slot is that long, and the copy that last read it belonged to a step that has ended.
+            driver.feed(step, unsafe { std::slice::from_raw_parts_mut(slot.address as *mut u8, bytes) })?;
+            let copy = |to: u64, from: u64, stream: &Stream| {
+                // SAFETY: all three buffers are that long, and the executor frees them only once its lanes are idle.
+                unsafe { cu!(cuMemcpyAsync(to, from, bytes, stream.raw())) }
+            };
+            communication.wait_for(&data.taken)?;
+            copy(data.staging.address, slot.address, communication)?;
+            compute.follow(communication, &data.staged)?;
+            copy(data.place.address, data.staging.address, compute)?;
+            data.taken.record(compute)?;
+        }
+        if let Some(stop) = self.stop.filter(|_| driver.wants_stop()) {
+            // SAFETY: it is one word of the executor's memory.
+            unsafe { cu!(cuMemsetD32Async(stop.address, 1f32.to_bits(), 1, compute.raw()))? };
+        }
+        Ok(())
+    }
+}
