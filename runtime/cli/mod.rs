@@ -1,9 +1,12 @@
 //! The `runtime` command: flags and printing only.
 
 mod fused;
+mod model;
 mod probe;
 mod suite;
 mod train;
+
+pub use model::ModelFlags;
 
 use crate::Result;
 use crate::launch::{Device, Job, Placement, Transport};
@@ -22,7 +25,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Train(train::Flags),
+    Train(Box<train::Flags>),
     Fused(fused::Flags),
     #[command(subcommand)]
     Probe(probe::Flags),
