@@ -3,6 +3,7 @@
 //! Start at [`Kernels`] for one GPU, and at [`Ranks`] for collectives and fused operations.
 //! The items on this page are the public API, and later releases keep them working.
 
+mod doctor;
 mod error;
 mod kernels;
 

@@ -1,6 +1,6 @@
 //! `runtime fused`.
 
-use super::{PlacementFlags, say};
+use super::{PlacementFlags, launched_or, say};
 use crate::Result;
 use crate::error::require;
 use crate::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
@@ -24,8 +24,8 @@ pub struct Flags {
     scenario: Scenario,
     #[arg(value_enum)]
     step: Step,
-    /// Ranks in the group
-    #[arg(long, default_value_t = 8)]
+    /// Ranks in the group; under a launcher, its ranks by default
+    #[arg(long, default_value_t = launched_or(8))]
     world_size: usize,
     #[arg(long, value_enum, default_value = "bfloat16")]
     dtype: Precision,

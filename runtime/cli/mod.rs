@@ -1,19 +1,19 @@
 //! The `runtime` command: flags and printing only.
 
+mod doctor;
 mod fused;
 mod model;
+mod placement;
 mod probe;
 mod suite;
 mod train;
 
 pub use model::ModelFlags;
 
-use crate::Result;
-use crate::launch::{Device, Job, Placement, Transport};
-use clap::{Args, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use placement::{PlacementFlags, launched_or};
 use std::io::Write;
 use std::process::ExitCode;
-use std::time::Duration;
 
 /// Model-parallel training on GPU kernels written in Rust
 #[derive(Parser)]
@@ -30,33 +30,11 @@ enum Command {
     #[command(subcommand)]
     Probe(probe::Flags),
     Suite(suite::Flags),
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Where ranks run")]
-struct PlacementFlags {
-    /// What the ranks run on
-    #[arg(long, value_enum, default_value_t)]
-    device: Device,
-    /// How they communicate
-    #[arg(long, value_enum, default_value_t)]
-    transport: Transport,
-    /// How long a rank waits for another
-    #[arg(long, value_name = "SECONDS", default_value = "180", value_parser = seconds)]
-    timeout: Duration,
-}
-
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("it must be a number from 0.001 to 1000000")
-}
-
-impl PlacementFlags {
-    fn choose(&self, world: usize) -> Result<(Placement, Job)> {
-        let placement = Placement::choose(self.device, self.transport, world)?;
-        let job = Job::new(placement.venue, world, self.timeout);
-        Ok((placement, job))
-    }
+    Doctor(doctor::Flags),
+    /// Print a shell's completions
+    Completions {
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Prints to standard output. A reader that has gone away is no error.
@@ -72,6 +50,13 @@ pub fn main() -> ExitCode {
         Command::Fused(flags) => flags.run(),
         Command::Probe(flags) => flags.run(),
         Command::Suite(flags) => flags.run(),
+        Command::Doctor(flags) => flags.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "runtime", &mut script);
+            say(String::from_utf8_lossy(&script));
+            Ok(())
+        }
     };
     result.map_or_else(
         |error| {

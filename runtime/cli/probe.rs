@@ -1,6 +1,6 @@
 //! `runtime probe`.
 
-use super::{PlacementFlags, say};
+use super::{PlacementFlags, launched_or, say};
 use crate::Result;
 use crate::error::require;
 use crate::measure::probes::{
@@ -22,8 +22,8 @@ pub enum Flags {
 
 #[derive(Args)]
 struct Ranks {
-    /// The number of ranks
-    #[arg(long, default_value_t = 4, value_parser = RangedU64ValueParser::<usize>::from(1..=MAX_WORLD as u64))]
+    /// The number of ranks; under a launcher, its ranks by default
+    #[arg(long, default_value_t = launched_or(4), value_parser = RangedU64ValueParser::<usize>::from(1..=MAX_WORLD as u64))]
     world_size: usize,
     #[command(flatten)]
     placement: PlacementFlags,

@@ -37,10 +37,15 @@ impl Flags {
         let nsys = if self.skip_nsys { Err("--skip-nsys was given".into()) } else { Nsys::find(&placement)? };
         // Other programs get these paths, and must not take one for a flag.
         let root = std::path::absolute(&self.root).map_err(|cause| error!(Input, "--root: {cause}"))?;
-        let suite = Suite::open(&root, run_id, self.cycles)?;
         let executable = std::env::current_exe()
             .map_err(|cause| error!(Failed, "this program cannot be found: {cause}"))?;
         let trainer = Trainer { executable, venue: job.venue, timeout: job.timeout };
+        if !job.is_origin() {
+            let scratch =
+                tempfile::tempdir().map_err(|cause| error!(Failed, "no folder for logs: {cause}"))?;
+            return Suite::open(scratch.path(), run_id, self.cycles)?.follow(|run| trainer.train(run));
+        }
+        let suite = Suite::open(&root, run_id, self.cycles)?;
         say(format_args!("running on   {}\n", placement.description));
 
         let profile = |folder: &Folder| match nsys {

@@ -115,3 +115,23 @@ pub fn cuda_version() -> Result<String> {
     let version: i32 = unsafe { cu_get!(cuDriverGetVersion()) }?;
     Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
 }
+
+/// What tells GPUs apart, whatever numbers each process knows them by.
+pub type Uuid = [u8; 16];
+
+pub fn uuid(ordinal: usize) -> Result<Uuid> {
+    gpu_count()?;
+    // SAFETY: the driver has started.
+    let uuid: sys::CUuuid = unsafe { cu_get!(cuDeviceGetUuid_v2(cu_get!(cuDeviceGet(ordinal as i32))?)) }?;
+    Ok(uuid.bytes.map(|byte| byte as u8))
+}
+
+/// Whether the driver lets one GPU's kernels use another's memory.
+pub fn peer_access(from: usize, to: usize) -> Result<bool> {
+    gpu_count()?;
+    // SAFETY: the driver has started.
+    unsafe {
+        let (from, to) = (cu_get!(cuDeviceGet(from as i32))?, cu_get!(cuDeviceGet(to as i32))?);
+        Ok(from == to || cu_get!(cuDeviceCanAccessPeer(from, to)).map(|can: i32| can != 0)?)
+    }
+}

@@ -78,6 +78,7 @@ impl<'a> CudaExecutor<'a> {
             if op.lane() == Lane::Communication || lanes.waits[index].is_some() {
                 actions = actions.into_iter().map(Action::in_turn).collect();
             }
+            rank.mark(id, &mut actions);
             if let Ok(position) = timed.binary_search(&index) {
                 actions.push(Action::Launch(journal.stamp(rank, position + 1)?));
             }
@@ -133,7 +134,8 @@ impl<'a> CudaExecutor<'a> {
             self.rank
                 .guarded("connecting to the other ranks", || unsafe { action.enqueue(self.rank.stream()) })?;
         }
-        self.rank.drain("connecting to the other ranks")
+        let when = format_args!("connecting to the other ranks");
+        self.rank.poll_program(self.program, when, || self.rank.stream().is_idle())
     }
 
     /// Gives the streams one step, to run or to capture.
@@ -185,7 +187,9 @@ impl<'a> CudaExecutor<'a> {
                 launched.map_err(|error| rank.abandon(error))?;
                 queued += 1;
             } else {
-                rank.poll("a step", || Ok(self.journal.has_ended(step)))?;
+                rank.poll_program(self.program, format_args!("step {step}"), || {
+                    Ok(self.journal.has_ended(step))
+                })?;
             }
             if self.journal.has_ended(step) {
                 let host_us = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64() * 1e6;
@@ -243,7 +247,7 @@ fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<W
         let group = program.mesh.group(axis, program.rank);
         rank.link(group)?;
         if capacity != [0; 2] {
-            workspaces.insert(axis, Workspace::open(rank, group, capacity, rank.over_nccl())?);
+            workspaces.insert(axis, Workspace::open(rank, group, capacity, false)?);
         }
     }
     Ok(workspaces)

@@ -135,7 +135,7 @@ impl Workspace {
     /// and their greatest width. It runs one kernel where it can, unless it is asked for `pieces`.
     pub fn open(rank: &CudaRank, group: Group, capacity: [u64; 2], pieces: bool) -> Result<Rc<Self>> {
         let plan = FusedWindows::plan(group.size, capacity)?;
-        let way = if pieces || !rank.launcher.runs_wgmma() {
+        let way = if pieces || !rank.launcher.runs_wgmma() || !rank.uses_peer_memory(group)? {
             let inbox =
                 DeviceMemory::filled(&rank.share.gpu, rank.stream(), group.size as u64 * plan.slot_bytes, 0)?;
             Way::Pieces { link: rank.link(group)?, inbox }

@@ -5,6 +5,7 @@ use crate::error::error;
 use libloading::Library;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
 
 /// A library that is loaded at run time.
 pub struct Wanted {
@@ -20,7 +21,7 @@ pub struct Wanted {
 }
 
 impl Wanted {
-    /// Tries the setting, the loader's path, then the wheels that `python3` can see.
+    /// Tries the setting, the loader's path, then the wheels of the active environment and of `python3`.
     pub fn load(&self) -> Result<Library> {
         // SAFETY: loading runs the library's initialisers, which is what the user asks for by having it there.
         let open = |path: PathBuf| unsafe { Library::new(path) };
@@ -44,12 +45,29 @@ impl Wanted {
     }
 }
 
-/// `sys.path`, less the current folder.
+/// The active environments' `site-packages`, then `sys.path` less the current folder.
 fn python_paths() -> Vec<PathBuf> {
+    let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os);
+    let libraries = environments.filter_map(|root| PathBuf::from(root).join("lib").read_dir().ok()).flatten();
+    let sites = libraries.flatten().map(|python| python.path().join("site-packages"));
+    let listing = ask_python().unwrap_or_default();
+    sites.chain(listing.lines().map(PathBuf::from)).filter(|path| path.is_absolute()).collect()
+}
+
+fn ask_python() -> std::io::Result<String> {
+    const PATIENCE: Duration = Duration::from_secs(10);
     let mut python = Command::new("python3");
-    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]).stdin(Stdio::null());
-    let listing = python.output().map(|output| output.stdout).unwrap_or_default();
-    String::from_utf8_lossy(&listing).lines().map(PathBuf::from).filter(|path| path.is_absolute()).collect()
+    python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]);
+    let mut child = python.stdin(Stdio::null()).stderr(Stdio::null()).stdout(Stdio::piped()).spawn()?;
+    // It polls, since a library must not take SIGCHLD from its program.
+    let start = Instant::now();
+    while child.try_wait()?.is_none() {
+        if start.elapsed() > PATIENCE {
+            return child.kill().and_then(|()| child.wait()).map(|_| String::new());
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    child.stdout.map_or(Ok(String::new()), std::io::read_to_string)
 }
 
 /// Declares a struct of a library's functions, and `bind` to look them up.

@@ -14,6 +14,8 @@ pub mod memory;
 pub mod nccl;
 mod partition;
 mod rank;
+mod reach;
+mod stall;
 pub mod stream;
 pub mod transport;
 mod window;

@@ -41,6 +41,8 @@ functions! {
     }
 }
 
+static API: OnceLock<Result<Api>> = OnceLock::new();
+
 fn api() -> Result<&'static Api> {
     const NCCL: Wanted = Wanted {
         name: "NCCL",
@@ -49,7 +51,6 @@ fn api() -> Result<&'static Api> {
         wheel_folders: &["nccl/lib"],
         wheel: "nvidia-nccl-cu13",
     };
-    static API: OnceLock<Result<Api>> = OnceLock::new();
     API.get_or_init(|| Api::bind(&NCCL)).as_ref().map_err(Clone::clone)
 }
 
@@ -63,12 +64,47 @@ impl Api {
         if status == 0 {
             return Ok(());
         }
-        // SAFETY: both return static strings, and the last error is kept for the process and not a communicator.
-        let [text, last] = unsafe {
-            [(self.ncclGetErrorString)(status), (self.ncclGetLastError)(null_mut())]
-                .map(|text| CStr::from_ptr(text).to_string_lossy())
-        };
-        Err(error!(Failed, "{call} failed: {text} ({last})"))
+        // SAFETY: it returns a static string.
+        let text = unsafe { CStr::from_ptr((self.ncclGetErrorString)(status)) }.to_string_lossy();
+        Err(error!(Failed, "{call} failed: {text}; {}", last_message()))
+    }
+}
+
+/// How [`last_message`] begins.
+pub(crate) const LAST_MESSAGE: &str = "NCCL's last message";
+
+/// The last warning that NCCL gave in this process, on any thread.
+pub(crate) fn last_message() -> String {
+    // SAFETY: it returns a static string, which is kept for the process and not for a communicator.
+    let read = |api: &Api| unsafe { CStr::from_ptr((api.ncclGetLastError)(null_mut())) }.to_string_lossy();
+    let text = API.get().and_then(|api| api.as_ref().ok()).map(read).unwrap_or_default();
+    format!("{LAST_MESSAGE}: {}", if text.is_empty() { "none" } else { text.trim() })
+}
+
+/// Sets one of NCCL's variables, before it starts. It has no other way to take them.
+pub(crate) fn configure(name: &str, value: &str) {
+    // SAFETY: a rank's process does this on its way into NCCL, while the only threads beside it are the driver's and
+    // ours, which are idle. Rust's own reads of the environment take a lock.
+    unsafe { std::env::set_var(name, value) };
+}
+
+/// Has NCCL write the log of its start to an open file. It must not have started yet.
+pub(crate) fn log_to(file: &std::fs::File) {
+    configure("NCCL_DEBUG", "INFO");
+    configure("NCCL_DEBUG_SUBSYS", "INIT,NET");
+    configure("NCCL_DEBUG_FILE", &format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)));
+}
+
+/// The file that NCCL was loaded from.
+pub fn path() -> Result<String> {
+    let function = api()?.ncclGetVersion as *const c_void;
+    // SAFETY: `dladdr` fills plain data, and its name lives as long as the library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(function, &raw mut found) == 0 {
+            return Err(error!(Failed, "the loader does not know NCCL's file"));
+        }
+        Ok(CStr::from_ptr(found.dli_fname).to_string_lossy().into())
     }
 }
 

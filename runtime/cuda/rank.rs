@@ -5,14 +5,16 @@ use super::executor::CudaExecutor;
 use super::launcher::Launcher;
 use super::memory::DeviceMemory;
 use super::nccl::Communicator;
+use super::reach::Reach;
 use super::stream::Stream;
 use super::transport::Link;
 use super::window::PeerGroup;
 use crate::Result;
-use crate::error::error;
+use crate::error::{error, require};
 use crate::executor::{Executor, Rank};
 use crate::launch::{Mailbox, Watchdog};
 use crate::plan::{Axis, Collective, DType, Group, Mat, Mesh, Operation, Program};
+use gpu_kernels::peer::MAX_MEMBERS;
 use gpu_kernels::watch::{Expired, NO_PEER};
 use std::any::Any;
 use std::cell::RefCell;
@@ -38,6 +40,9 @@ pub enum Peers {
 pub struct CudaRank {
     links: RefCell<BTreeMap<Group, Rc<Link>>>,
     allocations: RefCell<Vec<Rc<dyn Any>>>,
+    pub(super) reach: RefCell<Reach>,
+    /// The number of the last op that began to communicate over NCCL.
+    pub(super) last_begun: DeviceMemory,
     pub launcher: Launcher,
     pub share: Share,
     pub peers: Peers,
@@ -53,6 +58,8 @@ impl CudaRank {
         Ok(Self {
             links: RefCell::default(),
             allocations: RefCell::default(),
+            reach: RefCell::default(),
+            last_begun: DeviceMemory::filled(&share.gpu, &share.lanes[0], 4, u32::MAX)?,
             launcher,
             share,
             peers,
@@ -117,21 +124,37 @@ impl CudaRank {
 
     /// A group's transport. The first time, every rank of the world must call it, each for its own group.
     pub fn link(&self, group: Group) -> Result<Rc<Link>> {
+        require!(
+            self.over_nccl() || self.uses_peer_memory(group)?,
+            "peer memory joins up to {MAX_MEMBERS} ranks of one host, and not all of {group}: use --transport nccl"
+        );
         if let Some(link) = self.links.borrow().get(&group) {
             return Ok(link.clone());
         }
-        let link = Rc::new(match &self.peers {
-            Peers::Processes { world, over_nccl: true, .. } => {
-                Link::Nccl(self.guarded(&format!("forming {group}"), || world.split(group))?)
-            }
-            _ => Link::Peer(PeerGroup::open(self, group)?),
+        let link = Rc::new(if self.over_nccl() {
+            self.nccl_link(group)?
+        } else {
+            Link::Peer(PeerGroup::open(self, group)?)
         });
         self.links.borrow_mut().insert(group, link.clone());
         Ok(link)
     }
 
+    /// A new communicator for a group of processes.
+    pub(super) fn nccl_link(&self, group: Group) -> Result<Link> {
+        let Peers::Processes { world, .. } = &self.peers else {
+            return Err(error!(Failed, "ranks that are threads cannot use NCCL"));
+        };
+        self.guarded(&format!("forming {group}"), || world.split(group)).map(Link::Nccl)
+    }
+
     /// Polls until `done`. It gives up on a fault, on another rank's failure, and at the deadline.
-    pub fn poll(&self, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
+    pub fn poll(&self, what: &str, done: impl FnMut() -> Result<bool>) -> Result<()> {
+        self.wait(what, done).map_err(|error| self.abandon(error))
+    }
+
+    /// [`Self::poll`] that leaves it to the caller to abandon the run.
+    pub(super) fn wait(&self, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         const CHECK_EVERY: Duration = Duration::from_millis(20);
         // A wait in one of our kernels runs out first, and can name the rank that it waited for.
         let (start, limit) = (Instant::now(), self.launcher.timeout + Duration::from_secs(2));
@@ -139,13 +162,11 @@ impl CudaRank {
         while !done()? {
             let waited = start.elapsed();
             if waited > next_check {
-                self.check_health().map_err(|error| self.abandon(error))?;
+                self.check_health()?;
                 next_check = waited + CHECK_EVERY;
             }
             if waited > limit {
-                return Err(
-                    self.abandon(error!(Timeout, "{what} did not end within {:?}", self.launcher.timeout))
-                );
+                return Err(error!(Timeout, "{what} did not end within {:?}", self.launcher.timeout));
             }
             if waited < Duration::from_millis(50) {
                 std::thread::yield_now()

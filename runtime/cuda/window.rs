@@ -74,7 +74,7 @@ impl Window {
             if processes && member != group.me {
                 let mapping = Mapping::open(offer).map_err(|error| {
                     error.within(format_args!(
-                        "rank {}'s memory is out of reach, so use --transport nccl",
+                        "rank {}'s memory is out of reach, so use --transport nccl --no-peer-memory",
                         group.rank(member)
                     ))
                 })?;

@@ -203,7 +203,7 @@ impl<'r> Contest<'r> {
             (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::Ranks { one_kernel, .. }) => {
                 let windows = one_kernel
                     .windows()
-                    .ok_or_else(|| error!(Unavailable, "the one-kernel form needs Hopper"))?;
+                    .ok_or_else(|| error!(Unavailable, "the one-kernel form needs Hopper and peer memory"))?;
                 Ok(vec![Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.budget, omit)?)])
             }
             (Method::CommsLowerBound, _) => {

@@ -8,7 +8,7 @@ use crate::cuda::stream::{Event, Stream};
 use crate::cuda::{CudaRank, Peers};
 use crate::error::require;
 use crate::executor::Rank;
-use crate::launch::{Device, Job, Placement, Transport};
+use crate::launch::{Device, Placement, Transport};
 use crate::plan::{Axis, Group, Mesh};
 use cudarc::driver::CudaStream;
 use std::sync::Arc;
@@ -16,12 +16,16 @@ use std::time::Duration;
 
 const MAX_WORLD: usize = 1 << 16;
 
-/// A set of ranks on this machine's GPUs, about to start.
+/// A set of ranks on GPUs, about to start.
 ///
 /// With a GPU for each, or with [`Transport::Nccl`], they are processes: this executable is started again for each
 /// rank with the same arguments, and must come to the same call of [`run`](Self::run). So such a program calls it
 /// once. Otherwise they are threads, each with a share of the first GPU. More than two of those need
 /// `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment before the driver starts.
+///
+/// Under torchrun, mpirun or srun the launcher's processes are the ranks, on any number of hosts, and `world` must be
+/// their number. A rank's process sets NCCL's variables in its environment when `run` begins, so no other thread may
+/// be reading the environment from C then.
 #[derive(Clone, Debug)]
 pub struct Ranks {
     world: usize,
@@ -55,7 +59,7 @@ impl Ranks {
             self.world
         );
         let placement = Placement::choose(Device::Cuda, self.transport, self.world)?;
-        Job::new(placement.venue, self.world, self.timeout).run_on_gpus(|rank| {
+        placement.job(self.timeout).run_on_gpus(|rank| {
             Communicator::serve(rank, self.world, self.transport != Transport::Nccl, &body)
         })
     }

@@ -1,13 +1,20 @@
 //! Who the ranks are, and starting and supervising them.
 
 mod mailbox;
+mod meeting;
+mod member;
 mod placement;
 mod processes;
+mod roll_call;
+mod seat;
 pub mod signals;
+mod slurm;
 mod watchdog;
 
 pub use mailbox::Mailbox;
 pub use placement::{Device, Placement, Transport, Venue};
+pub use processes::end_with_parent;
+pub use seat::{Seat, Starter};
 pub use watchdog::Watchdog;
 
 use crate::cpu::CpuRank;
@@ -17,7 +24,14 @@ use crate::executor::Rank;
 use crate::{ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::io::Write;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
+
+/// Tells the user something that is no result, on standard error.
+pub(crate) fn note(text: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("note: {text}\n").as_bytes());
+}
 
 /// A set of ranks that is about to start.
 #[derive(Clone, Debug)]
@@ -32,13 +46,26 @@ pub struct Job {
     pub first_count: u32,
     /// What rank processes compare at start, by name.
     pub settings: BTreeMap<String, String>,
+    /// Whether processes may use each other's memory.
+    pub peer_memory: bool,
+    /// Whether any GPU has several rank processes, once they have met.
+    pub shares_gpus: Arc<OnceLock<bool>>,
 }
 
 impl Job {
     /// A job whose rank processes, if it has any, repeat this process's command line.
     pub fn new(venue: Venue, world: usize, timeout: Duration) -> Self {
         let arguments = std::env::args_os().skip(1).collect();
-        Self { venue, world, timeout, arguments, first_count: 0, settings: BTreeMap::new() }
+        Self {
+            venue,
+            world,
+            timeout,
+            arguments,
+            first_count: 0,
+            settings: BTreeMap::new(),
+            peer_memory: true,
+            shares_gpus: Arc::default(),
+        }
     }
 
     /// Adds a named setting, such as the size of the data, that every rank must have alike.
@@ -46,9 +73,10 @@ impl Job {
         self.settings.insert(name.into(), value.to_string());
     }
 
-    /// Whether this is the process that the user started, and not one of its ranks.
+    /// Whether this is the process that speaks for the job at start: the one that the user started, or a launcher's
+    /// rank 0.
     pub fn is_origin(&self) -> bool {
-        std::env::var_os(processes::RANK).is_none()
+        Seat::find().is_ok_and(|seat| seat.is_none_or(|seat| seat.is_launched() && seat.rank == 0))
     }
 
     /// Runs `body` on every rank. The process that holds rank 0 gets that rank's result, and any other `None`.
@@ -66,8 +94,11 @@ impl Job {
 
     /// [`Self::run`] for a venue with a GPU.
     pub fn run_on_gpus<T: Send>(&self, body: impl Fn(&CudaRank) -> Result<T> + Sync) -> Result<Option<T>> {
-        if let Venue::Processes { gpus, over_nccl } = self.venue {
-            return processes::run(self, gpus, over_nccl, body);
+        if let Venue::Processes { gpus, .. } = self.venue {
+            return match Seat::find()? {
+                Some(seat) => meeting::run(self, &seat, gpus, body),
+                None => processes::run(self).map(|()| None),
+            };
         }
         let shares = Share::divide(&Gpu::open(0)?, self.world)?;
         let stopped = std::sync::Barrier::new(self.world);

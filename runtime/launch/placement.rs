@@ -1,9 +1,12 @@
 //! Where ranks run and how they communicate, from what was asked for and what the machine has.
 
+use super::{Job, Seat};
 use crate::Result;
 use crate::cuda::driver::{Properties, gpu_count};
 use crate::cuda::nccl;
 use crate::error::require;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 /// What `--device` asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -35,7 +38,7 @@ pub enum Venue {
     Cpu,
     /// Threads, each on its share of the first GPU, over peer memory.
     SharedGpu,
-    /// Processes, dealt round the GPUs.
+    /// Processes, each host's dealt round the `gpus` that they see.
     Processes { gpus: usize, over_nccl: bool },
 }
 
@@ -65,14 +68,20 @@ pub struct Placement {
     /// One line that says what was chosen and why.
     pub description: String,
     gpu_bytes: u64,
+    /// This process's, if a launcher started it.
+    seat: Option<Seat>,
+    shares_gpus: Arc<OnceLock<bool>>,
 }
 
 impl Placement {
     /// Never falls back: what is asked for and absent is an error.
     pub fn choose(device: Device, transport: Transport, world: usize) -> Result<Self> {
+        if let Some(seat) = Seat::find()?.filter(Seat::is_launched) {
+            return Self::under_launcher(device, transport, world, seat);
+        }
         let on_cpu = |reason: &dyn std::fmt::Display| {
             let description = format!("{world} threads on the CPU ({reason})");
-            Ok(Self { venue: Venue::Cpu, world, device: "cpu".into(), description, gpu_bytes: 0 })
+            Ok(Self::new(Venue::Cpu, world, None, description))
         };
         if device == Device::Cpu {
             require!(transport == Transport::Auto, "NCCL and peer memory need a GPU, and --device is cpu");
@@ -113,12 +122,50 @@ impl Placement {
                 ),
             ),
         };
-        Ok(Self { venue, world, device: gpu.name, description, gpu_bytes: gpu.memory_bytes })
+        Ok(Self::new(venue, world, Some(gpu), description))
     }
 
-    /// False where processes take turns on a GPU.
+    /// The launcher has made the ranks processes. Whether they share GPUs is known only once they have met.
+    fn under_launcher(device: Device, transport: Transport, world: usize, seat: Seat) -> Result<Self> {
+        const NEEDS: &str =
+            "a launcher's ranks need GPUs and NCCL; without a launcher, ranks can be CPU threads";
+        require!(seat.world == world, "{seat}, and this run has {world} ranks: the two must be equal");
+        require!(device != Device::Cpu, "{seat}, and --device is cpu: {NEEDS}");
+        let found = gpu_count()
+            .and_then(|gpus| Ok((gpus, Properties::of(seat.local_rank % gpus)?, nccl::version()?)));
+        let (gpus, gpu, nccl) = found.map_err(|absent| absent.within(format_args!("{seat}, and {NEEDS}")))?;
+        let over_nccl = transport != Transport::Peer;
+        let over = if over_nccl { format!("NCCL {nccl}") } else { "peer memory (as asked)".into() };
+        let description =
+            format!("{world} processes that {} started, on {}, over {over}", seat.starter, gpu.name);
+        let venue = Venue::Processes { gpus, over_nccl };
+        Ok(Self { seat: Some(seat), ..Self::new(venue, world, Some(gpu), description) })
+    }
+
+    fn new(venue: Venue, world: usize, gpu: Option<Properties>, description: String) -> Self {
+        let (device, gpu_bytes) = gpu.map_or(("cpu".into(), 0), |gpu| (gpu.name, gpu.memory_bytes));
+        Self { venue, world, device, description, gpu_bytes, seat: None, shares_gpus: Arc::default() }
+    }
+
+    /// The job that runs here.
+    pub fn job(&self, timeout: Duration) -> Job {
+        Job { shares_gpus: self.shares_gpus.clone(), ..Job::new(self.venue, self.world, timeout) }
+    }
+
+    /// This process's seat, if another launcher than this executable started the ranks.
+    pub fn launched(&self) -> Option<&Seat> {
+        self.seat.as_ref()
+    }
+
+    /// How many ranks this host has.
+    fn local_size(&self) -> usize {
+        self.seat.as_ref().map_or(self.world, |seat| seat.local_size)
+    }
+
+    /// False where processes take turns on a GPU. Until they have met, it goes by the GPUs that this one sees.
     pub fn times_are_meaningful(&self) -> bool {
-        !matches!(self.venue, Venue::Processes { gpus, .. } if gpus < self.world)
+        let seems = matches!(self.venue, Venue::Processes { gpus, .. } if gpus < self.local_size());
+        !self.shares_gpus.get().copied().unwrap_or(seems)
     }
 
     /// Refuses a run whose ranks' arenas, beside `host_bytes` in each process, cannot fit.
@@ -129,7 +176,11 @@ impl Placement {
         let (on_gpu, on_host): (u64, u64) = match self.venue {
             Venue::Cpu => (0, host_bytes + on_one(1)),
             Venue::SharedGpu => (on_one(1), host_bytes),
-            Venue::Processes { gpus, .. } => (on_one(gpus), host_bytes * self.world as u64),
+            Venue::Processes { gpus, .. } => {
+                // A launcher's ranks may each have a GPU that this process does not see.
+                let gpus = if self.seat.is_some() { arenas.len() } else { gpus };
+                (on_one(gpus), host_bytes * self.local_size() as u64)
+            }
         };
         let (needed, there) = (gib(on_gpu), gib(self.gpu_bytes));
         require!(

@@ -1,37 +1,14 @@
-//! Ranks as processes: the parent starts this executable once for each, and they meet through NCCL.
+//! Where no launcher has started the rank processes, this one starts its executable once for each and watches them.
 
-use super::{Job, Watchdog, signals};
-use crate::cuda::nccl::Communicator;
-use crate::cuda::{CudaRank, Gpu, Peers, Share};
+use super::{Job, seat, signals};
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
-use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-pub(super) const RANK: &str = "WARPWEAVE_RANK";
-
-pub(super) fn run<T>(
-    job: &Job,
-    gpus: usize,
-    over_nccl: bool,
-    body: impl Fn(&CudaRank) -> Result<T>,
-) -> Result<Option<T>> {
-    let Some(rank) = std::env::var_os(RANK) else { return supervise(start(job, gpus)?).map(|()| None) };
-    let parsed = rank.to_str().and_then(|rank| rank.parse().ok()).filter(|&rank| rank < job.world);
-    let rank: usize =
-        parsed.ok_or_else(|| error!(Input, "{RANK} is {rank:?}, which is no rank of {}", job.world))?;
-
-    let share = Share::whole(&Gpu::open(rank % gpus)?)?;
-    let watchdog = Watchdog::start(rank, job.timeout);
-    let world = watchdog.guard("meeting the other ranks at start", || Communicator::join(rank, job.world))?;
-    let peers = Peers::Processes { rank, size: job.world, world, watchdog, over_nccl };
-    let this = CudaRank::new(share, peers, job.timeout, job.first_count)?;
-    let result = body(&this).map_err(|error| this.abandon(error))?;
-    this.finish()?;
-    Ok((rank == 0).then_some(result))
-}
+/// A stopped rank is ended this long after the timeout, by when those that wait for it have said where they are.
+const GRACE: Duration = Duration::from_secs(4);
 
 /// The rank processes. Dropping it leaves none running.
 struct Children(Vec<Child>);
@@ -43,55 +20,82 @@ impl Drop for Children {
     }
 }
 
-fn start(job: &Job, gpus: usize) -> Result<Children> {
+/// Has a command's process killed when the thread that starts it ends, however that happens.
+pub fn end_with_parent(command: &mut Command) -> &mut Command {
+    let parent = std::process::id() as libc::pid_t;
+    // SAFETY: all three calls are safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            if libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) != 0 {
+                return Err(std::io::Error::last_os_error());
+            }
+            if libc::getppid() != parent {
+                libc::_exit(1);
+            }
+            Ok(())
+        })
+    }
+}
+
+/// What has become of a process that no longer runs. `None` while it does.
+pub(super) fn fate(process: u32) -> Option<Fate> {
+    let Ok(stat) = std::fs::read_to_string(format!("/proc/{process}/stat")) else { return Some(Fate::Ended) };
+    match stat.rsplit_once(") ")?.1.chars().next()? {
+        'T' => Some(Fate::Stopped),
+        'Z' | 'X' => Some(Fate::Ended),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Stopped,
+    Ended,
+}
+
+/// Returns once all ranks have ended well, or one has not.
+pub(super) fn run(job: &Job) -> Result<()> {
+    supervise(start(job)?, job.timeout)
+}
+
+fn start(job: &Job) -> Result<Children> {
     let failed = |cause| error!(Failed, "the rank processes cannot be started: {cause}");
-    let address =
-        TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).map_err(failed)?;
+    // Containers that share /dev/shm may have the same process ids.
+    let name = format!("{} {:?}", std::process::id(), std::time::SystemTime::now());
     let mut children = Children(Vec::new());
     for rank in 0..job.world {
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
         command.args(&job.arguments).stdin(Stdio::null());
-        command.env(RANK, rank.to_string()).env("NCCL_COMM_ID", address.to_string());
-        if gpus < job.world {
-            // NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-            command.env("NCCL_HOSTID", format!("warpweave-rank-{rank}"));
-            command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
-        }
-        // SAFETY: `prctl` is safe between fork and exec. It ends the rank if the parent is killed.
-        unsafe {
-            command.pre_exec(|| match libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) {
-                0 => Ok(()),
-                _ => Err(std::io::Error::last_os_error()),
-            });
-        }
+        command.env(seat::RANK, rank.to_string()).env(seat::WORLD_SIZE, job.world.to_string());
+        command.env(seat::PARENT, &name);
+        signals::hold_requests(end_with_parent(&mut command));
         children.0.push(command.spawn().map_err(failed)?);
     }
     Ok(children)
 }
 
-/// Waits until all have ended well, or one has not.
-fn supervise(mut children: Children) -> Result<()> {
-    let mut passed_on = false;
+fn supervise(mut children: Children, timeout: Duration) -> Result<()> {
+    let (mut passed_on, mut last_ran) = (false, vec![Instant::now(); children.0.len()]);
     loop {
         let (mut running, pass_on) = (false, !passed_on && signals::stop_requested());
         passed_on |= pass_on;
         for (rank, child) in children.0.iter_mut().enumerate() {
-            match child
-                .try_wait()
-                .map_err(|cause| error!(Failed, "rank {rank} cannot be waited for: {cause}"))?
-            {
-                None => {
-                    running = true;
-                    if pass_on {
-                        // SAFETY: the child has not been waited for, so its id is still its own.
-                        unsafe { libc::kill(child.id() as libc::pid_t, signals::PASSED_ON) };
-                    }
-                }
-                Some(status) if status.success() => {}
+            let ended = child.try_wait();
+            match ended.map_err(|cause| error!(Failed, "rank {rank} cannot be waited for: {cause}"))? {
+                None => running = true,
+                Some(status) if status.success() => continue,
                 Some(status) => {
                     let kind = if status.code() == Some(2) { ErrorKind::Input } else { ErrorKind::Failed };
                     return Err(Error::new(kind, format!("rank {rank} ended with {status}")));
                 }
+            }
+            if pass_on {
+                signals::pass_on(child);
+            }
+            if fate(child.id()) != Some(Fate::Stopped) {
+                last_ran[rank] = Instant::now();
+            } else if last_ran[rank].elapsed() > timeout + GRACE {
+                return Err(error!(Timeout, "rank {rank}'s process was stopped for over {timeout:?}"));
             }
         }
         if !running {

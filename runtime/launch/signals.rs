@@ -2,12 +2,14 @@
 //! stop, and the second ends it.
 
 use libc::{SIGINT, SIGTERM, SIGUSR1, c_int};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
 /// How a parent passes a request on to its ranks. It is never the second signal, so a Ctrl-C that reaches both
 /// counts once.
-pub(super) const PASSED_ON: c_int = SIGUSR1;
+const PASSED_ON: c_int = SIGUSR1;
 /// `timeout` and some launchers send a signal to the process and then to its group. A repeat this soon is that.
 const ECHO_MS: u64 = 20;
 
@@ -26,11 +28,39 @@ pub fn exit_on_signals() {
 pub fn defer_first_signal() {
     DEFERRED.store(true, SeqCst);
     [SIGINT, SIGTERM, PASSED_ON].into_iter().for_each(install);
+    mask_requests(libc::SIG_UNBLOCK);
 }
 
 /// Whether this process has been asked to stop. Ranks may learn of it at different steps, so they must agree on one.
 pub fn stop_requested() -> bool {
     REQUESTED.load(SeqCst)
+}
+
+/// Keeps a request that comes early pending in the command's process, until that is ready for it.
+pub(super) fn hold_requests(command: &mut Command) {
+    // SAFETY: changing the mask is safe between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            mask_requests(libc::SIG_BLOCK);
+            Ok(())
+        });
+    }
+}
+
+/// Asks a child that has not been waited for to stop.
+pub(super) fn pass_on(child: &Child) {
+    // SAFETY: it only sends a signal.
+    unsafe { libc::kill(child.id() as libc::pid_t, PASSED_ON) };
+}
+
+fn mask_requests(how: c_int) {
+    // SAFETY: the set is a local.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&raw mut set);
+        libc::sigaddset(&raw mut set, PASSED_ON);
+        libc::pthread_sigmask(how, &raw const set, std::ptr::null_mut());
+    }
 }
 
 fn install(signal: c_int) {

@@ -36,7 +36,8 @@ pub fn turn(venue: Venue) -> Option<MutexGuard<'static, ()>> {
 pub fn job(venue: Venue, world: usize) -> Job {
     let test = std::thread::current().name().unwrap().to_owned();
     let arguments = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into();
-    Job { arguments, ..Job::new(venue, world, Duration::from_secs(40)) }
+    // Over NCCL they fuse in pieces, and `IPC` covers the one kernel between processes.
+    Job { arguments, peer_memory: venue != NCCL, ..Job::new(venue, world, Duration::from_secs(40)) }
 }
 
 pub fn on_ranks(venue: Venue, world: usize, body: impl Fn(&dyn Rank) -> warpweave::Result<()> + Sync) {

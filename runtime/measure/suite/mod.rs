@@ -146,28 +146,41 @@ impl Suite {
         profile: impl FnOnce(&Folder) -> Profile,
         progress: impl Fn(fmt::Arguments),
     ) -> Result<Results> {
-        let (mut logs, mut order) = (Logs::default(), CONFIGURATIONS);
-        for replicate in 1..=REPLICATES {
-            for configuration in order {
-                let run = self.plan(configuration, &format!("{}_r{replicate}", configuration.name));
-                train(&run)?;
-                let own = Logs::read(&run, replicate)?;
-                let verdict = Verdict::Holds(own.checks() == [true; 3]);
-                progress(format_args!("[parallel] {} r={replicate} {verdict}\n", configuration.name));
-                logs.append(own);
-            }
-            // So that a machine that drifts favours no configuration.
-            order.reverse();
+        let mut logs = Logs::default();
+        for (replicate, run) in self.measured_runs() {
+            train(&run)?;
+            let own = Logs::read(&run, replicate)?;
+            let verdict = Verdict::Holds(own.checks() == [true; 3]);
+            progress(format_args!("[parallel] {} r={replicate} {verdict}\n", run.configuration.name));
+            logs.append(own);
         }
-        let pipelines =
-            CONFIGURATIONS.into_iter().filter(|configuration| configuration.preset.mode == Mode::Pp);
+        let trace = |(file, run): (PathBuf, Run)| {
+            train(&run).and_then(|()| Ok((run.configuration.name, logs::read_json(&file)?)))
+        };
         Ok(Results {
             performance: summaries::performance(&logs.iterations),
             traffic: summaries::traffic(&logs.operations, self.cycles * REPLICATES),
             model: summaries::model(&logs.operations, self.cycles * REPLICATES),
-            traces: pipelines.map(|pipeline| self.trace(pipeline, &train)).collect::<Result<_>>()?,
+            traces: self.traced_runs().map(trace).collect::<Result<_>>()?,
             profile: profile(&self.folder),
             logs,
+        })
+    }
+
+    /// The part of a launcher's ranks other than 0: the same runs in the same order, with no results.
+    pub fn follow(&self, train: impl Fn(&Run) -> Result<()>) -> Result<()> {
+        let traced = self.traced_runs().map(|(_, run)| run);
+        self.measured_runs().map(|(_, run)| run).chain(traced).try_for_each(|run| train(&run))
+    }
+
+    /// With their replicate. The order turns round, so that a machine that drifts favours no configuration.
+    fn measured_runs(&self) -> impl Iterator<Item = (u64, Run)> {
+        (1..=REPLICATES).flat_map(move |replicate| {
+            let mut order = CONFIGURATIONS;
+            if replicate % 2 == 0 {
+                order.reverse();
+            }
+            order.map(|each| (replicate, self.plan(each, &format!("{}_r{replicate}", each.name))))
         })
     }
 
@@ -179,23 +192,16 @@ impl Suite {
         Run { configuration, warmup: WARMUP, cycles: self.cycles, rows, log, trace: None }
     }
 
-    /// Stamps slow a step, so a trace has a run of its own.
-    fn trace(
-        &self,
-        configuration: Configuration,
-        train: impl Fn(&Run) -> Result<()>,
-    ) -> Result<(&'static str, Trace)> {
-        let name = configuration.name;
-        let (file, rows) = (
-            self.folder.path(&format!("raw/traces/{name}.json")),
-            self.folder.path(&format!("raw/traces/rows_{name}")),
-        );
-        train(&Run {
-            cycles: 2,
-            rows,
-            trace: Some(file.clone()),
-            ..self.plan(configuration, &format!("{name}_trace"))
-        })?;
-        Ok((name, logs::read_json(&file)?))
+    /// Stamps slow a step, so a pipeline's trace has a run of its own.
+    fn traced_runs(&self) -> impl Iterator<Item = (PathBuf, Run)> {
+        let pipelines =
+            CONFIGURATIONS.into_iter().filter(|configuration| configuration.preset.mode == Mode::Pp);
+        pipelines.map(|configuration| {
+            let name = configuration.name;
+            let file = self.folder.path(&format!("raw/traces/{name}.json"));
+            let rows = self.folder.path(&format!("raw/traces/rows_{name}"));
+            let run = self.plan(configuration, &format!("{name}_trace"));
+            (file.clone(), Run { cycles: 2, rows, trace: Some(file), ..run })
+        })
     }
 }

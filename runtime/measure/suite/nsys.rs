@@ -34,20 +34,26 @@ fn is_executable(path: &Path) -> bool {
 }
 
 impl Nsys {
-    /// nsys, or why there can be no profile. A setting that names no program is an error.
-    pub fn find(suite: &Placement) -> Result<Result<Self, String>> {
-        let named = std::env::var_os(SETTING).map(PathBuf::from);
-        if let Some(path) = &named {
-            require!(is_executable(path), "{SETTING}={} is not a program", path.display());
+    /// The program that the setting names, or else the one on `PATH`. A setting that names none is an error.
+    pub fn locate() -> Result<Option<PathBuf>> {
+        if let Some(path) = std::env::var_os(SETTING).map(PathBuf::from) {
+            require!(is_executable(&path), "{SETTING}={} is not a program", path.display());
+            return Ok(Some(path));
         }
+        let folders = std::env::var_os("PATH").unwrap_or_default();
+        Ok(std::env::split_paths(&folders).map(|folder| folder.join("nsys")).find(|path| is_executable(path)))
+    }
+
+    /// nsys, or why there can be no profile.
+    pub fn find(suite: &Placement) -> Result<Result<Self, String>> {
+        let located = Self::locate()?;
         if suite.venue == Venue::Cpu {
             return Ok(Err("the ranks ran on the CPU, and nsys needs a GPU".into()));
         }
-        let folders = std::env::var_os("PATH").unwrap_or_default();
-        let on_path = || {
-            std::env::split_paths(&folders).map(|folder| folder.join("nsys")).find(|path| is_executable(path))
-        };
-        let Some(executable) = named.or_else(on_path) else {
+        if let Some(seat) = suite.launched() {
+            return Ok(Err(format!("{} started the ranks, and nsys must start them itself", seat.starter)));
+        }
+        let Some(executable) = located else {
             return Ok(Err(format!("nsys is not on PATH, and {SETTING} is not set")));
         };
         let placement = Placement::choose(Device::Cuda, Transport::Nccl, WORLD);

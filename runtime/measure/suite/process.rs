@@ -2,7 +2,7 @@
 
 use super::{Run, logs};
 use crate::error::error;
-use crate::launch::Venue;
+use crate::launch::{Venue, end_with_parent};
 use crate::model::Preset;
 use crate::report::Folder;
 use crate::{Error, ErrorKind, Result};
@@ -57,7 +57,11 @@ impl Trainer {
         Folder::open_for(log)?;
         let mut wait = || {
             let file = File::create(log)?;
-            let mut child = command.stdin(Stdio::null()).stderr(file.try_clone()?).stdout(file).spawn()?;
+            let mut child = end_with_parent(command)
+                .stdin(Stdio::null())
+                .stderr(file.try_clone()?)
+                .stdout(file)
+                .spawn()?;
             let status = child.wait_timeout(limit)?;
             child.kill().and_then(|()| child.wait()).map(|_| status)
         };

@@ -1,0 +1,56 @@
+//! `runtime doctor`.
+
+use super::{PlacementFlags, say};
+use crate::Result;
+use crate::cuda::driver::{Properties, gpu_count};
+use crate::cuda::nccl;
+use crate::doctor::{self, Finding, State, machine};
+use crate::error::error;
+use crate::launch::{Seat, Transport, Venue};
+use clap::Args;
+
+/// Check the driver, GPUs, NCCL and nsys, and run a kernel and a collective over each transport
+///
+/// Under a launcher it checks that launcher's ranks. It exits with 1 if something that is there does not work, and
+/// with 2 if what --device, --transport or a launcher asks for is missing.
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+impl Flags {
+    pub fn run(self) -> Result<()> {
+        let over_nccl = |world| {
+            let (_, job) = PlacementFlags { transport: Transport::Nccl, ..self.placement }.choose(world)?;
+            doctor::over_nccl(&job, &say)
+        };
+        let mut failed = false;
+        let mut report = |finding: Finding| {
+            failed |= finding.state == State::Failed;
+            say(finding);
+        };
+        let seat = Seat::find()?;
+        if seat.as_ref().is_none_or(|seat| seat.is_launched() && seat.rank == 0) {
+            say(format_args!("Warpweave {}\n", env!("CARGO_PKG_VERSION")));
+            seat.iter().for_each(|seat| say(format_args!("{seat}\n")));
+            machine::survey().into_iter().for_each(&mut report);
+        }
+        let PlacementFlags { transport, timeout, no_peer_memory, .. } = self.placement;
+        if let Some(seat) = seat {
+            over_nccl(seat.world)?;
+        } else {
+            report(doctor::on_threads(Venue::Cpu, timeout));
+            if self.placement.choose(1)?.0.venue != Venue::Cpu {
+                if transport != Transport::Nccl && !no_peer_memory {
+                    report(doctor::on_threads(Venue::SharedGpu, timeout));
+                }
+                let fit = (0..gpu_count()?).all(|gpu| Properties::of(gpu).is_ok());
+                if transport != Transport::Peer && nccl::version().is_ok() && fit {
+                    over_nccl(gpu_count()?.max(2))?;
+                }
+            }
+        }
+        if failed { Err(error!(Failed, "a check failed")) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,70 @@
+//! Says which op a step over NCCL is stuck in. NCCL's kernels have no deadline and report nothing, so each op that
+//! communicates first leaves its number on the device.
+
+use super::driver::cu;
+use super::stream::Stream;
+use super::transport::Action;
+use super::{CudaRank, Peers};
+use crate::error::error;
+use crate::plan::Program;
+use crate::{Error, ErrorKind, Result};
+use gpu_kernels::watch::{Expired, NO_PEER};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+impl CudaRank {
+    /// Puts an op's number before its actions, if they may wait in NCCL. Our own kernels report themselves.
+    pub(super) fn mark(&self, index: u32, actions: &mut Vec<Action>) {
+        let address = self.last_begun.address;
+        // SAFETY: the word is the rank's, and an action does not outlive its rank.
+        let write = move |stream: &Stream| unsafe { cu!(cuMemsetD32Async(address, index, 1, stream.raw())) };
+        if self.over_nccl() && actions.iter().any(|action| !matches!(action, Action::Launch(_))) {
+            actions.insert(0, Action::Call(Box::new(write)));
+        }
+    }
+
+    /// [`Self::poll`] for marked ops of a program. `when` says which step it is.
+    pub(super) fn poll_program(
+        &self,
+        program: &Program,
+        when: std::fmt::Arguments,
+        done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        self.wait("a step", done).map_err(|error| match &self.peers {
+            Peers::Processes { watchdog, over_nccl: true, .. } => {
+                let located =
+                    watchdog.within(Duration::from_secs(1), error.clone(), || self.locate(program, &error));
+                self.abandon(located.unwrap_or(error).within(when))
+            }
+            _ => self.abandon(error),
+        })
+    }
+
+    fn locate(&self, program: &Program, error: &Error) -> Option<Error> {
+        // SAFETY: the null stream always exists. It does not wait for ours, and a copy needs no multiprocessor.
+        let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
+        let (index, peer) = match self.launcher.expired(&aside).ok()? {
+            Some(Expired { op, peer }) => (op, Some(peer).filter(|&peer| peer != NO_PEER)),
+            None => {
+                let word = self.last_begun.read(&aside, self.last_begun.address, 4).ok()?;
+                (bytemuck::pod_read_unaligned(&word), None)
+            }
+        };
+        let op = program.ops.get(index as usize)?;
+        if error.kind() != ErrorKind::Timeout {
+            return Some(error.clone().within(op));
+        }
+        let collective = op.collective()?;
+        let (group, (sends, receives)) = (collective.group, collective.messages());
+        let partners =
+            || sends.iter().chain(&receives).map(|message| message.member).filter(|&m| m != group.me);
+        let members: BTreeSet<usize> =
+            peer.map_or_else(|| partners().collect(), |peer| [peer as usize].into());
+        let whom = match Vec::from_iter(members.into_iter().map(|member| group.rank(member)))[..] {
+            [rank] => format!("rank {rank}"),
+            ref ranks if ranks.len() <= 8 => format!("one of ranks {ranks:?}"),
+            _ => "another rank".into(),
+        };
+        Some(error!(Timeout, "{op}: waited {:?} for {whom}", self.launcher.timeout))
+    }
+}

@@ -1,0 +1,192 @@
+//! Whole jobs on the GPU over real NCCL: under launchers, with ranks that fail, and for a long time.
+
+use crate::processes::{PATIENCE, Process, Site, actor, eventually, role, send, state};
+use crate::ranks::{NCCL, PEER, job, runtime, settings, turn};
+use std::process::Command;
+use std::time::{Duration, Instant};
+use warpweave::launch::Job;
+use warpweave::model::Mode;
+use warpweave::report::Row;
+use warpweave::train::Training;
+
+/// Long enough for NCCL to start.
+const TIMEOUT: Duration = Duration::from_secs(6);
+const SLACK: Duration = Duration::from_secs(5);
+
+fn gives_pytorchs_losses(launcher: &mut Command, name: &str, flags: &str) {
+    let (_turn, site) = (turn(NCCL), Site::new());
+    let train = runtime(&format!("train {flags} --cycles 6 --timeout 20 --output-dir"));
+    launcher.arg(train.get_program()).args(train.get_args()).arg(site.0.path());
+    let output = Process::start(launcher).ends(PATIENCE, 0, &["4 processes that", "4 ranks met"]);
+    assert_eq!(output.matches("running on").count(), 1, "{output}");
+
+    let recorded: serde_json::Value = serde_json::from_str(include_str!("../data/pytorch.json")).unwrap();
+    for rank in 0..4 {
+        let file = std::fs::File::open(site.0.path().join(format!("iterations_rank{rank}.csv"))).unwrap();
+        let ours: Vec<f64> = Row::from_csv(file).unwrap().iter().map(|row| row.number("loss")).collect();
+        let theirs: Vec<f64> = serde_json::from_value(recorded[name][rank]["losses"].clone()).unwrap();
+        let agree = ours.iter().zip(&theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5 * theirs);
+        assert!(agree && ours.len() == 6, "rank {rank}: {ours:?} against {theirs:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and torchrun"]
+fn a_preset_gives_pytorchs_losses_under_torchrun() {
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut torchrun = Command::new("python3");
+    torchrun
+        .args("-m torch.distributed.run --no-python --nproc-per-node 4 --master-addr 127.0.0.1".split(' '));
+    // A Slurm step of one task round it must change nothing.
+    torchrun.env("SLURM_PROCID", "0").env("SLURM_NTASKS", "1").env("SLURM_STEP_ID", "0");
+    torchrun.arg(format!("--master-port={port}")).env("OMP_NUM_THREADS", "1");
+    gives_pytorchs_losses(&mut torchrun, "tp_sp_b128", "--mode tp_sp --batch 128");
+}
+
+#[test]
+#[ignore = "needs a GPU and mpirun"]
+fn a_preset_gives_pytorchs_losses_under_mpirun() {
+    let mut mpirun = Command::new("mpirun");
+    mpirun.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+    mpirun.env("OMPI_MCA_rmaps_base_oversubscribe", "1").env("OMPI_MCA_plm_rsh_agent", "");
+    gives_pytorchs_losses(mpirun.args(["--bind-to", "none", "-np", "4"]), "pp_mb8", "--pp-microbatches 8");
+}
+
+fn the_gpu_runs_the_next_job() {
+    Process::start(&mut runtime("train --device cuda --cycles 2 --timeout 10")).ends(
+        PATIENCE,
+        0,
+        &["passed"],
+    );
+}
+
+/// Trains a pipeline, whose rank 1 sends itself a signal at step 3.
+fn train_until(signal: i32) {
+    let training = Training::new(settings(Mode::Pp, 64, 2), NCCL).unwrap();
+    let body = |rank: &dyn warpweave::executor::Rank| {
+        let mut steps = 0;
+        training.load(rank)?.run(1000, &mut |_| {
+            steps += 1;
+            if (rank.rank(), steps) == (1, 3) {
+                println!("step 3 is done");
+                send(signal, std::process::id());
+            }
+        })
+    };
+    Job { timeout: TIMEOUT, ..job(NCCL, 4) }.run(body).unwrap();
+}
+
+/// No launcher is there to end the others, so each must end itself.
+fn the_others_exit_after(signal: i32, parts: &[&str]) {
+    if role().is_some() {
+        return train_until(signal);
+    }
+    let (_turn, site) = (turn(NCCL), Site::new());
+    let mut ranks =
+        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.seat(&mut actor("rank"), rank, 4))));
+    let victim = ranks.remove(1);
+    eventually(PATIENCE, || victim.output().contains("step 3 is done") || state(victim.id()) == 'Z');
+    assert!(victim.output().contains("step 3 is done"), "{}", victim.output());
+    let deadline = Instant::now() + TIMEOUT + SLACK;
+    let outputs: Vec<String> = ranks
+        .iter_mut()
+        .map(|rank| {
+            rank.ends(deadline.saturating_duration_since(Instant::now()), 1, &["NCCL's last message"])
+        })
+        .collect();
+    for (output, rank) in outputs.iter().zip([0, 2, 3]) {
+        assert!(
+            output.contains(&format!("error: rank {rank}: step ")) && output.contains(" in "),
+            "{output}"
+        );
+    }
+    assert!(parts.iter().all(|part| outputs[0].contains(part)), "no {parts:?} in: {}", outputs[0]);
+    drop(victim);
+    the_gpu_runs_the_next_job();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_killed_at_step_3_ends_the_others() {
+    the_others_exit_after(libc::SIGKILL, &[]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_stopped_at_step_3_ends_the_others() {
+    the_others_exit_after(libc::SIGSTOP, &["in pp0 (", "microbatch", "waited 6s for rank 1", "is stopped"]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
+    let _turn = turn(NCCL);
+    let (absent, other) = (Site::new(), Site::new());
+    let start = |site: &Site, rank, flags| Process::start(site.seat(&mut runtime(flags), rank, 4));
+    let mut ranks = [0, 1, 3].map(|rank| start(&absent, rank, "train --timeout 2"));
+    let deadline = Instant::now() + Duration::from_secs(2) + SLACK;
+    for rank in &mut ranks {
+        rank.ends(deadline.saturating_duration_since(Instant::now()), 1, &["at start for rank 2"]);
+    }
+    let mut ranks = [0, 1, 2, 3]
+        .map(|rank| start(&other, rank, if rank == 2 { "train --batch 32" } else { "train --batch 64" }));
+    ranks.iter_mut().for_each(|rank| drop(rank.ends(SLACK, 2, &["--batch is 64 on rank 0", "32 on rank 2"])));
+    the_gpu_runs_the_next_job();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_doctor_runs_every_transport_and_checks_peer_memory_against_nccl() {
+    let _turn = turn(NCCL);
+    let mut doctor = Process::start(&mut runtime("doctor --device cuda --timeout 15"));
+    let (status, report) = (doctor.status(2 * PATIENCE), doctor.output());
+    let findings = report.replace(" | ", "\n");
+    let last: Vec<&str> = findings.lines().rev().take(8).collect();
+    for part in [
+        "2 threads on GPU 0: a bf16",
+        "processes: a bf16",
+        "ok       network",
+        "memlock",
+        "GB/s",
+        "NCCL's results",
+    ] {
+        assert!(
+            status.success() && report.contains(part),
+            "{status}, {part:?}; last first:\n{}",
+            last.join("\n")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_is_flat_over_100_000_steps_on_peer_memory() {
+    let _turn = turn(PEER);
+    let mut settings = settings(Mode::TpSp, 16, 1);
+    (settings.preset.d_model, settings.preset.hidden) = (64, 128);
+    settings.preset.dtype = warpweave::plan::DType::Bf16;
+    let training = Training::new(settings, PEER).unwrap();
+    let used = || {
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let (free, total) = warpweave::cudarc::driver::result::mem_get_info().unwrap();
+        [4096 * pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap(), total - free]
+    };
+    let body = |rank: &dyn warpweave::executor::Rank| {
+        let (mut executor, mut finite, mut samples) = (training.load(rank)?, 0, Vec::new());
+        for steps in [2000, 49_000, 49_000] {
+            executor
+                .run(steps, &mut |step| finite += u32::from(step.metrics.iter().all(|m| m.is_finite())))?;
+            rank.barrier()?;
+            samples.push(used());
+            rank.barrier()?;
+        }
+        assert_eq!(finite, 100_000);
+        Ok(samples)
+    };
+    let samples = job(PEER, 4).run(body).unwrap().unwrap();
+    let [host, device] = samples[0];
+    // A leak of one small allocation a step on each rank would be over 10 MiB.
+    let is_flat = |now: &[usize; 2]| now[0] <= host + (2 << 20) && now[1] <= device;
+    assert!(samples.iter().all(is_flat), "bytes on the host and the device: {samples:?}");
+    println!("bytes on the host and the device: {samples:?}");
+}

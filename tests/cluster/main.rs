@@ -1,0 +1,13 @@
+//! Launchers, failures, signals and `runtime doctor`. Start-up runs against a stand-in for the driver and NCCL, and
+//! with `--ignored` whole jobs run on the GPU.
+
+#[allow(dead_code, unused_macros)]
+#[path = "../training/ranks.rs"]
+mod ranks;
+
+mod commands;
+mod gpu;
+mod processes;
+mod seats;
+mod signals;
+mod start;

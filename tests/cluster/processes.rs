@@ -1,0 +1,164 @@
+//! Starting processes from a test, and watching them end.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+use tempfile::{NamedTempFile, TempDir};
+
+/// For what should take a moment, on a busy machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+const ACTOR: &str = "WARPWEAVE_TEST_ACTOR";
+
+/// This test again, in a process for which [`role`] is `role`.
+pub fn actor(role: &str) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.arg(std::thread::current().name().unwrap());
+    command.args(["--exact", "--include-ignored", "--nocapture", "--quiet"]).env(ACTOR, role);
+    command
+}
+
+pub fn role() -> Option<String> {
+    std::env::var(ACTOR).ok()
+}
+
+/// A process whose output is kept, and that ends with the test.
+pub struct Process {
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let file = || File::options().append(true).open(output.path()).unwrap();
+        warpweave::launch::end_with_parent(command).stdin(Stdio::null()).stdout(file()).stderr(file());
+        Self { child: command.spawn().unwrap_or_else(|cause| panic!("{command:?}: {cause}")), output }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// On one line, so that a harness that keeps the first lines of a failure keeps it all.
+    pub fn output(&self) -> String {
+        let text = std::fs::read(self.output.path()).unwrap();
+        String::from_utf8_lossy(&text).lines().filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" | ")
+    }
+
+    #[track_caller]
+    pub fn says(&self, part: &str) {
+        assert!(eventually(PATIENCE, || self.output().contains(part)), "no {part:?} in: {}", self.output());
+    }
+
+    #[track_caller]
+    pub fn status(&mut self, limit: Duration) -> ExitStatus {
+        let ended = eventually(limit, || self.child.try_wait().unwrap().is_some());
+        assert!(ended, "it still runs after {limit:?}: {}", self.output());
+        self.child.wait().unwrap()
+    }
+
+    /// Checks its exit code and parts of its output, and returns that.
+    #[track_caller]
+    pub fn ends(&mut self, limit: Duration, code: i32, parts: &[&str]) -> String {
+        let (status, output) = (self.status(limit), self.output());
+        assert!(
+            status.code() == Some(code) && parts.iter().all(|part| output.contains(part)),
+            "{status}, and not {code} with {parts:?}: {output}"
+        );
+        output
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+pub fn eventually(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
+    let start = Instant::now();
+    while !holds() {
+        if start.elapsed() > limit {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    true
+}
+
+pub fn send(signal: i32, process: u32) {
+    // SAFETY: it only sends a signal, to a process that the test started.
+    assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
+}
+
+/// Its state as `ps` gives it, or `Z` if it is gone.
+pub fn state(process: u32) -> char {
+    let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()).unwrap_or('Z')
+}
+
+/// A job's own folder and name, and the variables that a launcher would give its ranks.
+pub struct Site(pub TempDir);
+
+impl Site {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    /// One that no other test's job has. Nothing listens on it.
+    pub fn port(&self) -> String {
+        let hash = self
+            .0
+            .path()
+            .as_os_str()
+            .as_encoded_bytes()
+            .iter()
+            .fold(0u64, |hash, &byte| (hash * 131 + u64::from(byte)) % 60_000);
+        (1024 + hash).to_string()
+    }
+
+    /// As torchrun would on one host.
+    pub fn seat<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
+        command.env("RANK", rank.to_string()).env("WORLD_SIZE", world.to_string());
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port())
+    }
+
+    /// As srun would with a task on each node. It is only for the stand-in, which opens no socket.
+    pub fn node<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
+        command.env("SLURM_JOB_ID", self.port()).env("SLURM_STEP_ID", "0").env("SLURM_LOCALID", "0");
+        command.env("SLURM_PROCID", rank.to_string()).env("SLURM_NODEID", rank.to_string());
+        command.env("SLURM_STEP_NUM_TASKS", world.to_string());
+        command.env("SLURM_STEP_TASKS_PER_NODE", format!("1(x{world})"));
+        command.env("SLURM_STEP_NODELIST", format!("gpu[1-{world}].invalid"))
+    }
+
+    /// Gives a command the stand-in for the driver and NCCL, with these GPUs.
+    pub fn stand_in(&self, mut command: Command, gpus: &str) -> Command {
+        for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"NCCL_"))
+        {
+            command.env_remove(name);
+        }
+        command.env("LD_LIBRARY_PATH", STAND_IN.parent().unwrap()).env("WARPWEAVE_NCCL", &*STAND_IN);
+        command.env("CUDA_VISIBLE_DEVICES", gpus).env("STAND_IN_FOLDER", self.0.path());
+        command
+    }
+
+    /// The variables that the stand-in for NCCL found on a rank.
+    pub fn variables(&self, rank: usize) -> String {
+        std::fs::read_to_string(self.0.path().join(format!("variables-{rank}"))).unwrap()
+    }
+}
+
+pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
+    std::fs::create_dir_all(&folder).unwrap();
+    let scratch = tempfile::tempdir_in(&folder).unwrap();
+    let (built, source) =
+        (scratch.path().join("built.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/stand_in.rs"));
+    let mut rustc = Command::new("rustc");
+    crate::ranks::succeeds(rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(&built));
+    std::fs::rename(built, folder.join("libcuda.so")).unwrap();
+    folder.join("libcuda.so")
+});

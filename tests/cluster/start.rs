@@ -1,0 +1,211 @@
+//! How rank processes meet, and fail to, against the stand-in for the driver and NCCL.
+
+use crate::processes::{PATIENCE, Process, STAND_IN, Site, actor, eventually, role, send, state};
+use crate::ranks::{job, runtime};
+use std::process::Command;
+use std::time::Duration;
+use warpweave::launch::{Device, Job, Placement, Transport};
+
+const SLACK: Duration = Duration::from_secs(5);
+
+/// A job of two ranks that exchange their numbers and leave. A role of `kill` or `stop` does that to rank 1.
+fn meet(role: &str) {
+    let placement = Placement::choose(Device::Cuda, Transport::Nccl, 2).unwrap();
+    let timeout = if role == "meet" { PATIENCE } else { Duration::from_secs(3) };
+    let mut job = Job { arguments: job(placement.venue, 2).arguments, ..placement.job(timeout) };
+    job.agree_on("the data's size", std::env::var("ROWS").unwrap_or("100".into()));
+    let outcome = job.run(|rank| {
+        println!("process {} ", std::process::id());
+        assert_eq!(rank.share(vec![7; rank.rank() + 1])?, [vec![7], vec![7, 7]]);
+        match (role, rank.rank()) {
+            ("kill", 1) => send(libc::SIGKILL, std::process::id()),
+            ("stop", 1) => send(libc::SIGSTOP, std::process::id()),
+            _ => {}
+        }
+        std::thread::sleep(Duration::from_millis(50));
+        rank.barrier()
+    });
+    match outcome {
+        Ok(result) => {
+            println!("result {}, meaningful {}", result.is_some(), placement.times_are_meaningful())
+        }
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// Two ranks as torchrun would start them, each with its GPUs.
+fn pair(site: &Site, role: &str, gpus: [&str; 2]) -> [Process; 2] {
+    [0, 1].map(|rank| Process::start(site.seat(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
+}
+
+#[test]
+fn gpus_are_told_apart_by_uuid_and_nccl_hears_of_sharing_only_where_there_is_some() {
+    if let Some(role) = role() {
+        return meet(&role);
+    }
+    for (gpus, shared, hidden) in [
+        (["0,1"; 2], false, false),
+        (["0", "1"], false, true),
+        (["0"; 2], true, false),
+        (["0,1", "1,0"], true, false),
+    ] {
+        let site = Site::new();
+        let [mut first, mut second] = pair(&site, "meet", gpus);
+        let met = format!("2 ranks met, on {} GPU(s) in 1 host(s)", if shared { 1 } else { 2 });
+        let output = first.ends(PATIENCE, 0, &[&met, &format!("result true, meaningful {}", !shared)]);
+        second.ends(PATIENCE, 0, &["result false"]);
+        let advice = ["rank 0 cannot reach rank 1's GPU", "torchrun --no-python --nproc-per-node 2"];
+        assert_eq!(advice.map(|part| output.contains(part)), [hidden; 2], "{output}");
+        for (rank, name) in
+            [0, 1].into_iter().flat_map(|rank| ["HOSTID", "IFNAME", "IB_DISABLE"].map(|n| (rank, n)))
+        {
+            assert_eq!(site.variables(rank).contains(name), shared, "{gpus:?}: {}", site.variables(rank));
+        }
+    }
+}
+
+#[test]
+fn ranks_on_two_hosts_meet_at_the_first_and_compare_their_data() {
+    if let Some(role) = role() {
+        return meet(&role);
+    }
+    for (rows, code, part) in [("100", 0, "result"), ("99", 2, "the data's size is 100 on rank 0")] {
+        let site = Site::new();
+        let start = |rank: usize| {
+            let mut command = site.stand_in(actor("meet"), &rank.to_string());
+            Process::start(site.node(&mut command, rank, 2).env("ROWS", ["100", rows][rank]))
+        };
+        [0, 1].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, code, &[part])));
+        assert!(site.variables(1).contains("NCCL_COMM_ID=gpu1.invalid:"), "{}", site.variables(1));
+    }
+}
+
+type Seating = for<'a> fn(&Site, &'a mut Command, usize, usize) -> &'a mut Command;
+
+#[test]
+fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
+    let differences: [(&str, &str, &[&str]); 3] = [
+        ("train --batch 32", "", &["--batch is 64 on rank 0", "and 32 on rank 2"]),
+        ("probe sweep", "", &["the command is `runtime train` on rank 0"]),
+        ("train --batch 64", "23000", &["NCCL's version is 2.28.9 on rank 0", "and 2.30.0 on rank 2"]),
+    ];
+    for (seating, (odd, nccl, parts)) in [Site::seat as Seating, Site::node]
+        .into_iter()
+        .flat_map(|seating| differences.map(|one| (seating, one)))
+    {
+        let site = Site::new();
+        let start = |rank| {
+            let (arguments, nccl) = if rank == 2 { (odd, nccl) } else { ("train --batch 64", "") };
+            let mut command = site.stand_in(runtime(arguments), "0,1,2,3");
+            Process::start(seating(&site, &mut command, rank, 4).env("STAND_IN_NCCL", nccl))
+        };
+        [0, 1, 2, 3].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 2, parts)));
+    }
+}
+
+#[test]
+fn a_rank_that_never_starts_ends_the_others_at_the_timeout() {
+    let on_one_host: &[&str] = &["waited 2s at start for rank 2"];
+    let on_several =
+        &["meeting the other ranks at gpu1.invalid:", "within 2s", "last message: the stand-in is waiting"];
+    for (seating, parts) in [(Site::seat as Seating, on_one_host), (Site::node, on_several)] {
+        let site = Site::new();
+        let start = |rank| {
+            Process::start(seating(&site, &mut site.stand_in(runtime("train --timeout 2"), "0"), rank, 4))
+        };
+        for (mut process, rank) in [0, 1, 3].map(|rank| (start(rank), rank)) {
+            let output = process.ends(Duration::from_secs(2) + SLACK, 1, parts);
+            assert!(output.contains(&format!("error: rank {rank}: ")), "{output}");
+        }
+    }
+}
+
+#[test]
+fn what_a_killed_job_left_does_not_count_as_a_rank() {
+    if let Some(role) = role() {
+        return meet(&role);
+    }
+    let site = Site::new();
+    let mut old = Process::start(site.seat(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
+    let own_file = || {
+        let files = std::fs::read_dir(format!("/proc/{}/fd", old.id())).unwrap();
+        let mut paths = files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok());
+        paths.find(|path| {
+            path.to_string_lossy().contains("/warpweave-") && path.metadata().is_ok_and(|m| m.len() > 0)
+        })
+    };
+    assert!(eventually(PATIENCE, || own_file().is_some()));
+    let left = own_file().unwrap();
+    send(libc::SIGKILL, old.id());
+    old.status(PATIENCE);
+    pair(&site, "meet", ["0,1"; 2]).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 0, &["result"])));
+    std::fs::remove_file(left).unwrap();
+}
+
+#[test]
+fn a_killed_or_stopped_rank_is_named_by_its_neighbour() {
+    if let Some(role) = role() {
+        return meet(&role);
+    }
+    for (role, fate) in [("kill", "rank 1's process has ended"), ("stop", "rank 1's process is stopped")] {
+        let site = Site::new();
+        let [mut first, second] = pair(&site, role, ["0,1"; 2]);
+        second.says("process");
+        first.ends(Duration::from_secs(3) + SLACK, 1, &["rank 0: meeting the other ranks did not end", fate]);
+    }
+}
+
+#[test]
+fn a_parent_leaves_no_rank_running_after_one_has_failed() {
+    if let Some(role) = role() {
+        return meet(&role);
+    }
+    for (role, cause) in [("kill", "rank 1 ended with signal: 9"), ("stop", "rank 1's process is stopped")] {
+        let site = Site::new();
+        let output = Process::start(&mut site.stand_in(actor(role), "0,1")).ends(PATIENCE, 101, &[cause]);
+        let ranks = output.split("process ").filter_map(|rest| rest.split(' ').next()?.parse().ok());
+        assert_eq!(ranks.map(state).collect::<String>(), "ZZ", "{output}");
+    }
+}
+
+#[test]
+fn peer_memory_that_is_asked_for_and_out_of_reach_is_refused_with_a_way_out() {
+    let hidden = ("", "srun --ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=none");
+    for (no_access, way_out) in [hidden, ("1", "--transport nccl --no-peer-memory")] {
+        let site = Site::new();
+        let start = |rank: usize| {
+            let gpus = if no_access.is_empty() { ["0", "1"][rank] } else { "0,1" };
+            let mut command = site.stand_in(runtime("probe sweep --transport peer"), gpus);
+            site.node(&mut command, rank, 2).env("SLURM_STEP_TASKS_PER_NODE", "2").env("SLURM_NODEID", "0");
+            Process::start(
+                command.env("SLURM_LOCALID", rank.to_string()).env("STAND_IN_NO_PEER_ACCESS", no_access),
+            )
+        };
+        let parts = ["rank 0 cannot reach rank 1's GPU", way_out];
+        [0, 1].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 2, &parts)));
+    }
+}
+
+#[test]
+fn nccl_is_found_on_the_loaders_path_or_in_a_wheel() {
+    for (variable, folder) in [
+        ("LD_LIBRARY_PATH", ""),
+        ("PYTHONPATH", "nvidia/nccl/lib"),
+        ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/nccl/lib"),
+    ] {
+        let site = Site::new();
+        let (root, mut doctor) = (site.0.path(), runtime("doctor --device cpu"));
+        let file = root.join(folder).join("libnccl.so.2");
+        std::fs::create_dir_all(root.join(folder)).unwrap();
+        std::os::unix::fs::symlink(&*STAND_IN, &file).unwrap();
+        doctor
+            .env_remove("WARPWEAVE_NCCL")
+            .env_remove("LD_LIBRARY_PATH")
+            .env_remove("VIRTUAL_ENV")
+            .env_remove("CONDA_PREFIX");
+        let output = Process::start(doctor.env(variable, root)).ends(PATIENCE, 0, &["ok       NCCL"]);
+        // One that is installed for the whole system comes before a wheel's.
+        let of_system = ["from /usr/lib", "from /lib"].iter().any(|place| output.contains(place));
+        assert!(output.contains(&format!("2.28.9, from {}", file.display())) || of_system, "{output}");
+    }
+}
