@@ -3,25 +3,27 @@
 //! It assumes the worst of a transport: a collective ends only when every rank that it exchanges a message with,
 //! directly or through others, has reached its own side of that message.
 
-use super::{Collective, Mat, Op, Program, Transfer};
+use super::{Axis, Group, Mat, Op, Operation, Program, Transfer, View, Work};
 use crate::Result;
 use crate::error::{error, require};
-use std::mem::discriminant;
+use std::collections::BTreeMap;
+use std::mem::{Discriminant, discriminant};
 
 /// Checks one program for each rank, in rank order.
 pub fn check(programs: &[&Program]) -> Result<()> {
-    let mut chains = Vec::new();
-    for program in programs {
-        check_alone(program).map_err(|error| error.within(format_args!("rank {}", program.rank)))?;
-        chains.push(Chain { meetings: program.ops.iter().rev().filter_map(Meeting::new).collect() });
-    }
+    let ranks: Vec<usize> = programs.iter().map(|program| program.rank).collect();
+    check_chains(programs.iter().map(|program| Chain::new(program, &ranks)).collect::<Result<_>>()?)
+}
+
+/// Checks the messages among some ranks: those that the chains were made for, in the same order.
+pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
     loop {
         let (mut stuck, mut moved) = (None, false);
-        for rank in 0..chains.len() {
-            while chains[rank].next().is_some() {
-                match party(&chains, rank) {
+        for index in 0..chains.len() {
+            while chains[index].next().is_some() {
+                match party(&chains, index) {
                     Ok(party) => {
-                        party.into_iter().for_each(|rank| moved |= chains[rank].meetings.pop().is_some())
+                        party.into_iter().for_each(|index| moved |= chains[index].meetings.pop().is_some())
                     }
                     Err(reason) => {
                         stuck.get_or_insert(reason);
@@ -54,58 +56,63 @@ fn check_alone(program: &Program) -> Result<()> {
 }
 
 /// One rank's side of a collective.
-struct Meeting<'a> {
-    op: &'a Op,
-    collective: Collective<Mat>,
+struct Meeting {
+    /// The op, as messages name it.
+    op: String,
+    group: Group,
+    kind: (Axis, Discriminant<Work<View>>, Discriminant<Operation<Mat>>),
     sends: Vec<Transfer<Mat>>,
     receives: Vec<Transfer<Mat>>,
 }
 
-impl<'a> Meeting<'a> {
-    fn new(op: &'a Op) -> Option<Self> {
-        let collective = op.collective()?;
-        let (sends, receives) = collective.messages();
-        Some(Self { op, collective, sends, receives })
-    }
+/// What the checker keeps of a program: its collectives that have not ended, last first.
+pub struct Chain {
+    rank: usize,
+    meetings: Vec<Meeting>,
+}
 
-    fn is_same_kind(&self, other: &Self) -> bool {
-        let kind = |Self { op, collective, .. }: &Self| {
-            (collective.group.axis, discriminant(&op.work), discriminant(&collective.operation))
+impl Chain {
+    /// Checks a program by itself, and keeps its messages with these ranks, which are in order.
+    pub fn new(program: &Program, among: &[usize]) -> Result<Self> {
+        let rank = program.rank;
+        check_alone(program).map_err(|error| error.within(format_args!("rank {rank}")))?;
+        let mut members = BTreeMap::<Group, Vec<usize>>::new();
+        let meeting = |op: &Op| {
+            let collective = op.collective()?;
+            let group = collective.group;
+            let present = || among.iter().filter_map(|&rank| group.member(rank)).collect();
+            let (sends, receives) = collective.messages_with(members.entry(group).or_insert_with(present));
+            let kind = (group.axis, discriminant(&op.work), discriminant(&collective.operation));
+            Some(Meeting { op: op.to_string(), group, kind, sends, receives })
         };
-        kind(self) == kind(other)
+        Ok(Self { rank, meetings: program.ops.iter().rev().filter_map(meeting).collect() })
     }
-}
 
-/// A rank's collectives that have not ended, last first.
-struct Chain<'a> {
-    meetings: Vec<Meeting<'a>>,
-}
-
-impl Chain<'_> {
-    fn next(&self) -> Option<&Meeting<'_>> {
+    fn next(&self) -> Option<&Meeting> {
         self.meetings.last()
     }
 }
 
-/// The ranks whose next collectives end together with `first`'s, or why they cannot yet.
+/// The chains whose next collectives end together with `first`'s, or why they cannot yet.
 fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
     let (mut party, mut joined) = (vec![first], std::collections::HashSet::from([first]));
     let mut visited = 0;
-    while let Some(&rank) = party.get(visited) {
+    while let Some(&index) = party.get(visited) {
         visited += 1;
-        let Some(ours) = chains[rank].next() else { continue };
-        let group = ours.collective.group;
+        let Some(ours) = chains[index].next() else { continue };
+        let (rank, group) = (chains[index].rank, ours.group);
         let sends = ours.sends.iter().map(|send| (send, true));
         for (transfer, sending) in sends.chain(ours.receives.iter().map(|receive| (receive, false))) {
             let peer = group.rank(transfer.member);
             let waits = || format!("rank {rank} waits for rank {peer} at {}", ours.op);
+            let place = chains.partition_point(|chain| chain.rank < peer);
             let theirs = chains
-                .get(peer)
+                .get(place)
                 .and_then(Chain::next)
                 .ok_or_else(|| waits() + ", which has no more collectives")?;
             let other_side = if sending { &theirs.receives } else { &theirs.sends };
             let Some(other) =
-                other_side.iter().find(|other| other.member == group.me && ours.is_same_kind(theirs))
+                other_side.iter().find(|other| other.member == group.me && ours.kind == theirs.kind)
             else {
                 return Err(format!("{}, while rank {peer} is at {}", waits(), theirs.op));
             };
@@ -118,8 +125,8 @@ fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
                     size(other)
                 ));
             }
-            if joined.insert(peer) {
-                party.push(peer);
+            if joined.insert(place) {
+                party.push(place);
             }
         }
     }

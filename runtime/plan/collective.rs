@@ -120,6 +120,20 @@ impl Collective<Mat> {
         }
     }
 
+    /// Those of [`Self::messages`] that concern these members, which are in order. For an all-reduce it takes no
+    /// longer in a larger group.
+    pub fn messages_with(&self, members: &[usize]) -> (Vec<Transfer<Mat>>, Vec<Transfer<Mat>>) {
+        if let Operation::AllReduce { input, out } = self.operation {
+            return [input, out]
+                .map(|data| members.iter().map(|&member| Transfer::whole(member, data)).collect())
+                .into();
+        }
+        let kept = |all: Vec<Transfer<Mat>>| {
+            all.iter().filter(|t| members.binary_search(&t.member).is_ok()).copied().collect()
+        };
+        <[_; 2]>::from(self.messages()).map(kept).into()
+    }
+
     /// The bytes that this rank puts in, or for a receive the bytes that it gets.
     pub fn payload_bytes(&self) -> u64 {
         match &self.operation {
@@ -152,7 +166,8 @@ impl Collective<Mat> {
             }
             Operation::Exchange { .. } => {}
         }
-        let (sends, receives) = self.messages();
+        let all_alike = matches!(self.operation, Operation::AllReduce { .. });
+        let (sends, receives) = if all_alike { self.messages_with(&[me]) } else { self.messages() };
         for transfers in [&sends, &receives] {
             let mut seen = vec![false; size];
             for Transfer { member, data, rows } in transfers {

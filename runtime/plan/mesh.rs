@@ -86,6 +86,12 @@ impl Group {
         self.first + member * self.stride
     }
 
+    /// The member that a rank is, if it is one.
+    pub fn member(&self, rank: usize) -> Option<usize> {
+        Some(rank.checked_sub(self.first)? / self.stride)
+            .filter(|&member| member < self.size && self.rank(member) == rank)
+    }
+
     /// Which of its axis's groups it is.
     pub fn index(&self) -> usize {
         self.first / (self.stride * self.size) * self.stride + self.first % self.stride

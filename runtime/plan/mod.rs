@@ -14,7 +14,7 @@ mod shapes;
 
 pub use arena::Arena;
 pub use builder::Builder;
-pub use check::check;
+pub use check::{Chain, check, check_chains};
 pub use collective::{Collective, Operation, Transfer};
 pub use fused::{Fused, Piece};
 pub use gpu_kernels::gemm::Layout;

@@ -76,6 +76,18 @@ fn the_checker_rejects_a_cycle_of_sends_and_accepts_it_as_one_exchange() {
 }
 
 #[test]
+fn a_check_of_some_ranks_sees_the_faults_between_them() {
+    let check = |batches: [u64; 2]| {
+        let chain = |(rank, batch)| {
+            Chain::new(&settings(Mode::TpAr, batch, 1).preset.training(rank, true).program, &[2, 3]).unwrap()
+        };
+        check_chains([2, 3].into_iter().zip(batches).map(chain).collect())
+    };
+    check([8, 8]).unwrap();
+    assert!(check([8, 9]).unwrap_err().to_string().contains("rank 2 waits for rank 3 at AllReduce in tp1"));
+}
+
+#[test]
 fn the_checker_rejects_reading_what_nothing_wrote() {
     assert!(verdict(Mode::TpAr, |programs| drop(programs[0].ops.remove(0))).contains("nothing has written"));
 }
