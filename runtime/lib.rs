@@ -27,6 +27,8 @@ pub mod cuda;
 #[doc(hidden)]
 pub mod executor;
 #[doc(hidden)]
+pub mod files;
+#[doc(hidden)]
 pub mod fused;
 #[doc(hidden)]
 pub mod launch;
@@ -44,3 +46,5 @@ pub mod statistics;
 pub mod train;
 #[doc(hidden)]
 pub mod values;
+#[doc(hidden)]
+pub mod verify;

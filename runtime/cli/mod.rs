@@ -5,8 +5,10 @@ mod fused;
 mod model;
 mod placement;
 mod probe;
+mod progress;
 mod suite;
 mod train;
+mod verify;
 
 pub use model::ModelFlags;
 
@@ -26,6 +28,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Train(Box<train::Flags>),
+    Verify(Box<verify::Flags>),
     Fused(fused::Flags),
     #[command(subcommand)]
     Probe(probe::Flags),
@@ -47,6 +50,7 @@ pub fn main() -> ExitCode {
     crate::launch::signals::exit_on_signals();
     let result = match Cli::parse().command {
         Command::Train(flags) => flags.run(),
+        Command::Verify(flags) => flags.run(),
         Command::Fused(flags) => flags.run(),
         Command::Probe(flags) => flags.run(),
         Command::Suite(flags) => flags.run(),

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
 use crate::plan::DType;
+use crate::train::Files;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
 
@@ -226,6 +227,20 @@ impl ModelFlags {
         })
     }
 
+    /// What a model's run reads and writes.
+    pub fn files(&self) -> Files {
+        let RunFlags { data, targets, init, init_layer, save, save_every, resume, output_dir, .. } =
+            &self.run;
+        Files {
+            data: data.clone().zip(targets.clone()).map(Into::into),
+            init: init.clone().map(|path| (path, init_layer.unwrap_or(0))),
+            resume: resume.clone(),
+            save: save.clone(),
+            save_every: *save_every,
+            metrics: output_dir.clone().or(save.clone()),
+        }
+    }
+
     fn model(&self) -> Result<Model> {
         let BlockFlags { model, layers, bare, experts, top_k, balance, norm_eps, .. } = self.blocks;
         let block = model.ok_or_else(|| error!(Input, "--model is missing: it is mlp, swiglu or moe"))?;
@@ -274,4 +289,30 @@ impl ModelFlags {
             ..usual
         })
     }
+}
+
+/// Two lines: the model and its layout.
+pub(super) fn describe(recipe: &Recipe) -> String {
+    let Model { block, layers, d_model, hidden, experts, top_k, bare, .. } = recipe.model;
+    let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = recipe.parallelism;
+    let when = |holds: bool, text: String| if holds { text } else { String::new() };
+    format!(
+        "model        {layers} x {}{} of {d_model} x {hidden}{}, {}\nlayout       tp {tp}{} x pp {pp}{} x dp {dp}{}, batch {}{}\n",
+        when(bare, "bare ".into()),
+        spelled(block),
+        when(block == Block::Moe, format!(", top {top_k} of {experts} experts")),
+        recipe.dtype.name(),
+        when(sp, " (sp)".into()),
+        when(
+            pp * chunks > 1,
+            format!(" ({}{})", spelled(schedule), when(chunks > 1, format!(", {chunks} chunks")))
+        ),
+        when(ep > 1, format!(" (ep {ep})")),
+        recipe.batch,
+        when(microbatches > 1, format!(" in {microbatches} microbatches")),
+    )
+}
+
+fn spelled(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

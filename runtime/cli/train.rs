@@ -1,14 +1,17 @@
 //! `runtime train`.
 
-use super::model::{ONLY_FOR_MODELS, SizeFlags};
+use super::model::{ONLY_FOR_MODELS, SizeFlags, describe};
+use super::progress::Progress;
 use super::{ModelFlags, PlacementFlags, say};
-use crate::Result;
 use crate::error::{error, require};
+use crate::launch::signals;
 use crate::model::{Mode, Preset, WORLD};
 use crate::report::{Folder, TrainingReport};
-use crate::train::{Settings, Training, save};
+use crate::train::{Data, Ending, Event, Run, Settings, Start, Training, check_recipe, save};
+use crate::{Error, Result};
 use clap::Args;
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 /// Train a model on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
@@ -67,7 +70,47 @@ impl Flags {
     }
 
     pub fn run(self) -> Result<()> {
-        require!(!self.common.has_model(), "this build trains only the presets");
+        if self.common.has_model() { self.train_model() } else { self.train_preset() }
+    }
+
+    fn train_model(&self) -> Result<()> {
+        let recipe = self.common.recipe()?;
+        let run = Run::new(recipe, self.common.run.steps, self.common.files())?;
+        let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
+        check_recipe(&recipe, &placement, 0)?;
+        job.agree_on("the data's rows", run.data.as_ref().map_or(0, Data::rows));
+        job.agree_on("the checkpoint's step", run.start.progress().step);
+        if run.files.save.is_some() {
+            signals::defer_first_signal();
+        }
+        if job.is_origin() {
+            say(format_args!(
+                "running on   {}\n{}{}",
+                placement.description,
+                describe(&recipe),
+                sources(&run)
+            ));
+        }
+
+        let progress = Mutex::new(Progress::new(&run));
+        let show = |event: Event| progress.lock().unwrap_or_else(PoisonError::into_inner).show(event);
+        let ending = job.run(|rank| run.on(rank, &placement, &show));
+        drop(progress);
+        match ending? {
+            Some(Ending::NonFinite(step)) => Err(not_finite(&run, step)),
+            Some(Ending::Stopped(step)) => {
+                let folder = run.files.save.unwrap_or_default();
+                say(format_args!(
+                    "stopped      at step {step}, as asked. Go on with --resume {}\n",
+                    folder.display()
+                ));
+                Ok(())
+            }
+            Some(Ending::Finished(_)) | None => Ok(()),
+        }
+    }
+
+    fn train_preset(&self) -> Result<()> {
         let settings = self.settings()?;
         let open = |path: &Option<PathBuf>| path.as_deref().map(Folder::open).transpose();
         let (output, export) = (open(&self.common.run.output_dir)?, open(&self.common.run.save)?);
@@ -93,4 +136,38 @@ impl Flags {
         }
         export.map_or(Ok(()), |folder| save(&folder, &settings.preset.weights(), &outcome.weights))
     }
+}
+
+/// A line for the data, and lines for the first weights.
+fn sources(run: &Run) -> String {
+    let mut text = match &run.data {
+        Some(data) => {
+            format!("data         {} rows of {} and {}\n", data.rows(), data.inputs.name, data.targets.name)
+        }
+        None => {
+            format!("data         random rows and a fixed random teacher, from seed {}\n", run.recipe.seed)
+        }
+    };
+    if let Start::Resumed(checkpoint) = &run.start {
+        text +=
+            &format!("resuming     {} after step {}\n", checkpoint.path.display(), checkpoint.progress.step);
+        if !checkpoint.changes.is_empty() {
+            text += &format!("changed      {}\n", checkpoint.changes.join(", "));
+        }
+    } else if let Some((path, layer)) = &run.files.init {
+        text += &format!("weights      {}, from its layer {layer} on\n", path.display());
+    }
+    text
+}
+
+fn not_finite(run: &Run, step: u64) -> Error {
+    let rows = run
+        .data
+        .as_ref()
+        .map(|_| format!(", whose rows start at row {} of the data", run.position(step - 1)));
+    error!(
+        Failed,
+        "the loss or a gradient is not finite at step {step}{}. It made no update, and any checkpoint is as it was",
+        rows.unwrap_or_default()
+    )
 }

@@ -1,0 +1,174 @@
+//! An array of floating-point numbers in a mapped file, read as a matrix.
+
+use crate::Result;
+use crate::error::{error, require};
+use crate::plan::DType;
+use half::{bf16, f16};
+use memmap2::Mmap;
+use rayon::prelude::*;
+use std::cmp::Ordering;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// The elements that one thread converts at a time.
+const TASK: usize = 1 << 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Number {
+    F16,
+    Bf16,
+    F32,
+    F64,
+}
+
+impl Number {
+    fn bytes(self) -> usize {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+            Self::F64 => 8,
+        }
+    }
+}
+
+/// How an array is stored.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Storage {
+    pub number: Number,
+    pub big_endian: bool,
+    /// Whether the first index runs fastest.
+    pub fortran: bool,
+}
+
+/// The last dimension is the columns, and the others are flattened into rows, as a reshape in NumPy does.
+#[derive(Clone, Debug)]
+pub struct Array {
+    /// The file, and the tensor in it, for messages.
+    pub name: String,
+    pub shape: Vec<usize>,
+    storage: Storage,
+    map: Arc<Mmap>,
+    start: usize,
+}
+
+impl Array {
+    /// Refuses a shape that is not exactly the `bytes` of the file.
+    pub(super) fn new(
+        name: String,
+        shape: Vec<usize>,
+        storage: Storage,
+        map: Arc<Mmap>,
+        bytes: Range<usize>,
+    ) -> Result<Self> {
+        let size = shape.iter().try_fold(storage.number.bytes(), |size, &length| size.checked_mul(length));
+        let size = size.ok_or_else(|| error!(Input, "its header gives the impossible shape {shape:?}"))?;
+        let there = map.get(bytes.clone()).map_or(0, <[u8]>::len);
+        let verdict = match there.cmp(&size) {
+            Ordering::Less => "it is truncated, or its header is wrong",
+            _ => "its header is wrong, or something was appended to it",
+        };
+        require!(there == size, "{verdict}: the shape {shape:?} takes {size} bytes, and there are {there}");
+        Ok(Self { name, shape, storage, map, start: bytes.start })
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.leading().iter().product::<usize>() as u64
+    }
+
+    pub fn cols(&self) -> u64 {
+        self.shape.last().map_or(1, |&cols| cols as u64)
+    }
+
+    fn leading(&self) -> &[usize] {
+        &self.shape[..self.shape.len().saturating_sub(1)]
+    }
+
+    /// `rows` x `cols` from a row and a column on.
+    pub fn block(&self, [first_row, first_col]: [u64; 2], [rows, cols]: [u64; 2]) -> Vec<f32> {
+        let mut values = vec![0.0; (rows * cols) as usize];
+        self.copy(first_row, first_col..first_col + cols, DType::F32, bytemuck::cast_slice_mut(&mut values));
+        values
+    }
+
+    /// Fills `out` with these columns of consecutive rows, as f32 or bf16. After the last row comes the first.
+    pub fn copy(&self, first_row: u64, cols: Range<u64>, dtype: DType, out: &mut [u8]) {
+        let cols = cols.start as usize..cols.end as usize;
+        let (rows_a_task, row_bytes) =
+            (TASK.div_ceil(cols.len().max(1)), cols.len() * dtype.bytes() as usize);
+        let task = |(task, out): (usize, &mut [u8])| {
+            let (first, count, all) =
+                (first_row as usize + task * rows_a_task, out.len() / row_bytes, self.rows());
+            let rows: Vec<usize> = (first..first + count).map(|row| self.place(row % all as usize)).collect();
+            match (dtype, self.storage.number) {
+                (DType::Bf16, Number::Bf16) => self.convert(&rows, &cols, out, |half: [u8; 2]| half),
+                (DType::Bf16, _) => {
+                    self.through_f32(&rows, &cols, out, |value| bf16::from_f32(value).to_le_bytes())
+                }
+                _ => self.through_f32(&rows, &cols, out, f32::to_le_bytes),
+            }
+        };
+        if out.len() > rows_a_task * row_bytes {
+            out.par_chunks_mut(rows_a_task * row_bytes).enumerate().for_each(task);
+        } else if !out.is_empty() {
+            task((0, out));
+        }
+    }
+
+    /// Where a row's first element is among the file's.
+    fn place(&self, mut row: usize) -> usize {
+        if !self.storage.fortran {
+            return row * self.cols() as usize;
+        }
+        self.leading().iter().rfold(0, |place, &length| {
+            let index = row % length;
+            row /= length;
+            place * length + index
+        })
+    }
+
+    fn through_f32<const N: usize>(
+        &self,
+        rows: &[usize],
+        cols: &Range<usize>,
+        out: &mut [u8],
+        to: impl Fn(f32) -> [u8; N],
+    ) {
+        match self.storage.number {
+            Number::F16 => self.convert(rows, cols, out, |bytes| to(f16::from_le_bytes(bytes).to_f32())),
+            Number::Bf16 => self.convert(rows, cols, out, |bytes| to(bf16::from_le_bytes(bytes).to_f32())),
+            Number::F32 => self.convert(rows, cols, out, |bytes| to(f32::from_le_bytes(bytes))),
+            Number::F64 => self.convert(rows, cols, out, |bytes| to(f64::from_le_bytes(bytes) as f32)),
+        }
+    }
+
+    /// `each` turns one little-endian number into another.
+    fn convert<const M: usize, const N: usize>(
+        &self,
+        rows: &[usize],
+        cols: &Range<usize>,
+        out: &mut [u8],
+        each: impl Fn([u8; M]) -> [u8; N],
+    ) {
+        /// In Fortran order, this many columns are read side by side: their pages stay in the TLB.
+        const BAND: usize = 32;
+        let Storage { big_endian, fortran, .. } = self.storage;
+        let (numbers, out) = (self.map[self.start..].as_chunks::<M>().0, out.as_chunks_mut::<N>().0);
+        let swapped = |mut number: [u8; M]| {
+            number.reverse();
+            each(number)
+        };
+        let (band, step) = if fortran { (BAND, self.rows() as usize) } else { (cols.len(), 1) };
+        for first in (0..cols.len()).step_by(band) {
+            for (row, out) in rows.iter().zip(out.chunks_mut(cols.len())) {
+                let (from, to) = (&numbers[row + (cols.start + first) * step..], &mut out[first..]);
+                if fortran || big_endian {
+                    for (to, &from) in to.iter_mut().take(band).zip(from.iter().step_by(step)) {
+                        *to = if big_endian { swapped(from) } else { each(from) };
+                    }
+                } else {
+                    to.iter_mut().zip(from).for_each(|(to, &from)| *to = each(from));
+                }
+            }
+        }
+    }
+}

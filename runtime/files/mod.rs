@@ -1,0 +1,64 @@
+//! Files of tensors: .npy and .safetensors through a memory map, and .safetensors written as a stream.
+
+mod array;
+mod npy;
+mod pretrained;
+mod tensors;
+
+pub use array::Array;
+pub use pretrained::Pretrained;
+pub use tensors::{Tensors, header};
+
+use crate::Result;
+use crate::error::{error, require};
+use memmap2::Mmap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The array in a .npy file, the only one in a .safetensors file, or the one that `FILE:TENSOR` names.
+pub fn open_array(spelled: &Path) -> Result<Array> {
+    let (path, name) = split_name(spelled);
+    let bytes = map(path)?;
+    if bytes.starts_with(npy::MAGIC) {
+        require!(name.is_none(), "{} is a .npy file, whose one array has no name", path.display());
+        return npy::parse(bytes, path).map_err(|error| error.within(path.display()));
+    }
+    let tensors = Tensors::parse(bytes, path)?;
+    match (name, &tensors.names()[..]) {
+        (Some(name), _) => tensors.get(name),
+        (None, [only]) => tensors.get(only),
+        (None, names) => {
+            let path = path.display();
+            Err(error!(Input, "{path} holds {}: name one as {path}:TENSOR", listed(names)))
+        }
+    }
+}
+
+/// A path that exists is taken whole, even with a colon in it.
+fn split_name(spelled: &Path) -> (&Path, Option<&str>) {
+    let bytes = spelled.as_os_str().as_bytes();
+    let split = |colon: usize| {
+        let (path, name) = (Path::new(OsStr::from_bytes(&bytes[..colon])), &bytes[colon + 1..]);
+        path.is_file().then_some((path, Some(str::from_utf8(name).ok()?)))
+    };
+    let mut colons = (0..bytes.len()).filter(|&at| bytes[at] == b':' && !spelled.exists());
+    colons.find_map(split).unwrap_or((spelled, None))
+}
+
+fn map(path: &Path) -> Result<Arc<Mmap>> {
+    let unreadable = |cause: std::io::Error| error!(Input, "{} cannot be read: {cause}", path.display());
+    // Opening a pipe would wait for a writer.
+    require!(path.metadata().map_err(unreadable)?.is_file(), "{} is not a regular file", path.display());
+    // SAFETY: the bytes are only ever read as numbers or parsed. Our own files are replaced by a rename, which
+    // leaves a map as it was; the manual says not to shorten a file that a run is reading.
+    std::fs::File::open(path).and_then(|file| unsafe { Mmap::map(&file) }).map(Arc::new).map_err(unreadable)
+}
+
+/// How many tensors there are, and the first few names.
+fn listed(names: &[String]) -> String {
+    const SHOWN: usize = 6;
+    let more = if names.len() > SHOWN { ", ..." } else { "" };
+    format!("{} tensors ({}{more})", names.len(), names[..names.len().min(SHOWN)].join(", "))
+}

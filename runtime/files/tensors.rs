@@ -1,0 +1,117 @@
+//! A .safetensors file.
+
+use super::array::{Number, Storage};
+use super::{Array, listed, map};
+use crate::Result;
+use crate::error::{error, require};
+use memmap2::Mmap;
+use safetensors::tensor::{Dtype, Metadata};
+use serde_json::json;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The format's own limit.
+const MAX_HEADER: usize = 100_000_000;
+
+/// An open file whose header agrees with its length.
+pub struct Tensors {
+    path: PathBuf,
+    map: Arc<Mmap>,
+    /// Where the header ends.
+    start: usize,
+    metadata: Metadata,
+}
+
+impl Tensors {
+    pub fn open(path: &Path) -> Result<Self> {
+        Self::parse(map(path)?, path)
+    }
+
+    pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Self> {
+        let (start, metadata) = read_header(&map).map_err(|error| error.within(path.display()))?;
+        Ok(Self { path: path.into(), map, start, metadata })
+    }
+
+    /// In alphabetical order.
+    pub fn names(&self) -> Vec<String> {
+        let mut names = self.metadata.offset_keys();
+        names.sort();
+        names
+    }
+
+    /// An entry of the header's `__metadata__`.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub fn get(&self, name: &str) -> Result<Array> {
+        let path = self.path.display();
+        let missing = || error!(Input, "{path} has no tensor {name} among its {}", listed(&self.names()));
+        let info = self.metadata.info(name).ok_or_else(missing)?;
+        let number = match info.dtype {
+            Dtype::F16 => Number::F16,
+            Dtype::BF16 => Number::Bf16,
+            Dtype::F32 => Number::F32,
+            Dtype::F64 => Number::F64,
+            other => {
+                return Err(error!(
+                    Input,
+                    "{path}: the type of {name} is {other}, and must be f16, bf16, f32 or f64"
+                ));
+            }
+        };
+        let storage = Storage { number, big_endian: false, fortran: false };
+        let bytes = self.start + info.data_offsets.0..self.start + info.data_offsets.1;
+        Array::new(format!("{path}:{name}"), info.shape.clone(), storage, self.map.clone(), bytes)
+    }
+}
+
+fn read_header(bytes: &[u8]) -> Result<(usize, Metadata)> {
+    let Some((length, rest)) = bytes.split_first_chunk().filter(|(_, rest)| rest.starts_with(b"{")) else {
+        return Err(error!(Input, "{}", what_else(bytes)));
+    };
+    let length = u64::from_le_bytes(*length) as usize;
+    require!(length <= MAX_HEADER, "its header claims {length} bytes, and the limit is {MAX_HEADER}");
+    let truncated = || error!(Input, "it is truncated: it ends inside its header");
+    let (text, data) = rest.split_at_checked(length).ok_or_else(truncated)?;
+    let metadata: Metadata =
+        serde_json::from_slice(text).map_err(|cause| error!(Input, "its header is wrong: {cause}"))?;
+    let (size, there) = (metadata.data_len(), data.len());
+    let verdict =
+        if there < size { "it is truncated, or its header is wrong" } else { "its header is wrong" };
+    require!(size == there, "{verdict}: its tensors take {size} bytes, and there are {there}");
+    Ok((8 + length, metadata))
+}
+
+/// What a file seems to be that is not what it should.
+fn what_else(bytes: &[u8]) -> &'static str {
+    match bytes {
+        [] => "it is empty",
+        [b'P', b'K', 3, 4, ..] => {
+            "it is a zip archive, as numpy.savez and torch.save write: use numpy.save or safetensors' save_file"
+        }
+        _ if bytes.starts_with(b"version https://git-lfs") => "it is a Git LFS pointer: run `git lfs pull`",
+        _ if bytes.starts_with(super::npy::MAGIC) => "it is a .npy file, and must be a .safetensors file",
+        _ if bytes.len() < 9 => "it is truncated: it is too short for a header",
+        _ => "it is neither a .npy nor a .safetensors file",
+    }
+}
+
+/// What comes before these f32 tensors, which follow it in this order. Equal arguments give equal bytes.
+pub fn header(tensors: &[(String, Vec<usize>)], notes: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+    let (mut text, mut end) = (format!("{{\"__metadata__\":{}", json!(notes)), 0);
+    for (name, shape) in tensors {
+        let start = end;
+        end += 4 * shape.iter().product::<usize>();
+        text += &format!(
+            ",{}:{}",
+            json!(name),
+            json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]})
+        );
+    }
+    text += "}";
+    text += &" ".repeat(text.len().next_multiple_of(8) - text.len());
+    require!(text.len() <= MAX_HEADER, "{} tensors are too many for a .safetensors header", tensors.len());
+    Ok([&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat())
+}

@@ -1,0 +1,54 @@
+//! A user's rows and their targets.
+
+use crate::Result;
+use crate::error::require;
+use crate::files::{Array, open_array};
+use crate::model::{Feed, Rows};
+use std::path::Path;
+
+/// Two matrices of one shape, with at least one row.
+pub struct Data {
+    pub inputs: Array,
+    pub targets: Array,
+}
+
+impl Data {
+    pub fn open(inputs: &Path, targets: &Path, d_model: u64) -> Result<Self> {
+        let open = |path| {
+            let array = open_array(path)?;
+            let Array { name, shape, .. } = &array;
+            require!(
+                array.cols() == d_model && !shape.is_empty(),
+                "{name} has the wrong width: its shape is {shape:?}, and the last length must be the {d_model} of --d-model"
+            );
+            require!(array.rows() > 0, "{name} has no rows: its shape is {shape:?}");
+            Ok(array)
+        };
+        let (inputs, targets) = (open(inputs)?, open(targets)?);
+        require!(
+            inputs.rows() == targets.rows(),
+            "{} has {} rows and {} has {}: each row needs one target",
+            inputs.name,
+            inputs.rows(),
+            targets.name,
+            targets.rows()
+        );
+        Ok(Self { inputs, targets })
+    }
+
+    pub fn rows(&self) -> u64 {
+        self.inputs.rows()
+    }
+
+    /// Fills a rank's feed with its rows of the batch that starts at row `position`.
+    pub fn feed(&self, feeds: &[Feed], position: u64, bytes: &mut [u8]) {
+        for feed in feeds {
+            let (array, Rows { first, view }) = match *feed {
+                Feed::Data(rows) => (&self.inputs, rows),
+                Feed::Targets(rows) => (&self.targets, rows),
+            };
+            let out = &mut bytes[view.mat.address as usize..][..view.mat.extent() as usize];
+            array.copy(position + first, 0..array.cols(), view.mat.dtype, out);
+        }
+    }
+}

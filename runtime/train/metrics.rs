@@ -1,0 +1,94 @@
+//! `metrics.csv`: a row a step, written as the run goes.
+
+use crate::Result;
+use crate::error::error;
+use crate::executor::Step;
+use crate::launch::Placement;
+use crate::model::{Recipe, metric};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+
+const HEADER: &str = "step,loss,balance_loss,grad_norm,lr,step_ms,rows_per_second,tflops,device,transport\n";
+
+/// What one step measured.
+#[derive(Clone, Copy, Debug)]
+pub struct Record {
+    /// Counted from 1.
+    pub step: u64,
+    pub loss: f32,
+    pub balance_loss: f32,
+    pub grad_norm: f32,
+    pub lr: f32,
+    pub seconds: f64,
+}
+
+impl Record {
+    pub(super) fn new(step: u64, report: &Step) -> Self {
+        let [loss, balance_loss, grad_norm, lr] =
+            [metric::LOSS, metric::BALANCE, metric::NORM, metric::RATE].map(|place| report.metrics[place]);
+        Self { step, loss, balance_loss, grad_norm, lr, seconds: report.device_us.max(1e-3) / 1e6 }
+    }
+}
+
+pub(super) struct Metrics {
+    path: PathBuf,
+    writer: csv::Writer<File>,
+    batch: f64,
+    flops_per_row: f64,
+    place: (String, &'static str),
+}
+
+impl Metrics {
+    /// Keeps the rows of an earlier run up to the step that this one starts after.
+    pub fn open(folder: &Path, after: u64, recipe: &Recipe, placement: &Placement) -> Result<Self> {
+        let path = folder.join("metrics.csv");
+        let open = || {
+            let mut file = File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
+            let kept = length_up_to(&file, after)?;
+            file.set_len(kept)?;
+            file.seek(SeekFrom::Start(kept))?;
+            file.write_all(if kept == 0 { HEADER.as_bytes() } else { &[] }).map(|()| file)
+        };
+        Ok(Self {
+            writer: csv::Writer::from_writer(open().map_err(|cause| unwritten(&path, cause))?),
+            path,
+            batch: recipe.batch as f64,
+            flops_per_row: recipe.model.flops_per_row(),
+            place: (placement.device.clone(), placement.venue.transport()),
+        })
+    }
+
+    pub fn write(&mut self, record: &Record) -> Result<()> {
+        let Record { step, loss, balance_loss, grad_norm, lr, seconds } = *record;
+        let rows = self.batch / seconds;
+        let speed = [seconds * 1e3, rows, rows * self.flops_per_row / 1e12].map(|figure| figure as f32);
+        let row = (step, loss, balance_loss, grad_norm, lr, speed, &self.place);
+        let written = self.writer.serialize(row).map_err(io::Error::from).and_then(|()| self.writer.flush());
+        written.map_err(|cause| unwritten(&self.path, cause))
+    }
+}
+
+/// The bytes of our header and of the whole rows up to a step.
+fn length_up_to(file: &File, last: u64) -> io::Result<u64> {
+    let (mut reader, mut line, mut length) = (BufReader::new(file), Vec::new(), 0);
+    while reader.read_until(b'\n', &mut line)? > 0 {
+        let text = String::from_utf8_lossy(&line);
+        let step = text.split_once(',').and_then(|(step, _)| step.parse::<u64>().ok());
+        let is_kept = if length == 0 {
+            text == HEADER
+        } else {
+            text.ends_with('\n') && step.is_some_and(|step| step <= last)
+        };
+        if !is_kept {
+            break;
+        }
+        length += line.len() as u64;
+        line.clear();
+    }
+    Ok(length)
+}
+
+fn unwritten(path: &Path, cause: io::Error) -> crate::Error {
+    error!(Failed, "{} cannot be written: {cause}", path.display())
+}

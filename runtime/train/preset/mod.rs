@@ -1,0 +1,234 @@
+//! Training a preset: check its forward pass, run the steps, compare the replicas.
+
+mod reference;
+mod save;
+mod weights;
+
+pub use reference::Agreement;
+pub use save::save;
+pub use weights::Weights;
+
+use crate::Result;
+use crate::error::require;
+use crate::executor::{Executor, Rank, Step};
+use crate::launch::{Placement, Venue};
+use crate::model::{INPUT_GRADIENT_SUM, LOSS, Lowered, Preset, WORLD};
+use crate::plan::{Arena, Axis, Lanes, Op, check};
+use crate::values::decode;
+use serde::{Deserialize, Serialize};
+use std::hash::{DefaultHasher, Hasher};
+
+const MAX_STEPS: u64 = 1_000_000;
+
+/// What to train, and for how long.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub preset: Preset,
+    /// Steps before those that are measured.
+    pub warmup: u64,
+    pub cycles: u64,
+    /// Whether to run the first measured step under the profiler.
+    pub profile: bool,
+    /// Whether to stamp the pipeline's messages, which costs a small kernel each.
+    pub timeline: bool,
+    /// Whether to bring back the trained weights.
+    pub export: bool,
+}
+
+impl Settings {
+    pub fn validate(&self) -> Result<()> {
+        require!(self.cycles > 0, "--cycles is 0, and must be at least 1");
+        for (flag, steps) in [("--warmup", self.warmup), ("--cycles", self.cycles)] {
+            require!(steps <= MAX_STEPS, "{flag} {steps} is too large: the limit is {MAX_STEPS}");
+        }
+        self.preset.validate()
+    }
+}
+
+/// What one rank measured.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RankRecord {
+    /// How its forward pass compares with the unsharded model's.
+    pub agreement: Agreement,
+    pub replicas_equal: bool,
+    /// The measured steps.
+    pub steps: Vec<Step>,
+}
+
+impl RankRecord {
+    /// Whether the forward pass was right, and a step's loss and input gradient finite.
+    pub fn is_correct(&self, step: &Step) -> bool {
+        self.agreement.holds()
+            && step.metrics[LOSS].is_finite()
+            && step.metrics[INPUT_GRADIENT_SUM].is_finite()
+    }
+}
+
+/// What a run leaves.
+pub struct Outcome {
+    pub ranks: Vec<RankRecord>,
+    /// The whole weights, in the order of [`Preset::weights`], if they were asked for.
+    pub weights: Vec<Vec<f32>>,
+}
+
+impl Outcome {
+    /// The first check that failed.
+    pub fn failure(&self) -> Option<String> {
+        self.ranks.iter().enumerate().find_map(|(rank, record)| {
+            let Agreement { max_abs, bound } = record.agreement;
+            if !record.agreement.holds() {
+                Some(format!("rank {rank}'s output is {max_abs:e} from the unsharded model's, and the bound is {bound:e}"))
+            } else if let Some(step) = record.steps.iter().position(|step| !record.is_correct(step)) {
+                Some(format!("rank {rank}'s loss or gradient is not finite at iteration {step}"))
+            } else {
+                (!record.replicas_equal).then(|| format!("rank {rank}'s weights differ from its replica's"))
+            }
+        })
+    }
+}
+
+/// Every rank's programs, checked and ready to run.
+pub struct Training {
+    pub settings: Settings,
+    pub steps: Vec<Lowered>,
+    pub evaluations: Vec<Lowered>,
+    /// Whether to stamp every op, which costs a small kernel each.
+    pub traced: bool,
+    weights: Weights,
+}
+
+impl Training {
+    pub fn new(settings: Settings, venue: Venue) -> Result<Self> {
+        settings.validate()?;
+        let lower = |how: fn(&Preset, usize, bool) -> Lowered| -> Result<Vec<Lowered>> {
+            let fuse = |lowered: Lowered| {
+                let program = lowered.program.fused();
+                Lowered {
+                    program: if matches!(venue, Venue::Cpu) || venue.over_nccl() {
+                        program
+                    } else {
+                        program.for_peer_memory()
+                    },
+                    ..lowered
+                }
+            };
+            let ranks: Vec<_> =
+                (0..WORLD).map(|rank| fuse(how(&settings.preset, rank, !venue.over_nccl()))).collect();
+            check(&ranks.iter().map(|lowered| &lowered.program).collect::<Vec<_>>()).map(|()| ranks)
+        };
+        let weights = Weights::new(settings.preset.weights().into());
+        Ok(Self {
+            settings,
+            steps: lower(Preset::training)?,
+            evaluations: lower(Preset::evaluation)?,
+            traced: false,
+            weights,
+        })
+    }
+
+    /// Refuses sizes that do not fit.
+    pub fn check_memory(&self, placement: &Placement) -> Result<()> {
+        let arena = |lowered: &Lowered| Arena::new(&lowered.program, &Lanes::new(&lowered.program)).bytes;
+        let largest =
+            |lowered: &Lowered| lowered.program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0);
+        // The CPU's kernels work on f32 copies of up to three operands.
+        let working = |lowered| {
+            if placement.venue == Venue::Cpu {
+                3 * 4 / self.settings.preset.dtype.bytes() * largest(lowered)
+            } else {
+                0
+            }
+        };
+        let arenas: Vec<u64> = self.steps.iter().map(|lowered| arena(lowered) + working(lowered)).collect();
+        let stamps = self.timed(0).len() as u64;
+        placement
+            .check_memory(&arenas, 3 * self.weights.bytes() + self.settings.cycles * (4096 + 256 * stamps))
+    }
+
+    /// The ops whose ends a rank's steps report.
+    pub fn timed(&self, rank: usize) -> Vec<usize> {
+        let ops = self.steps[rank].program.ops.iter().enumerate();
+        ops.filter(|(_, op)| self.traced || self.is_on_timeline(op)).map(|(index, _)| index).collect()
+    }
+
+    /// Whether an op has a row in the pipeline's timeline.
+    pub fn is_on_timeline(&self, op: &Op) -> bool {
+        self.settings.timeline && op.collective().is_some_and(|collective| collective.group.axis == Axis::Pp)
+    }
+
+    /// One rank's part. Every rank gets the whole outcome.
+    pub fn run(&self, rank: &dyn Rank) -> Result<Outcome> {
+        let Settings { warmup, cycles, profile, export, .. } = self.settings;
+        let agreement = self.evaluate(rank)?;
+        let lowered = &self.steps[rank.rank()];
+        let mut executor = self.load(rank)?;
+
+        let (mut steps, mut seen) = (Vec::new(), 0);
+        let mut keep = |step| {
+            seen += 1;
+            steps.extend((seen > warmup).then_some(step));
+        };
+        if profile {
+            executor.run(warmup, &mut keep)?;
+            executor.profile(&mut keep)?;
+            executor.run(cycles - 1, &mut keep)?;
+        } else {
+            executor.run(warmup + cycles, &mut keep)?;
+        }
+
+        let shards = lowered
+            .parameters
+            .iter()
+            .map(|parameter| executor.read(parameter.master))
+            .collect::<Result<Vec<_>>>()?;
+        drop(executor);
+        let mut hasher = DefaultHasher::new();
+        shards.iter().for_each(|shard| hasher.write(shard));
+        let hashes = rank.share_value(&hasher.finish())?;
+        let replicas = lowered.program.mesh.group(Axis::Dp, rank.rank());
+        let replicas_equal =
+            (0..replicas.size).all(|member| hashes[replicas.rank(member)] == hasher.finish());
+
+        let ranks = rank.share_value(&RankRecord { agreement, replicas_equal, steps })?;
+        let mut weights = Vec::new();
+        if export {
+            let own = if replicas.me == 0 { shards.concat() } else { Vec::new() };
+            weights = self.weights.assemble(&self.steps, &rank.share(own)?);
+        }
+        Ok(Outcome { ranks, weights })
+    }
+
+    /// A rank's step, with its initial weights.
+    pub fn load<'a>(&'a self, rank: &'a dyn Rank) -> Result<Box<dyn Executor + 'a>> {
+        self.ready(rank, &self.steps[rank.rank()], &self.timed(rank.rank()))
+    }
+
+    fn ready<'a>(
+        &self,
+        rank: &'a dyn Rank,
+        lowered: &'a Lowered,
+        timed: &[usize],
+    ) -> Result<Box<dyn Executor + 'a>> {
+        let mut executor = rank.load(&lowered.program, timed)?;
+        self.weights.upload(&mut *executor, &lowered.parameters)?;
+        rank.barrier().map(|()| executor)
+    }
+
+    /// Compares the sharded forward pass with the unsharded model in float64.
+    pub fn evaluate(&self, rank: &dyn Rank) -> Result<Agreement> {
+        let (preset, lowered) = (&self.settings.preset, &self.evaluations[rank.rank()]);
+        let mut executor = self.ready(rank, lowered, &[])?;
+        executor.run(1, &mut drop)?;
+        let (rows, mut actual) = (reference::sampled_rows(preset.rows()), Vec::new());
+        for (output, &row) in
+            lowered.result.iter().flat_map(|output| rows.iter().map(move |row| (output, row)))
+        {
+            actual.extend(decode(preset.dtype, &executor.read(output.rows(row, 1))?));
+        }
+        Ok(Agreement::new(
+            preset.dtype,
+            &actual,
+            &reference::output(preset, &self.weights, rank.rank(), &rows),
+        ))
+    }
+}

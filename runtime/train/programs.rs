@@ -1,0 +1,48 @@
+//! A recipe's programs as they run, and the checks on them before any rank starts.
+
+use crate::Result;
+use crate::launch::{Placement, Venue};
+use crate::model::{Recipe, Training};
+use crate::plan::{Arena, Lanes, check};
+
+/// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
+const MAX_CHECKED: usize = 64;
+
+/// A rank's step, ready to load.
+pub fn program(recipe: &Recipe, rank: usize, venue: Venue) -> Training {
+    let training = recipe.lower(rank);
+    let program = training.program.fused();
+    let program = if venue == Venue::Cpu || venue.over_nccl() { program } else { program.for_peer_memory() };
+    Training { program, ..training }
+}
+
+/// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
+pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
+    let (mesh, venue) = (recipe.mesh(), placement.venue);
+    // The weights and gradients alone refuse most sizes that are far too large, with nothing lowered.
+    let layer: u64 = recipe.model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
+    let least = 8 * layer / (mesh.tp * mesh.ep) as u64 * (recipe.model.layers / mesh.pp) as u64;
+    placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
+
+    // A stage's first rank has the largest of its shares.
+    let stages: Vec<u64> = (0..mesh.pp).map(|stage| bytes(recipe, stage * mesh.tp, venue)).collect();
+    let ranks: Vec<u64> = (0..mesh.world()).map(|rank| stages[rank / mesh.tp % mesh.pp]).collect();
+    placement.check_memory(&ranks, host_bytes)?;
+    if mesh.world() > MAX_CHECKED {
+        return Ok(());
+    }
+    let programs: Vec<_> = (0..mesh.world()).map(|rank| program(recipe, rank, venue).program).collect();
+    check(&programs.iter().collect::<Vec<_>>())
+}
+
+/// What a rank holds on its device.
+fn bytes(recipe: &Recipe, rank: usize, venue: Venue) -> u64 {
+    let program = program(recipe, rank, venue).program;
+    let beside = if venue == Venue::Cpu {
+        // The CPU's kernels work on f32 copies of up to three operands.
+        3 * 4 / recipe.dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
+    } else {
+        program.feed.map_or(0, |staged| staged.mat.extent())
+    };
+    Arena::new(&program, &Lanes::new(&program)).bytes + beside
+}

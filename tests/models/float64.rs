@@ -1,0 +1,120 @@
+//! The float64 model against finite differences, and the verdict against faults made on purpose.
+
+use crate::support::recipe;
+use warpweave::model::metric;
+use warpweave::verify::{Case, Dense, Named, Observed};
+
+const SMALL: &str = "--layers 2 --d-model 5 --hidden 4 --batch 6";
+
+#[test]
+fn every_gradient_is_the_slope_of_the_loss() {
+    const STEP: f64 = 1e-5;
+    let routed = [1, 2, 3].map(|k| format!("moe --experts 3 --top-k {k} --balance 0.5"));
+    for block in ["mlp", "swiglu"].into_iter().chain(routed.iter().map(String::as_str)) {
+        for bare in ["", "--bare"] {
+            let case = Case::random(recipe(&format!("--model {block} {bare} {SMALL} --norm-eps 0.1")));
+            let pass = case.dense().pass(&case.inputs, &case.targets);
+            assert!(pass.gradients.keys().eq(case.weights.keys()));
+            let loss = |weights: &Named| {
+                let dense = Dense { weights, choices: Some(&pass.choices), ..case.dense() };
+                let pass = dense.pass(&case.inputs, &case.targets);
+                pass.loss + pass.balance
+            };
+            for (name, gradient) in &pass.gradients {
+                for (index, gradient) in gradient.values.iter().enumerate() {
+                    let [above, below] = [STEP, -STEP].map(|step| {
+                        let mut weights = case.weights.clone();
+                        weights.get_mut(name).unwrap().values[index] += step;
+                        loss(&weights)
+                    });
+                    let slope = (above - below) / (2.0 * STEP);
+                    assert!(
+                        (slope - gradient).abs() < 1e-9 + 1e-7 * slope.abs(),
+                        "{block} {bare}: {name}[{index}] is {gradient}, and the slope is {slope}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// What a faultless step would bring back.
+fn faultless(case: &Case) -> Observed {
+    let pass = case.dense().pass(&case.inputs, &case.targets);
+    let mut metrics = vec![0.0; metric::STATE + 1];
+    for (place, value) in
+        [(metric::LOSS, pass.loss), (metric::BALANCE, pass.balance), (metric::NORM, pass.norm())]
+    {
+        metrics[place] = value as f32;
+    }
+    let (shares, disagreements) = (pass.shares.to_f32(), Vec::new());
+    Observed {
+        gradients: pass.gradients,
+        output: pass.output,
+        choices: pass.choices,
+        shares,
+        metrics,
+        disagreements,
+    }
+}
+
+fn router(observed: &mut Observed) -> &mut Vec<f64> {
+    &mut observed.gradients.get_mut("layers.1.router.weight").unwrap().values
+}
+
+#[test]
+fn each_kind_of_fault_is_named() {
+    type Fault = fn(&mut Observed);
+    let faults: [(Fault, &str); 10] = [
+        (|run| router(run).iter_mut().for_each(|value| *value *= 1.5), "layers.1.router.weight"),
+        (|run| router(run)[3] = f64::NAN, "layers.1.router.weight"),
+        (|run| router(run).clear(), "layers.1.router.weight"),
+        (|run| run.output.values[7] += 1.0, "output"),
+        (|run| run.metrics[metric::LOSS] *= 2.0, "loss"),
+        (|run| run.metrics[metric::NORM] *= 2.0, "gradient norm"),
+        (|run| run.shares[0] += 0.01, "expert shares"),
+        (|run| run.choices[0].iter_mut().for_each(|chosen| chosen.reverse()), "routing of layer 0"),
+        (|run| run.choices[1][4] = vec![2, 2], "layer 1 sends row 4"),
+        (|run| run.choices[1][4] = vec![0, 4], "layer 1 sends row 4"),
+    ];
+    for dtype in ["f32", "bf16"] {
+        let case = Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dtype {dtype}")));
+        assert_eq!(case.judge(&faultless(&case)).mismatches(), [""; 0]);
+        for (fault, name) in faults {
+            let mut observed = faultless(&case);
+            fault(&mut observed);
+            let found = case.judge(&observed).mismatches();
+            assert!(found.len() == 1 && found[0].starts_with(name), "{dtype}, {name}: {found:?}");
+        }
+    }
+}
+
+#[test]
+fn f32_is_held_to_1e_5_and_a_zero_gradient_to_an_absolute_bound() {
+    let case = Case::random(recipe(&format!("--model moe --experts 4 {SMALL}")));
+    for (factor, holds) in [(1.0 + 0.9e-5, true), (1.0 + 1.1e-5, false)] {
+        let mut observed = faultless(&case);
+        router(&mut observed).iter_mut().for_each(|value| *value *= factor);
+        assert_eq!(case.judge(&observed).mismatches().is_empty(), holds);
+    }
+    // With one expert the router has no effect.
+    let case = Case::random(recipe(&format!("--model moe --experts 1 {SMALL}")));
+    for (value, holds) in [(1e-10, true), (1e-5, false)] {
+        let mut observed = faultless(&case);
+        router(&mut observed)[0] = value;
+        let worst = case.judge(&observed).gradients.remove(0);
+        assert!(worst.absolute && worst.holds() == holds, "{worst}");
+    }
+}
+
+#[test]
+fn a_tie_that_goes_to_the_higher_expert_is_a_fault() {
+    let mut case =
+        Case::random(recipe("--model moe --experts 3 --layers 1 --d-model 4 --hidden 4 --batch 2"));
+    case.weights.get_mut("layers.0.router.weight").unwrap().values.fill(0.0);
+    let mut observed = faultless(&case);
+    assert_eq!(observed.choices, [[[0, 1], [0, 1]]]);
+    assert!(case.judge(&observed).mismatches().is_empty());
+    observed.choices[0][1].reverse();
+    assert!(case.judge(&observed).mismatches()[0].starts_with("routing of layer 0"));
+}

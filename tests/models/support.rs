@@ -1,0 +1,60 @@
+//! Recipes from command lines, and one step of them compared with float64.
+
+use crate::ranks::{job, turn};
+use clap::Parser;
+use warpweave::cli::ModelFlags;
+use warpweave::launch::Venue;
+use warpweave::model::Recipe;
+use warpweave::plan::{DType, check};
+use warpweave::train::program;
+use warpweave::verify::{Case, Observed};
+
+#[derive(Parser)]
+struct Line {
+    #[command(flatten)]
+    flags: ModelFlags,
+}
+
+pub fn flags(line: &str) -> ModelFlags {
+    Line::try_parse_from(["runtime"].into_iter().chain(line.split_whitespace())).unwrap().flags
+}
+
+pub fn recipe(line: &str) -> Recipe {
+    flags(line).recipe().unwrap_or_else(|error| panic!("{line}: {error}"))
+}
+
+/// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
+pub fn observe(venue: Venue, cases: &[&Case]) -> Vec<Observed> {
+    let (_turn, world) = (turn(venue), cases[0].recipe.mesh().world());
+    for case in cases {
+        let programs: Vec<_> = (0..world).map(|rank| program(&case.recipe, rank, venue).program).collect();
+        check(&programs.iter().collect::<Vec<_>>())
+            .unwrap_or_else(|error| panic!("{error}\n{:?}", case.recipe));
+    }
+    let observed = job(venue, world).run(|rank| cases.iter().map(|case| case.observe(rank, venue)).collect());
+    observed.unwrap_or_else(|error| panic!("{error}\n{:?}", cases[0].recipe)).unwrap_or_default()
+}
+
+/// What `verify` would report, and in f32 also any gradient that needs more than the plain tolerance.
+pub fn mismatches(case: &Case, observed: &Observed) -> Vec<String> {
+    let verdict = case.judge(observed);
+    let is_strict = case.recipe.dtype == DType::F32;
+    let loose = verdict.gradients.iter().filter(|gradient| {
+        gradient.holds() && !gradient.absolute && is_strict && gradient.error > case.tolerance()
+    });
+    verdict
+        .mismatches()
+        .into_iter()
+        .chain(loose.map(|gradient| format!("{gradient}, but over 1e-5")))
+        .collect()
+}
+
+/// Panics unless a case's step agrees with float64.
+#[track_caller]
+pub fn agrees(venue: Venue, name: &str, case: &Case) -> Option<Observed> {
+    let observed = observe(venue, &[case]).pop()?;
+    let wrong = mismatches(case, &observed);
+    // A bundle's runner shows the first lines of a failure.
+    assert!(wrong.is_empty(), "{name}: {} mismatches\n{}", wrong.len(), wrong.join("\n"));
+    Some(observed)
+}
