@@ -135,6 +135,7 @@ impl Variables<'_> {
 
         const TASKS: &str = "SLURM_STEP_TASKS_PER_NODE";
         let node = self.number("SLURM_NODEID")?.unwrap_or(0);
+        seat.job += &format!(" {node}");
         seat.local_size = slurm::tasks_on(&read(TASKS)?, node).ok_or_else(|| unreadable(TASKS))?;
         seat.local_rank = self.number("SLURM_LOCALID")?.unwrap_or(seat.rank);
 
