@@ -11,10 +11,14 @@ impl Program {
         self.merge_neighbours(absorb)
     }
 
-    /// For our own transports: fuses products with the collectives next to them, and keeps those and the small
-    /// collectives on the compute lane.
+    /// Fuses products with the collectives next to them.
+    pub fn for_nccl(self) -> Self {
+        self.merge_neighbours(join)
+    }
+
+    /// For our own transports: the same, and keeps the small collectives on the compute lane.
     pub fn for_peer_memory(self) -> Self {
-        let mut program = self.merge_neighbours(join);
+        let mut program = self.for_nccl();
         for op in &mut program.ops {
             op.in_line =
                 op.collective().is_some_and(|collective| collective.payload_bytes() <= IN_LINE_BYTES);

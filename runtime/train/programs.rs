@@ -12,7 +12,11 @@ const MAX_CHECKED: usize = 64;
 pub fn program(recipe: &Recipe, rank: usize, venue: Venue) -> Training {
     let training = recipe.lower(rank);
     let program = training.program.fused();
-    let program = if venue == Venue::Cpu || venue.over_nccl() { program } else { program.for_peer_memory() };
+    let program = match venue {
+        Venue::Cpu => program,
+        _ if venue.over_nccl() => program.for_nccl(),
+        _ => program.for_peer_memory(),
+    };
     Training { program, ..training }
 }
 

@@ -1,6 +1,6 @@
 //! Whole jobs on the GPU over real NCCL: under launchers, with ranks that fail, and for a long time.
 
-use crate::processes::{PATIENCE, Process, Site, actor, eventually, role, send, state};
+use crate::processes::{PATIENCE, Process, Site, actor, role, send};
 use crate::ranks::{NCCL, PEER, job, runtime, settings, turn};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -52,6 +52,27 @@ fn a_preset_gives_pytorchs_losses_under_mpirun() {
     gives_pytorchs_losses(mpirun.args(["--bind-to", "none", "-np", "4"]), "pp_mb8", "--pp-microbatches 8");
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn one_ranks_signal_saves_all_and_fusing_over_nccl_has_the_bits_of_peer_memory() {
+    let (_turn, site) = (turn(NCCL), Site::new());
+    let train = |rank, flags: &str| {
+        let model = "--model swiglu --layers 2 --d-model 64 --hidden 128 --batch 64 --tp 2 --sp --dtype bf16";
+        let mut command = runtime(&format!("train {model} --timeout 15 {flags}"));
+        Process::start(site.seat(&mut command, rank, 2).current_dir(site.0.path()))
+    };
+    let [mut first, mut second] = [0, 1].map(|rank| train(rank, "--steps 1000000 --save peer"));
+    first.says("step 1/");
+    send(libc::SIGTERM, second.id());
+    let output = first.ends(PATIENCE, 0, &["checkpoint.safetensors"]);
+    second.ends(SLACK, 0, &[]);
+    let step = output.split_once("stopped      at step ").and_then(|(_, rest)| rest.split_once(','));
+    let flags = format!("--steps {} --save nccl --no-peer-memory", step.expect(&output).0);
+    [0, 1].map(|rank| train(rank, &flags)).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 0, &[])));
+    let weights = |folder: &str| std::fs::read(site.0.path().join(folder).join("model.safetensors")).unwrap();
+    assert!(weights("peer") == weights("nccl"), "the weights differ after {flags}");
+}
+
 fn the_gpu_runs_the_next_job() {
     Process::start(&mut runtime("train --device cuda --cycles 2 --timeout 10")).ends(
         PATIENCE,
@@ -85,8 +106,7 @@ fn the_others_exit_after(signal: i32, parts: &[&str]) {
     let mut ranks =
         Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.seat(&mut actor("rank"), rank, 4))));
     let victim = ranks.remove(1);
-    eventually(PATIENCE, || victim.output().contains("step 3 is done") || state(victim.id()) == 'Z');
-    assert!(victim.output().contains("step 3 is done"), "{}", victim.output());
+    victim.says("step 3 is done");
     let deadline = Instant::now() + TIMEOUT + SLACK;
     let outputs: Vec<String> = ranks
         .iter_mut()

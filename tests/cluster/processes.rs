@@ -49,7 +49,8 @@ impl Process {
 
     #[track_caller]
     pub fn says(&self, part: &str) {
-        assert!(eventually(PATIENCE, || self.output().contains(part)), "no {part:?} in: {}", self.output());
+        eventually(PATIENCE, || self.output().contains(part) || state(self.id()) == 'Z');
+        assert!(self.output().contains(part), "no {part:?} in: {}", self.output());
     }
 
     #[track_caller]
