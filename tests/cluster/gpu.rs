@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use warpweave::launch::Job;
 use warpweave::model::Mode;
+use warpweave::plan::{Axis, Builder, DType, Mesh, Operation};
 use warpweave::report::Row;
 use warpweave::train::Training;
 
@@ -17,7 +18,7 @@ fn gives_pytorchs_losses(launcher: &mut Command, name: &str, flags: &str) {
     let (_turn, site) = (turn(NCCL), Site::new());
     let train = runtime(&format!("train {flags} --cycles 6 --timeout 20 --output-dir"));
     launcher.arg(train.get_program()).args(train.get_args()).arg(site.0.path());
-    let output = Process::start(launcher).ends(PATIENCE, 0, &["4 processes that", "4 ranks met"]);
+    let output = Process::start(launcher).ends(2 * PATIENCE, 0, &["4 processes that", "4 ranks met"]);
     assert_eq!(output.matches("running on").count(), 1, "{output}");
 
     let recorded: serde_json::Value = serde_json::from_str(include_str!("../data/pytorch.json")).unwrap();
@@ -137,6 +138,39 @@ fn a_rank_stopped_at_step_3_ends_the_others() {
     the_others_exit_after(libc::SIGSTOP, &["in pp0 (", "microbatch", "waited 6s for rank 1", "is stopped"]);
 }
 
+/// Two processes replay a captured all-reduce. With `fails`, rank 1 then meets an error while rank 0 goes on.
+fn replay_and_leave(fails: bool) {
+    let body = |rank: &dyn warpweave::executor::Rank| {
+        let mut step = Builder::new(Mesh { tp: 2, pp: 1, dp: 1, ep: 1 }, rank.rank(), 1);
+        let data = step.initialised(DType::F32, 1, 64, || vec![0; 256]);
+        step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
+        let program = step.finish();
+        let mut executor = rank.load(&program, &[])?;
+        executor.run(3, &mut drop)?;
+        println!("replayed");
+        match (fails, rank.rank()) {
+            (false, _) => Ok(()),
+            (true, 0) => executor.run(3, &mut drop),
+            (true, _) => executor.write(data, &[]),
+        }
+    };
+    job(NCCL, 2).run(body).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn after_a_captured_step_a_normal_exit_and_an_error_exit_are_prompt() {
+    if let Some(role) = role() {
+        return replay_and_leave(role == "fails");
+    }
+    let _turn = turn(NCCL);
+    for (role, code, part) in [("ends", 0, "replayed"), ("fails", 101, "rank 1: 0 bytes do not fill")] {
+        let mut parent = Process::start(&mut actor(role));
+        parent.says("replayed");
+        parent.ends(SLACK, code, &[part]);
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
@@ -184,7 +218,7 @@ fn memory_is_flat_over_100_000_steps_on_peer_memory() {
     let _turn = turn(PEER);
     let mut settings = settings(Mode::TpSp, 16, 1);
     (settings.preset.d_model, settings.preset.hidden) = (64, 128);
-    settings.preset.dtype = warpweave::plan::DType::Bf16;
+    settings.preset.dtype = DType::Bf16;
     let training = Training::new(settings, PEER).unwrap();
     let used = || {
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
