@@ -206,7 +206,7 @@ fn grouped<'a>(track: &'a Track, layout: Layout, counts: &[u32]) -> Heat<'a> {
     let index = track.indices([capacity, 1], &index);
     let [x, dy] = [inputs, outputs].map(|cols| {
         let (input, out) = (track.random(Bf16, [capacity, cols]), track.random(Bf16, [capacity, cols]));
-        track.run(&Kernel::Pack { input, index, out });
+        track.run(&Kernel::Pack { input, index, limit: None, out });
         out
     });
     let w = track.random(Bf16, [experts * outputs, inputs]);

@@ -114,7 +114,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
         }
         "pack" => {
             let (index, out) = (track.indices([rows, 1], &shuffled), like(dtype, rows));
-            (Kernel::Pack { input: x, index, out }, out, picked(sampled_rows(rows), 1, 0))
+            (Kernel::Pack { input: x, index, limit: None, out }, out, picked(sampled_rows(rows), 1, 0))
         }
         "unpack" => {
             let (index, weights, out) = (

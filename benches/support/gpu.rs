@@ -70,7 +70,7 @@ impl Track {
     /// Normal random numbers. An output starts as those too, so that one that is not written is wrong.
     pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
         let (out, step) = (self.take(dtype, shape), Mat::dense(self.pool.address, DType::U32, 1, 2));
-        self.run(&Kernel::Normal { out, step, draw: Draw { seed: self.used.get(), per_step: 1, index: 0 } });
+        self.run(&Kernel::Normal { out, step, draw: Draw::each_step(self.used.get()) });
         out
     }
 

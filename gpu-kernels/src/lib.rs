@@ -15,17 +15,22 @@ mod element;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
 
+pub mod control;
 pub mod fused;
 pub mod gemm;
 pub mod journal;
 pub mod math;
 pub mod matrix;
+pub mod norm;
+pub mod operands;
 pub mod optimizer;
 pub mod peer;
 pub mod permute;
 pub mod pointwise;
 pub mod random;
 pub mod reduce;
+pub mod routing;
+pub mod rows;
 pub mod scratch;
 pub mod sweep;
 pub mod table;

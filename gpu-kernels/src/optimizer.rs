@@ -1,13 +1,16 @@
-//! The weight update.
+//! The weight updates.
 
+use crate::control::order;
+use crate::math::{fma, reciprocal, sqrt};
 use crate::matrix::Mat;
+use crate::operands::{Cells, operands};
 use crate::sweep::Sweep;
 use crate::watch::Watch;
 
 /// Vectors that a thread takes.
 pub const DEPTH: usize = 2;
 
-/// The argument of the `sgd` kernel: `master -= rate * scale * gradient`.
+/// The argument of the `sgd` kernel: `master -= rate * scale * gradient`. See [`descend`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Sgd {
@@ -27,14 +30,83 @@ pub struct Sgd {
     pub sweep: Sweep,
 }
 
+/// A weight after a step along its gradient. A step of 0 leaves it as it is, whatever the gradient.
+#[inline(always)]
+pub fn descend(weight: f32, gradient: f32, step: f32) -> f32 {
+    if step == 0.0 { weight } else { fma(step, gradient, weight) }
+}
+
+operands! {
+    /// The operands of `adamw`, all in f32.
+    AdamW
+    reads {
+        /// Not yet clipped.
+        gradient,
+        /// See [`order`].
+        orders,
+    }
+    writes {
+        /// The weights.
+        master,
+        /// The running mean of the gradient.
+        first,
+        /// That of its square.
+        second,
+    }
+    with {
+        /// How slowly each of the two means moves.
+        betas: [f32; 2],
+        /// Added to the root of the second.
+        epsilon: f32,
+        /// A factor of the rate.
+        weight_decay: f32,
+    }
+}
+
+impl AdamW {
+    /// This step's function from a weight, its two means and its gradient to the new weight and means.
+    /// It is `None` if the step makes no update.
+    #[inline(always)]
+    pub fn rule<C: Cells>(&self, cells: &C) -> Option<impl Fn([f32; 4]) -> [f32; 3] + use<C>> {
+        let (order, [beta1, beta2]) = (|place| cells.number(&self.orders, 0, place), self.betas);
+        let (rate, clip, epsilon) = (order(order::RATE), order(order::CLIP), self.epsilon);
+        let (kept, step) = (1.0 - rate * self.weight_decay, rate * order(order::FIRST_CORRECTION));
+        let correction = order(order::SECOND_CORRECTION);
+        (order(order::UPDATE) != 0.0).then_some(move |[weight, first, second, gradient]: [f32; 4]| {
+            let gradient = gradient * clip;
+            let first = fma(1.0 - beta1, gradient - first, first);
+            let second = fma((1.0 - beta2) * gradient, gradient, beta2 * second);
+            [
+                fma(-step, first * reciprocal(fma(sqrt(second), correction, epsilon)), weight * kept),
+                first,
+                second,
+            ]
+        })
+    }
+}
+
+/// The argument of the `adamw` kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct AdamWLaunch {
+    /// What it works on.
+    pub operands: AdamW,
+    /// As for [`Sgd`].
+    pub rounded: Mat,
+    /// Likewise.
+    pub watch: Watch,
+    /// Likewise.
+    pub sweep: Sweep,
+}
+
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
     use crate::element::{Bf16, Element, F32};
-    use crate::ptx::{Parameter, block, fma, load_f32, load_u32};
+    use crate::ptx::{Parameter, block, load_f32, load_u32};
 
     #[inline(always)]
-    unsafe fn descend<const N: usize>(args: &Sgd) {
+    unsafe fn plain<const N: usize>(args: &Sgd) {
         let (step, expired) = (-load_f32(args.rate) * args.scale, load_u32(args.watch.status) != 0);
         args.sweep.visit::<DEPTH, _>(
             block(),
@@ -44,7 +116,7 @@ pub(crate) mod device {
                     return;
                 }
                 let new: [f32; N] =
-                    core::array::from_fn(|i| fma(step, F32::get(&gradient, i), F32::get(&weight, i)));
+                    core::array::from_fn(|i| descend(F32::get(&weight, i), F32::get(&gradient, i), step));
                 F32::put(&args.master, row, col, new);
                 if args.rounded.is_present() {
                     Bf16::put(&args.rounded, row, col, new);
@@ -56,6 +128,34 @@ pub(crate) mod device {
     #[inline(always)]
     pub unsafe fn sgd(args: Parameter<Sgd>) {
         let args = args.read();
-        if args.sweep.lanes == 1 { descend::<1>(&args) } else { descend::<4>(&args) }
+        if args.sweep.lanes == 1 { plain::<1>(&args) } else { plain::<4>(&args) }
+    }
+
+    #[inline(always)]
+    unsafe fn adaptive<const N: usize>(args: &AdamWLaunch) {
+        let AdamW { gradient, master, first, second, .. } = &args.operands;
+        let rule = args.operands.rule(&crate::operands::device::Global);
+        let Some(rule) = rule.filter(|_| load_u32(args.watch.status) == 0) else { return };
+        args.sweep.visit::<DEPTH, _>(
+            block(),
+            #[inline(always)]
+            |row, col| [master, first, second, gradient].map(|mat| F32::fetch::<N>(mat, row, col)),
+            #[inline(always)]
+            |row, col, old| {
+                let new: [[f32; 3]; N] = core::array::from_fn(|i| rule(old.map(|raw| F32::get(&raw, i))));
+                F32::put(master, row, col, new.map(|new| new[0]));
+                F32::put(first, row, col, new.map(|new| new[1]));
+                F32::put(second, row, col, new.map(|new| new[2]));
+                if args.rounded.is_present() {
+                    Bf16::put(&args.rounded, row, col, new.map(|new| new[0]));
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    pub unsafe fn adamw(args: Parameter<AdamWLaunch>) {
+        let args = args.read();
+        if args.sweep.lanes == 1 { adaptive::<1>(&args) } else { adaptive::<4>(&args) }
     }
 }

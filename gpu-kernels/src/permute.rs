@@ -22,6 +22,8 @@ pub struct Permute {
     pub weights: Mat,
     /// The chosen rows.
     pub out: Mat,
+    /// The address of a `u32` from which row on `pack` leaves the output alone, or 0.
+    pub limit: u64,
     /// Over the output.
     pub sweep: Sweep,
 }
@@ -70,7 +72,8 @@ pub(crate) mod device {
 
     #[inline(always)]
     unsafe fn copy<T: Element, const N: usize>(args: &Permute) {
-        let places = places(args);
+        let limit = if args.limit == 0 { u64::MAX } else { load_u32(args.limit).into() };
+        let places = places(args).map(|place| place.filter(|&(row, _)| row < limit));
         let fetched = fetch::<T, N, 1>(args, &places, 0);
         for turn in 0..DEPTH {
             if let Some((row, col)) = places[turn] {

@@ -40,9 +40,16 @@ pub struct Draw {
     pub per_step: u64,
     /// Which of those this is.
     pub index: u64,
+    /// The element of it that the output starts at.
+    pub first: u64,
 }
 
 impl Draw {
+    /// The whole of the one tensor that a generator gives in each step.
+    pub const fn each_step(seed: u64) -> Self {
+        Self { seed, per_step: 1, index: 0, first: 0 }
+    }
+
     /// How many tensors the generator gave before this one.
     #[inline(always)]
     pub const fn at(&self, step: u64) -> u64 {
@@ -76,7 +83,11 @@ pub(crate) mod device {
         let draw = args.draw.at(u64::from(load_u32(args.step + 4)) << 32 | u64::from(load_u32(args.step)));
         let mut values = [0.0; N];
         for lane in 0..N {
-            values[lane] = super::normal(args.draw.seed, draw, row * args.out.cols + col + lane as u64);
+            values[lane] = super::normal(
+                args.draw.seed,
+                draw,
+                args.draw.first + row * args.out.cols + col + lane as u64,
+            );
         }
         T::put(&args.out, row, col, values);
     }

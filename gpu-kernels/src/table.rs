@@ -3,7 +3,9 @@
 use crate::fused::{FusedGemm, pacer};
 use crate::gemm::mma::TILINGS;
 use crate::gemm::{Gemm, Layout, wgmma};
-use crate::{journal, optimizer, peer, permute, pointwise, random, reduce, sweep};
+use crate::routing::{choose, regroup, sort, spread};
+use crate::rows::ByRow;
+use crate::{control, journal, norm, optimizer, peer, permute, pointwise, random, reduce, sweep};
 use core::marker::PhantomData;
 
 /// The PTX target that a kernel is built for.
@@ -103,13 +105,15 @@ const HOPPER: Block =
 const REDUCING: Block = Block { shared_bytes: reduce::SHARED_BYTES, ..streaming(4) };
 const PEER: Block =
     Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 1, waits_itself: false };
+const SORTING: Block = Block { threads: sort::THREADS, shared_bytes: sort::SHARED_BYTES, ..streaming(1) };
 const ONE_WARP: Block = Block { threads: 32, ..streaming(1) };
 
 #[cfg(target_arch = "nvptx64")]
 use crate::fused::{gather::Gather, scatter::Scatter};
 #[cfg(target_arch = "nvptx64")]
 use crate::{
-    gemm::mma::device::gemm as mma_gemm, gemm::wgmma::device::gemm as hopper_gemm, pointwise::Function,
+    gemm::mma::device::gemm as mma_gemm, gemm::wgmma::device::gemm as hopper_gemm, operands::device::each,
+    pointwise::Function,
 };
 use wgmma::HopperGemm;
 
@@ -155,8 +159,21 @@ table! {
         sum_ranks(reduce::RankSum), streaming(5), reduce::axis::sum_ranks;
         pack(permute::Permute), streaming(8), permute::device::pack;
         unpack(permute::Permute), streaming(4), permute::device::unpack;
-        sgd(optimizer::Sgd), streaming(6), optimizer::device::sgd;
         normal(random::Normal), streaming(4), random::device::normal;
+        rms_norm(ByRow<norm::Norm>), streaming(4), norm::device::norm;
+        rms_norm_dgrad(ByRow<norm::NormInputGradient>), streaming(3), norm::device::dgrad;
+        rms_norm_wgrad(norm::GainSum), REDUCING, norm::device::wgrad;
+
+        route(choose::Route), streaming(2), each;
+        route_backward(choose::RouteBackward), streaming(2), each;
+        sort_choices(sort::Sort), SORTING, sort::device::sort;
+        regroup(regroup::Regroup), streaming(2), each;
+        unpack_backward(ByRow<spread::Spread>), streaming(4), spread::device::spread;
+
+        decide(control::Decide), streaming(2), each;
+        update_shares(control::Shares), streaming(2), each;
+        sgd(optimizer::Sgd), streaming(6), optimizer::device::sgd;
+        adamw(optimizer::AdamWLaunch), streaming(4), optimizer::device::adamw;
 
         peer_copy(peer::Exchange), PEER, peer::bulk::peer_copy;
         peer_sum(peer::Exchange), PEER, peer::bulk::peer_sum;

@@ -32,7 +32,7 @@ impl Flags {
         if job.is_origin() {
             say(format_args!("running on   {}\n{}", placement.description, describe(&recipe)));
         }
-        let Some(observed) = job.run(|rank| case.observe(rank, placement.venue))? else { return Ok(()) };
+        let Some(observed) = job.run(|rank| case.observe(rank))? else { return Ok(()) };
         report(&case.judge(&observed))
     }
 }

@@ -7,9 +7,11 @@ use crate::error::require;
 use crate::launch::Mailbox;
 use crate::plan::{Collective, Mat, Transfer};
 use crate::values::decode;
+use gpu_kernels::operands::Cells;
 
 pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>) -> Result<()> {
     collective.validate()?;
+    let collective = collective.settled(|extent| [0, 1].map(|col| memory.word(extent, 0, col).into()));
     let (group, (sends, receives)) = (collective.group, collective.messages());
     let mut outgoing = Vec::new();
     for send in &sends {

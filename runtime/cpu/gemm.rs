@@ -15,8 +15,7 @@ pub fn run(memory: &mut Memory, gemm: &Gemm<Mat>) {
             let (b, sink) = if gemm.layout == Layout::WeightGradient {
                 (b.slice_rows(first, rows), sink.rows(group * gemm.a.cols, gemm.a.cols))
             } else {
-                let each = gemm.first_b(b).rows;
-                (b.slice_rows(group * each, each), sink.rows(first, rows))
+                (b.slice_rows(group * gemm.spacing(b), gemm.first_b(b).rows), sink.rows(first, rows))
             };
             let values = product(memory, gemm.layout, &gemm.a.slice_rows(first, rows), &b, &sink.out);
             drain(memory, &sink, values);

@@ -1,9 +1,11 @@
 //! The CPU's twin of each kernel. They round where the GPU rounds; long sums are taken in f64.
 
-use super::Memory;
+use super::{Memory, rows};
 use crate::Result;
 use crate::plan::{Kernel, Mat, Over, Sink};
 use crate::values::round;
+use gpu_kernels::operands::Independent;
+use gpu_kernels::optimizer::{AdamW, descend};
 use gpu_kernels::random::normal;
 
 /// Checks a kernel's operands and runs it.
@@ -40,8 +42,9 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
                 memory.write(gradient, &errors);
             }
         }
-        Kernel::Pack { input, index, out } => {
-            for (row, source) in (0..).zip(memory.indices(index)) {
+        Kernel::Pack { input, index, limit, out } => {
+            let limit = limit.map_or(u64::MAX, |limit| memory.counter(&limit));
+            for (row, source) in (0..limit).zip(memory.indices(index)) {
                 match (source < input.rows).then(|| memory.row(input, source).to_vec()) {
                     Some(bytes) => memory.row_mut(out, row).copy_from_slice(&bytes),
                     None => memory.row_mut(out, row).fill(0),
@@ -54,7 +57,7 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
             weights
                 .iter_mut()
                 .zip(memory.read(gradient))
-                .for_each(|(w, gradient)| *w = step.mul_add(gradient, *w));
+                .for_each(|(w, gradient)| *w = descend(*w, gradient, step));
             [Some(master), rounded.as_ref()]
                 .into_iter()
                 .flatten()
@@ -64,11 +67,42 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
             let number = draw.at(memory.counter(step));
             memory.write(
                 out,
-                &(0..out.rows * out.cols).map(|index| normal(draw.seed, number, index)).collect::<Vec<_>>(),
+                &(0..out.rows * out.cols)
+                    .map(|index| normal(draw.seed, number, draw.first + index))
+                    .collect::<Vec<_>>(),
             );
         }
+        Kernel::Norm(kernel) => rows::norm(memory, kernel),
+        Kernel::NormInputGradient(kernel) => rows::norm_input_gradient(memory, kernel),
+        Kernel::NormWeightGradient(kernel) => rows::norm_weight_gradient(memory, kernel),
+        Kernel::Route(kernel) => each(memory, kernel),
+        Kernel::RouteBackward(kernel) => each(memory, kernel),
+        Kernel::Sort(kernel) => rows::sort(memory, kernel),
+        Kernel::Regroup(kernel) => each(memory, kernel),
+        Kernel::Spread(kernel) => rows::spread(memory, kernel),
+        Kernel::Decide(kernel) => each(memory, kernel),
+        Kernel::Shares(kernel) => each(memory, kernel),
+        Kernel::AdamW(kernel, rounded) => adamw(memory, kernel, rounded.as_ref()),
     }
     Ok(())
+}
+
+fn each(memory: &mut Memory, kernel: &impl Independent) {
+    (0..kernel.threads()).for_each(|thread| kernel.work(memory, thread));
+}
+
+fn adamw(memory: &mut Memory, kernel: &AdamW, rounded: Option<&Mat>) {
+    let Some(rule) = kernel.rule(memory) else { return };
+    let state = [kernel.master, kernel.first, kernel.second];
+    let [mut weights, mut firsts, mut seconds] = state.map(|mat| memory.read(&mat));
+    for (i, gradient) in memory.read(&kernel.gradient).into_iter().enumerate() {
+        [weights[i], firsts[i], seconds[i]] = rule([weights[i], firsts[i], seconds[i], gradient]);
+    }
+    state
+        .iter()
+        .chain(rounded)
+        .zip([&weights, &firsts, &seconds, &weights])
+        .for_each(|(mat, new)| memory.write(mat, new));
 }
 
 /// Passes values through a sink's function and stores the results.
@@ -102,7 +136,7 @@ pub(super) fn sum_in_order(lists: impl Iterator<Item = impl AsRef<[f32]>>) -> Ve
     })
 }
 
-fn deliver(memory: &mut Memory, out: &Mat, accumulate: bool, sums: &[f64]) {
+pub(super) fn deliver(memory: &mut Memory, out: &Mat, accumulate: bool, sums: &[f64]) {
     let results =
         sums.iter().zip(memory.read(out)).map(|(&sum, old)| sum as f32 + if accumulate { old } else { 0.0 });
     memory.write(out, &results.collect::<Vec<_>>());

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::error::error;
 use crate::plan::{DType, Mat};
 use crate::values::{decode_into, encode_into};
+use gpu_kernels::operands::Cells;
 use std::borrow::Cow;
 
 /// Bytes that read as NaN in every type.
@@ -72,5 +73,19 @@ impl Memory {
     /// A number that is stored as two words, the low one first.
     pub fn counter(&self, mat: &Mat) -> u64 {
         self.indices(mat).iter().rfold(0, |number, word| number << 32 | word)
+    }
+}
+
+impl Cells for Memory {
+    fn word(&self, mat: &Mat, row: u64, col: u64) -> u32 {
+        self.0[mat.at(row, col) as usize / 4]
+    }
+
+    fn set_word(&mut self, mat: &Mat, row: u64, col: u64, word: u32) {
+        self.0[mat.at(row, col) as usize / 4] = word;
+    }
+
+    fn set_number(&mut self, mat: &Mat, row: u64, col: u64, number: f32) {
+        encode_into(self.bytes_mut(mat.at(row, col), mat.dtype.bytes()), mat.dtype, &[number]);
     }
 }

@@ -5,6 +5,7 @@ mod collectives;
 mod gemm;
 mod kernels;
 mod memory;
+mod rows;
 
 pub use asynchronous::CpuQueues;
 pub use collectives::run as run_collective;

@@ -1,4 +1,5 @@
-//! Runs a program on a rank's two streams. A step is one replay of a CUDA graph.
+//! Runs a program on a rank's two streams. A step is one replay of a CUDA graph, unless NCCL needs
+//! routed rows' counts on the host.
 
 use super::CudaRank;
 use super::driver::cu;
@@ -108,7 +109,11 @@ impl<'a> CudaExecutor<'a> {
             memory,
             _workspaces: workspaces,
         };
-        this.connect()?;
+        let routed = |op: &Op| op.collective().is_some_and(|collective| collective.is_routed());
+        let replays = !(rank.over_nccl() && program.ops.iter().any(routed));
+        if replays {
+            this.connect()?;
+        }
         for (index, buffer) in program.buffers.iter().enumerate() {
             if let Some(initial) = &buffer.initial {
                 this.memory.write(
@@ -119,8 +124,10 @@ impl<'a> CudaExecutor<'a> {
             }
         }
         rank.barrier()?;
-        this.graph =
-            Some(rank.guarded("capturing a step", || rank.stream().capture(|| this.enqueue(false)))?);
+        if replays {
+            this.graph =
+                Some(rank.guarded("capturing a step", || rank.stream().capture(|| this.enqueue(false)))?);
+        }
         rank.stream().synchronize()?;
         rank.barrier()?;
         Ok(this)

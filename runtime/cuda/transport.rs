@@ -1,5 +1,6 @@
 //! A group's way of communicating, and work that is ready to enqueue.
 
+use super::driver::cu;
 use super::launcher::{Launch, Launcher};
 use super::nccl::Communicator;
 use super::stream::Stream;
@@ -76,10 +77,30 @@ impl Action {
             match self {
                 Self::Launch(launch) => launch.enqueue(stream),
                 Self::Call(enqueue) => enqueue(stream),
+                Self::Nccl(link, collective) if collective.is_routed() => {
+                    let settled = settle(collective, stream)?;
+                    link.communicator().map_or(Ok(()), |nccl| nccl.enqueue(&settled, stream))
+                }
                 Self::Nccl(link, collective) => {
                     link.communicator().map_or(Ok(()), |nccl| nccl.enqueue(collective, stream))
                 }
             }
         }
     }
+}
+
+/// Waits for a routed exchange's extents, which NCCL needs on the host. So a graph cannot hold such an exchange.
+///
+/// # Safety
+/// The extents, and whatever lies between them, must be alive on the device.
+unsafe fn settle(collective: &Collective<Mat>, stream: &Stream) -> Result<Collective<Mat>> {
+    let (sends, receives) = collective.messages();
+    let addresses = || sends.iter().chain(&receives).filter_map(|transfer| Some(transfer.extent?.address));
+    let (first, last) = (addresses().min().unwrap_or(0), addresses().max().unwrap_or(0));
+    let mut words = vec![0u32; (last - first) as usize / 4 + 2];
+    // SAFETY: passed on to the caller. The words outlive the wait.
+    unsafe { cu!(cuMemcpyDtoHAsync_v2(words.as_mut_ptr().cast(), first, 4 * words.len(), stream.raw()))? };
+    stream.synchronize()?;
+    Ok(collective
+        .settled(|extent| [0, 1].map(|col| words[(extent.address - first) as usize / 4 + col].into())))
 }

@@ -9,7 +9,7 @@ use crate::error::{error, require};
 use crate::executor::Rank;
 use crate::plan::{Collective, Group, Mat, Operation, Transfer};
 use cudarc::driver::sys;
-use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, Route, Span};
+use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, Route, SLOT_BYTES, Span};
 use gpu_kernels::table;
 use serde::{Deserialize, Serialize};
 
@@ -140,7 +140,8 @@ impl PeerGroup {
     /// One launch for the small messages and one for the rest. Both ends of a message choose alike.
     fn one_pass(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Vec<Launch>> {
         let (sends, receives) = collective.messages();
-        let is_small = |transfer: &Transfer<Mat>| self.channels.is_quick(transfer.bytes());
+        let is_small =
+            |transfer: &Transfer<Mat>| transfer.extent.is_none() && self.channels.is_quick(transfer.bytes());
         // A sum needs all its terms in one launch. Every rank sends the same sizes, so all see the same here.
         let is_quick = |transfer: &Transfer<Mat>| {
             if collective.sums() { sends.iter().all(is_small) } else { is_small(transfer) }
@@ -168,6 +169,7 @@ impl PeerGroup {
                     channels: self.channels,
                     me: collective.group.me as u32,
                     rounds: most.div_ceil(blocks) as u32,
+                    routed: collective.is_routed().into(),
                     sums: collective.sums().into(),
                     dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
                     watch: launcher.watch(op),
@@ -179,9 +181,11 @@ impl PeerGroup {
     }
 
     fn span(&self, transfer: &Transfer<Mat>) -> Span {
-        let (data, bytes) = (transfer.data, transfer.bytes());
-        let (index, row_bytes) =
-            transfer.rows.map_or((0, 0), |rows| (rows.address, data.cols * data.dtype.bytes()));
-        Span { address: data.address, bytes, chunk_bytes: self.channels.chunk_bytes(bytes), index, row_bytes }
+        let Transfer { data, rows, extent, .. } = *transfer;
+        let row_bytes = rows.or(extent).map_or(0, |_| data.cols * data.dtype.bytes());
+        // The two ends of a routed message have different room for it, and must cut it alike.
+        let chunk_bytes = extent.map_or(self.channels.chunk_bytes(transfer.bytes()), |_| SLOT_BYTES);
+        let [index, extent] = [rows, extent].map(|mat| mat.unwrap_or_default().address);
+        Span { address: data.address, bytes: transfer.bytes(), chunk_bytes, index, row_bytes, extent }
     }
 }

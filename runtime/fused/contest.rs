@@ -130,7 +130,7 @@ impl<'r> Contest<'r> {
     fn scramble(&self, out: Mat) -> Result<()> {
         let (step, draw) = (
             Mat::dense(self.memory.address, DType::U32, 1, 2),
-            Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64 },
+            Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 },
         );
         self.run(&self.actions(&Work::Kernel(Kernel::Normal { out, step, draw }), Engine::Ours)?)
     }

@@ -24,7 +24,7 @@ pub fn twice<M: Copy>(case: &Case, rank: usize, mut random: impl FnMut(u64, u64)
         // xformers' benchmark stores its weights as `[k, n]`.
         Fused {
             collective: Collective { group, operation },
-            gemm: Gemm { layout: Layout::InputGradient, a, parts, counts: None },
+            gemm: Gemm { layout: Layout::InputGradient, a, parts, counts: None, gap: 0 },
         }
     })
 }

@@ -124,7 +124,7 @@ impl FusedLinear<'_> {
             let (operation, a, parts) = describe(call, rows.iter().map(|&count| count as u64).collect())?;
             let op = Fused {
                 collective: Collective { group, operation },
-                gemm: Gemm { layout, a, parts, counts: None },
+                gemm: Gemm { layout, a, parts, counts: None, gap: 0 },
             };
             let action = self.workspace.prepare(rank, &op, 0, u32::MAX)?.in_turn();
             // SAFETY: the views lie inside buffers that cudarc frees only after the caller's stream has passed this.

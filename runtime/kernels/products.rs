@@ -20,7 +20,7 @@ impl Kernels {
                 .map(|(b, output)| Ok((b.bind(call)?, output.bind(call)?)))
                 .collect::<Result<_>>()?;
             let counts = counts.map(|counts| counts.bind(call)).transpose()?;
-            Ok(Kernel::Gemm(Gemm { layout, a: a.bind(call)?, parts, counts }))
+            Ok(Kernel::Gemm(Gemm { layout, a: a.bind(call)?, parts, counts, gap: 0 }))
         })
     }
 
@@ -77,7 +77,7 @@ impl Kernels {
             let gated =
                 Sink { second: Some(up.bind(call)?), ..Sink::new(Function::SwiGlu, y.bind(call)?, &[gate]) };
             let parts = vec![(w_gate.bind(call)?, Sink::store(gate)), (w_up.bind(call)?, gated)];
-            Ok(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x.bind(call)?, parts, counts: None }))
+            Ok(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x.bind(call)?, parts, counts: None, gap: 0 }))
         })
     }
 

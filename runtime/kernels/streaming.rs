@@ -68,7 +68,12 @@ impl Kernels {
         packed: MatrixMut<'a, T>,
     ) -> Result<()> {
         self.run(|call| {
-            Ok(Kernel::Pack { input: x.bind(call)?, index: index.bind(call)?, out: packed.bind(call)? })
+            Ok(Kernel::Pack {
+                input: x.bind(call)?,
+                index: index.bind(call)?,
+                limit: None,
+                out: packed.bind(call)?,
+            })
         })
     }
 

@@ -1,125 +1,152 @@
-//! Sending tokens to their experts' ranks and back. Each direction is the other's backward.
+//! Routed experts: `y = sum over a token's top k of weight * expert(x)`. No token is dropped, so every buffer has
+//! room for the worst case, and the kernels take their row counts from the device.
 
-use super::Layer;
-use crate::plan::{Axis, Builder, DType, Kernel, Operation, Phase, Transfer, View};
+use super::dispatch::{Combine, Dispatch, Routed};
+use super::layer::{Layer, Sequence};
+use super::linear::{Linear, SwiGlu};
+use super::parameter::Operand;
+use crate::plan::{Axis, Builder, DType, Function, Kernel, Over, Sink, View, padded_rows};
+use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
+use gpu_kernels::routing::choose::{Route, RouteBackward};
+use gpu_kernels::routing::{sort::Sort, spread::Spread};
 
-/// Which of this rank's tokens go to which member.
-#[derive(Clone)]
-pub struct Routing {
-    axis: Axis,
-    /// Rows for each member, and from each member.
-    sent: Vec<u64>,
-    received: Vec<u64>,
-    /// The token in each packed row, and the packed row of each token.
-    token_of_row: View,
-    row_of_token: View,
-    /// Whether the transport can pack and unpack by itself.
-    in_transport: bool,
+/// What all microbatches of a layer share.
+#[derive(Clone, Copy)]
+pub struct Router {
+    /// `[experts, d_model]`.
+    pub weight: Operand,
+    pub top_k: u64,
+    /// See [`Route`].
+    pub shares: View,
+    pub coefficient: f32,
+    /// This rank's part of the step's load-balancing loss, and of each expert's number of choices.
+    pub balance: View,
+    pub totals: View,
 }
 
-impl Routing {
-    /// Every member sends its first `counts[0]` tokens to member 0, the next `counts[1]` to member 1, and so on.
-    ///
-    /// The order within a member's share is free. It is rotated by one, so that the permutation is neither the
-    /// identity nor its own inverse, and a wrong index changes the result.
-    pub fn fixed(step: &mut Builder, axis: Axis, counts: &[u64], in_transport: bool) -> Self {
-        let mut rotated = |backwards: bool| {
-            let counts = counts.to_vec();
-            step.initialised(DType::U32, counts.iter().sum(), 1, move || {
-                let rotate = move |first: u64, count: u64| {
-                    (0..count).map(move |row| {
-                        (first + (row + if backwards { count - 1 } else { 1 }) % count) as u32
-                    })
-                };
-                shares(&counts)
-                    .flat_map(|(_, first, count)| rotate(first, count))
-                    .flat_map(u32::to_le_bytes)
-                    .collect()
-            })
-        };
-        let (token_of_row, row_of_token) = (rotated(false), rotated(true));
-        let received = vec![counts[step.group(axis).me]; counts.len()];
-        Self { axis, sent: counts.to_vec(), received, token_of_row, row_of_token, in_transport }
-    }
+pub struct Experts {
+    router: Linear,
+    route: Route<View>,
+    balance: (View, bool),
+    sort: Sort<View>,
+    /// Where experts are shared out among ranks.
+    routed: Option<Routed>,
+    /// From sorted rows to sorted rows.
+    inner: Sequence,
+    rows: View,
+}
 
-    /// Each member's tokens, picked out by the transport.
-    fn picked(&self, tokens: View) -> Vec<Transfer<View>> {
-        let pick = |(member, first, count)| Transfer {
-            member,
-            data: tokens,
-            rows: Some(self.token_of_row.rows(first, count)),
+impl Experts {
+    /// `weights` are this rank's experts' gate and up, and their down. `tokens` is the number on each member of the
+    /// expert-parallel group. `accumulate` says whether the balance, and the totals, already hold something.
+    pub fn new(
+        step: &mut Builder,
+        router: Router,
+        weights: [Operand; 2],
+        tokens: &[u64],
+        accumulate: [bool; 2],
+    ) -> Self {
+        let (group, experts, k) = (step.group(Axis::Ep), router.shares.mat.cols, router.top_k);
+        let (own, alignment) = (tokens[group.me], if group.size == 1 { GROUP_ALIGNMENT } else { 1 });
+        let route = Route {
+            scores: step.temporary(DType::F32, own, experts),
+            shares: router.shares,
+            choices: step.temporary(DType::U32, own, k),
+            weights: step.temporary(DType::F32, own, k),
+            balance: step.temporary(DType::F32, own, 1),
+            coefficient: router.coefficient,
         };
-        shares(&self.sent).map(pick).collect()
-    }
-
-    fn to_experts(&self, step: &mut Builder, phase: Phase, tokens: View) -> View {
-        step.tag.phase = phase;
-        let sends = if self.in_transport {
-            self.picked(tokens)
-        } else {
-            let packed = step.like(tokens);
-            step.kernel(Kernel::Pack { input: tokens, index: self.token_of_row, out: packed });
-            slices(packed, &self.sent)
+        let rows = padded_rows(own * k, experts, alignment);
+        let sort = Sort {
+            choices: route.choices,
+            counts: step.temporary(DType::U32, 1, experts),
+            totals: router.totals,
+            row_of_choice: step.like(route.choices),
+            choice_of_row: step.temporary(DType::U32, rows, 1),
+            token_of_row: step.temporary(DType::U32, rows, 1),
+            alignment,
+            accumulate: accumulate[1].into(),
         };
-        let rows = step.temporary(tokens.mat.dtype, self.received.iter().sum(), tokens.mat.cols);
-        step.collective(self.axis, Operation::Exchange { sends, receives: slices(rows, &self.received) });
-        rows
-    }
 
-    fn to_tokens(&self, step: &mut Builder, phase: Phase, rows: View) -> View {
-        step.tag.phase = phase;
-        let tokens = step.temporary(rows.mat.dtype, self.sent.iter().sum(), rows.mat.cols);
-        let sends = slices(rows, &self.received);
-        if self.in_transport {
-            step.collective(self.axis, Operation::Exchange { sends, receives: self.picked(tokens) });
-        } else {
-            let packed = step.like(tokens);
-            step.collective(self.axis, Operation::Exchange { sends, receives: slices(packed, &self.sent) });
-            step.kernel(Kernel::Unpack {
-                input: packed,
-                index: self.row_of_token,
-                weights: None,
-                out: tokens,
-            });
+        let most_arrivals = tokens.iter().sum::<u64>() * k.min(experts / group.size as u64);
+        let routed = (group.size > 1).then(|| Routed::new(step, sort.counts, rows, most_arrivals));
+        let counts = routed.map_or(sort.counts, |routed| routed.counts());
+        let [both, down] = weights.map(|weight| Linear::new(weight).with_counts(counts));
+        let inner = Sequence::default();
+        let inner = match routed {
+            Some(routed) => {
+                inner.then(Dispatch(routed)).then(SwiGlu::new(both)).then(down).then(Combine(routed))
+            }
+            None => inner.then(SwiGlu::new(both)).then(down),
+        };
+        let balance = (router.balance, accumulate[0]);
+        Self {
+            router: Linear::new(router.weight),
+            route,
+            balance,
+            sort,
+            routed,
+            inner,
+            rows: View::default(),
         }
-        tokens
+    }
+
+    /// Each token's experts, the best first.
+    pub fn choices(&self) -> View {
+        self.route.choices
     }
 }
 
-/// Each member, its first row and its number of rows.
-fn shares(counts: &[u64]) -> impl Iterator<Item = (usize, u64, u64)> {
-    counts.iter().enumerate().scan(0, |end, (member, &count)| {
-        *end += count;
-        Some((member, *end - count, count))
-    })
-}
+impl Layer for Experts {
+    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+        let (route, sort, (balance, accumulate)) = (self.route, self.sort, self.balance);
+        self.router.forward_into(step, x, route.scores);
+        step.kernel(Kernel::Route(route));
+        step.kernel(Kernel::Sum { input: route.balance, over: Over::All, out: balance, accumulate });
+        step.kernel(Kernel::Sort(sort));
+        self.routed.iter().for_each(|routed| routed.agree(step));
 
-fn slices(rows: View, counts: &[u64]) -> Vec<Transfer<View>> {
-    shares(counts).map(|(member, first, count)| Transfer::whole(member, rows.rows(first, count))).collect()
-}
-
-/// From this rank's tokens to the rows of this rank's expert.
-pub struct Dispatch(pub Routing);
-
-impl Layer for Dispatch {
-    fn forward(&self, step: &mut Builder, x: View) -> View {
-        self.0.to_experts(step, Phase::Dispatch, x)
+        let sorted = step.temporary(x.mat.dtype, sort.token_of_row.mat.rows, x.mat.cols); // [rows, d_model]
+        step.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
+        self.rows = self.inner.forward(step, sorted);
+        let (y, weights) = (step.like(x), Some(route.weights));
+        step.kernel(Kernel::Unpack { input: self.rows, index: sort.row_of_choice, weights, out: y });
+        y
     }
 
-    fn input_gradient(&self, step: &mut Builder, _x: View, dy: View) -> View {
-        self.0.to_tokens(step, Phase::BackwardDispatch, dy)
+    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+        let (Route { scores, shares, choices, weights, coefficient, .. }, sort) = (self.route, self.sort);
+        let (rows, choice_of_row) = (self.rows, sort.choice_of_row);
+        let (out, weight_gradient) = (step.like(rows), step.like(weights));
+        step.kernel(Kernel::Spread(Spread {
+            rows,
+            choice_of_row,
+            weights,
+            gradient: dy,
+            out,
+            weight_gradient,
+        }));
+        let (input, through_experts) = (self.inner.input_gradient(step, out), step.like(dy));
+        step.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, out: through_experts });
+
+        let (gradient, out) =
+            (weight_gradient, step.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols));
+        step.kernel(Kernel::RouteBackward(RouteBackward {
+            scores,
+            shares,
+            choices,
+            weights,
+            gradient,
+            out,
+            coefficient,
+        }));
+        let (input, dx) = (self.router.input_gradient(step, out), step.like(dy));
+        step.kernel(Kernel::Pointwise { input, sink: Sink::new(Function::Add, dx, &[through_experts]) });
+        dx
     }
-}
 
-/// From the rows of this rank's expert back to the tokens' own ranks and places.
-pub struct Combine(pub Routing);
-
-impl Layer for Combine {
-    fn forward(&self, step: &mut Builder, x: View) -> View {
-        self.0.to_tokens(step, Phase::Combine, x)
-    }
-
-    fn input_gradient(&self, step: &mut Builder, _x: View, dy: View) -> View {
-        self.0.to_experts(step, Phase::BackwardCombine, dy)
+    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
+        self.inner.weight_gradient(step, accumulate);
+        self.router.weight_gradient(step, accumulate);
     }
 }

@@ -1,46 +1,65 @@
-//! Collectives as layers.
-//!
-//! Each backward is the exact transpose of its forward over the whole group. So where every member goes on to
-//! compute the same loss, the gradient is that of the members' losses added up.
+//! Collectives as layers: one operation forward, and one backward.
 
-use super::Layer;
+use super::layer::Layer;
 use crate::plan::{Axis, Builder, Operation, View};
 
-#[derive(Clone, Copy)]
-pub enum Parallel {
-    /// Every member gets the sum. It is its own backward.
-    AllReduce(Axis),
-    /// Each member gets its share of the sum's rows. Its backward is `AllGather`.
-    ReduceScatter(Axis),
-    /// Every member gets all the rows. Its backward is `ReduceScatter`.
-    AllGather(Axis),
+/// What happens to the rows in one direction.
+#[derive(Clone)]
+pub enum Flow {
+    /// Nothing.
+    Keep,
+    /// Every member gets the sum.
+    AllReduce,
+    /// Each member gets its count of the sum's rows.
+    ReduceScatter(Vec<u64>),
+    /// Each member brings its count of rows, and gets all.
+    AllGather(Vec<u64>),
+}
+
+/// Where the two flows are each other's transposes, and every member goes on to compute the same loss, the gradient
+/// is that of the members' losses added up. With `Keep` opposite `AllReduce` it is that of one.
+pub struct Parallel {
+    pub axis: Axis,
+    pub forward: Flow,
+    pub backward: Flow,
+}
+
+impl Parallel {
+    /// The layer whose forward is this one's backward.
+    pub fn reversed(&self) -> Self {
+        Self { axis: self.axis, forward: self.backward.clone(), backward: self.forward.clone() }
+    }
+
+    fn emit(&self, step: &mut Builder, flow: &Flow, input: View) -> View {
+        let group = step.group(self.axis);
+        let mut output = |rows| step.temporary(input.mat.dtype, rows, input.mat.cols);
+        let (out, operation) = match flow.clone() {
+            _ if group.size == 1 => return input,
+            Flow::Keep => return input,
+            Flow::AllReduce => {
+                let out = output(input.mat.rows);
+                (out, Operation::AllReduce { input, out })
+            }
+            Flow::ReduceScatter(counts) => {
+                let out = output(counts[group.me]);
+                (out, Operation::ReduceScatter { input, out, counts })
+            }
+            Flow::AllGather(counts) => {
+                let out = output(counts.iter().sum());
+                (out, Operation::AllGather { input, out, counts })
+            }
+        };
+        step.collective(self.axis, operation);
+        out
+    }
 }
 
 impl Layer for Parallel {
-    fn forward(&self, step: &mut Builder, input: View) -> View {
-        let (Self::AllReduce(axis) | Self::ReduceScatter(axis) | Self::AllGather(axis)) = *self;
-        let (members, rows) = (step.group(axis).size, input.mat.rows);
-        let (out_rows, each) = match self {
-            Self::AllReduce(_) => (rows, rows),
-            Self::ReduceScatter(_) => (rows / members as u64, rows / members as u64),
-            Self::AllGather(_) => (rows * members as u64, rows),
-        };
-        let (out, counts) = (step.temporary(input.mat.dtype, out_rows, input.mat.cols), vec![each; members]);
-        let operation = match self {
-            Self::AllReduce(_) => Operation::AllReduce { input, out },
-            Self::ReduceScatter(_) => Operation::ReduceScatter { input, out, counts },
-            Self::AllGather(_) => Operation::AllGather { input, out, counts },
-        };
-        step.collective(axis, operation);
-        out
+    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+        self.emit(step, &self.forward, x)
     }
 
-    fn input_gradient(&self, step: &mut Builder, _x: View, dy: View) -> View {
-        let transpose = match *self {
-            Self::AllReduce(axis) => Self::AllReduce(axis),
-            Self::ReduceScatter(axis) => Self::AllGather(axis),
-            Self::AllGather(axis) => Self::ReduceScatter(axis),
-        };
-        transpose.forward(step, dy)
+    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+        self.emit(step, &self.backward, dy)
     }
 }

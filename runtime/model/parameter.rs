@@ -1,9 +1,10 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
-use crate::plan::{Axis, Builder, DType, Kernel, Operation, Phase, View};
+use crate::plan::{Axis, Builder, DType, Group, Kernel, Operation, Phase, View};
 use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
+use std::ops::Range;
 
 const STANDARD_DEVIATION: f32 = 0.02;
 
@@ -92,12 +93,42 @@ fn box_muller(block: &mut [f32; 16]) {
     }
 }
 
-/// How a weight is cut among a group.
+/// One of `parts` nearly equal runs of a range. The longer ones come first.
+pub(super) fn share(whole: Range<u64>, parts: usize, part: usize) -> Range<u64> {
+    let (length, parts) = (whole.end - whole.start, parts as u64);
+    let start = |part: u64| whole.start + length / parts * part + part.min(length % parts);
+    start(part as u64)..start(part as u64 + 1)
+}
+
+/// How a weight is cut among the tensor-parallel ranks.
 #[derive(Clone, Copy)]
 pub(super) enum Sharding {
     Whole,
-    Rows(Axis),
-    Columns(Axis),
+    Rows,
+    Columns,
+}
+
+impl Sharding {
+    /// The first row and column of a member's shard, and its shape. Cuts fall on multiples of `grain`.
+    pub fn cut(self, weight: &Weight, group: Group, grain: u64) -> ([u64; 2], [u64; 2]) {
+        let cut = |length: u64| {
+            let grains = share(0..length / grain, group.size, group.me);
+            (grains.start * grain, (grains.end - grains.start) * grain)
+        };
+        let ((first_row, rows), (first_col, cols)) = match self {
+            Self::Whole => ((0, weight.rows), (0, weight.cols)),
+            Self::Rows => (cut(weight.rows), (0, weight.cols)),
+            Self::Columns => ((0, weight.rows), cut(weight.cols)),
+        };
+        ([first_row, first_col], [rows, cols])
+    }
+}
+
+/// What a layer needs of a parameter, or of several that are stacked.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Operand {
+    pub value: View,
+    pub gradient: View,
 }
 
 /// One rank's shard of a weight.
@@ -116,26 +147,21 @@ pub struct Parameter {
     pub moments: Option<[View; 2]>,
     /// Whether this rank is the first of those that hold this shard.
     pub owner: bool,
-    /// The ranks that hold the same shard, and average their gradients.
-    pub replicas: Axis,
 }
 
 impl Parameter {
+    /// A parameter in buffers of its own.
     pub(super) fn new(step: &mut Builder, weight: Weight, sharding: Sharding, dtype: DType) -> Self {
-        let cut = |length: u64, axis| {
-            let group = step.group(axis);
-            (length / group.size as u64 * group.me as u64, length / group.size as u64)
-        };
-        let ((first_row, rows), (first_col, cols)) = match sharding {
-            Sharding::Whole => ((0, weight.rows), (0, weight.cols)),
-            Sharding::Rows(axis) => (cut(weight.rows, axis), (0, weight.cols)),
-            Sharding::Columns(axis) => ((0, weight.rows), cut(weight.cols, axis)),
-        };
+        let (origin, [rows, cols]) = sharding.cut(&weight, step.group(Axis::Tp), 1);
         let master = step.temporary(DType::F32, rows, cols);
         let value = if dtype == DType::F32 { master } else { step.temporary(dtype, rows, cols) };
         let (master, value, gradient) = (step.keep(master), step.keep(value), step.like(master));
-        let (origin, owner) = ([first_row, first_col], step.group(Axis::Dp).me == 0);
-        Self { weight, origin, master, value, gradient, moments: None, owner, replicas: Axis::Dp }
+        let owner = step.group(Axis::Dp).me == 0;
+        Self { weight, origin, master, value, gradient, moments: None, owner }
+    }
+
+    pub(super) fn operand(&self) -> Operand {
+        Operand { value: self.value, gradient: self.gradient }
     }
 
     /// The shard's initial values.
@@ -144,7 +170,7 @@ impl Parameter {
     }
 
     /// Where each of the shard's rows lies among the whole weight's elements.
-    pub fn rows_in_whole(&self) -> impl Iterator<Item = std::ops::Range<usize>> {
+    pub fn rows_in_whole(&self) -> impl Iterator<Item = Range<usize>> {
         let ([first_row, first_col], shard, width) = (self.origin, self.master.mat, self.weight.cols);
         (first_row..first_row + shard.rows).map(move |row| {
             let start = (row * width + first_col) as usize;
@@ -154,10 +180,10 @@ impl Parameter {
 
     /// Emits the sum of the replicas' gradients, and a step down their mean.
     pub(super) fn update(&self, step: &mut Builder, rate: View) {
-        let (replicas, gradient) = (step.group(self.replicas).size, self.gradient);
+        let (replicas, gradient) = (step.group(Axis::Dp).size, self.gradient);
         if replicas > 1 {
             step.tag.phase = Phase::DpGradient;
-            step.collective(self.replicas, Operation::AllReduce { input: gradient, out: gradient });
+            step.collective(Axis::Dp, Operation::AllReduce { input: gradient, out: gradient });
         }
         step.tag.phase = Phase::Update;
         let rounded = (self.value != self.master).then_some(self.value);

@@ -1,15 +1,9 @@
 //! The five reference models of Cptz's nccl-learning course, on 2 x 2 ranks, with its seeds and learning rates.
 
-use super::activation::Gelu;
-use super::experts::{Combine, Dispatch, Routing};
-use super::linear::Linear;
-use super::parallel::Parallel;
-use super::parameter::Sharding;
-use super::step::{METRICS, Stage};
-use super::{Fill, Layer, Lowered, Parameter, Weight};
+use super::{Fill, Weight};
 use crate::Result;
 use crate::error::require;
-use crate::plan::{Axis, Builder, DType, Mesh};
+use crate::plan::{DType, Mesh};
 
 /// The ranks of every preset.
 pub const WORLD: usize = 4;
@@ -160,64 +154,5 @@ impl Preset {
             Mode::Pp => [32500, 32920].map(|seed| seed + replica),
             Mode::EpBalanced | Mode::EpSkewed => [32300, 32910].map(|seed| seed + 10 * replica + member),
         }
-    }
-
-    /// A rank's training step. `transport_permutes` is false for NCCL.
-    pub fn training(&self, rank: usize, transport_permutes: bool) -> Lowered {
-        let (step, stage) = self.stage(rank, self.input_seeds(rank)[0], transport_permutes);
-        match self.mode {
-            Mode::TpAr | Mode::TpSp => stage.train(step, 1, 2e-3),
-            Mode::Pp => stage.train(step, self.microbatches as usize, 1e-3),
-            Mode::EpBalanced | Mode::EpSkewed => stage.train(step, 1, 1e-3),
-        }
-    }
-
-    /// A rank's forward pass on the check's input.
-    pub fn evaluation(&self, rank: usize, transport_permutes: bool) -> Lowered {
-        let (step, stage) = self.stage(rank, self.input_seeds(rank)[1], transport_permutes);
-        stage.evaluate(step)
-    }
-
-    fn stage(&self, rank: usize, input_seed: u64, transport_permutes: bool) -> (Builder, Stage) {
-        let mut step = Builder::new(self.mesh(), rank, METRICS);
-        let (weights, member) = (self.weights(), rank % 2);
-        let linear = |step: &mut Builder, index: usize, sharding| -> Box<dyn Layer> {
-            Box::new(Linear(Parameter::new(step, weights[index].clone(), sharding, self.dtype)))
-        };
-        let layers: Vec<Box<dyn Layer>> = match self.mode {
-            Mode::TpAr | Mode::TpSp => {
-                let mut layers = vec![
-                    linear(&mut step, 0, Sharding::Rows(Axis::Tp)),
-                    Box::new(Gelu),
-                    linear(&mut step, 1, Sharding::Columns(Axis::Tp)),
-                ];
-                if self.mode == Mode::TpAr {
-                    layers.push(Box::new(Parallel::AllReduce(Axis::Tp)));
-                } else {
-                    layers.push(Box::new(Parallel::ReduceScatter(Axis::Tp)));
-                    layers.push(Box::new(Parallel::AllGather(Axis::Tp)));
-                }
-                layers
-            }
-            Mode::Pp if member == 0 => vec![linear(&mut step, 0, Sharding::Whole), Box::new(Gelu)],
-            Mode::Pp => vec![linear(&mut step, 1, Sharding::Whole)],
-            Mode::EpBalanced | Mode::EpSkewed => {
-                let routing = Routing::fixed(&mut step, Axis::Tp, &self.expert_counts(), transport_permutes);
-                let expert = linear(&mut step, member, Sharding::Whole);
-                vec![Box::new(Dispatch(routing.clone())), expert, Box::new(Gelu), Box::new(Combine(routing))]
-            }
-        };
-        let is_pipeline = self.mode == Mode::Pp;
-        let stage = Stage {
-            layers,
-            dtype: self.dtype,
-            rows: self.rows(),
-            cols: if is_pipeline && member == 1 { self.hidden } else { self.d_model },
-            input_seed,
-            target_seed: is_pipeline.then_some(input_seed),
-            target_cols: self.d_model,
-            input_gradient: self.mode.has_experts(),
-        };
-        (step, stage)
     }
 }

@@ -1,45 +1,15 @@
 //! A recipe's step on one rank, and the views in it that the host reads and writes.
 
-use super::{Parameter, Recipe};
-use crate::plan::{Program, View};
-
-/// The places of a step's metrics. Every rank reports the same values.
-pub mod metric {
-    /// The mean squared error over the whole batch.
-    pub const LOSS: usize = 0;
-    /// The layers' load-balancing losses, added up.
-    pub const BALANCE: usize = 1;
-    /// The norm of all gradients, before clipping.
-    pub const NORM: usize = 2;
-    /// The learning rate.
-    pub const RATE: usize = 3;
-    /// A [`super::State`].
-    pub const STATE: usize = 4;
-}
-
-/// What became of a step. After any but `Running`, steps change nothing but the step number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
-    Running,
-    /// The update was made, and some rank had asked to stop.
-    Stopped,
-    /// The loss or a gradient was not finite, and no update was made.
-    NonFinite,
-    /// An earlier step ended the run.
-    Halted,
-}
-
-impl State {
-    /// From a step's metrics.
-    pub fn of(metrics: &[f32]) -> Self {
-        match metrics[metric::STATE] as u32 {
-            0 => Self::Running,
-            1 => Self::Stopped,
-            2 => Self::NonFinite,
-            _ => Self::Halted,
-        }
-    }
-}
+use super::block::Parameters;
+use super::experts::Router;
+use super::parameter::share;
+use super::pipeline::{Blocks, Pipeline, Stage};
+use super::teacher::{self, Teacher};
+use super::{Block, Parameter, Recipe, Schedule, Source, metric};
+use crate::plan::{Axis, Builder, DType, Group, Kernel, Mat, Operation, Phase, Program, Tag, View};
+use gpu_kernels::control::{Decide, Shares, order, total};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Consecutive rows of the batch, in a dense view of a persistent buffer.
 #[derive(Clone, Copy, Debug)]
@@ -73,8 +43,250 @@ pub struct Training {
 }
 
 impl Recipe {
-    /// A rank's step, before [`Program::fused`] and its like.
-    pub fn lower(&self, _rank: usize) -> Training {
-        unimplemented!("recipes do not lower yet")
+    /// A rank's step, ready to load on any backend. It takes no further rewrite.
+    pub fn lower(&self, rank: usize) -> Training {
+        let (mut step, layout) = (Builder::new(self.mesh(), rank, metric::COUNT as u64), self.parallelism);
+        let mut part = Part::new(self, &mut step);
+        let schedule = Schedule::new(layout.schedule, layout.pp, layout.chunks, layout.microbatches);
+        Pipeline::lower(&mut part, &mut step, schedule);
+        part.update(&mut step);
+
+        let program = step.finish().without_dead_ops().fused();
+        // With a finer grain only some members' shards might suit the fused kernels.
+        let program =
+            if self.grain() == 8 && self.model.block != Block::Moe { program.joined() } else { program };
+        let Part { blocks, feeds, shares, outputs, choices, .. } = part;
+        let buckets = blocks.into_values().flat_map(|block| block.buckets);
+        let parameters = buckets.flat_map(|bucket| bucket.parameters).collect();
+        Training { program: program.small_collectives_in_line(), parameters, feeds, shares, outputs, choices }
+    }
+
+    /// The layers of one of a stage's chunks.
+    pub fn layers(&self, stage: usize, chunk: usize) -> Range<usize> {
+        let (stages, chunks) = (self.parallelism.pp, self.parallelism.chunks);
+        let layers = share(0..self.model.layers as u64, stages * chunks, chunk * stages + stage);
+        layers.start as usize..layers.end as usize
+    }
+
+    /// The rows of the batch that are one of a replica's microbatches.
+    pub fn rows(&self, replica: usize, microbatch: usize) -> Range<u64> {
+        share(share(0..self.batch, self.parallelism.dp, replica), self.parallelism.microbatches, microbatch)
+    }
+
+    /// Shards of the hidden layer are multiples of this. The fastest kernels need 8.
+    pub(super) fn grain(&self) -> u64 {
+        let hidden = self.model.hidden;
+        if hidden.is_multiple_of(8) && hidden / 8 >= self.parallelism.tp as u64 { 8 } else { 1 }
+    }
+}
+
+/// One rank's part of a recipe.
+struct Part<'a> {
+    recipe: &'a Recipe,
+    tp: Group,
+    replica: usize,
+    /// By layer.
+    blocks: BTreeMap<usize, Parameters>,
+    /// This rank's part of what the world sums: the [`total`]s, then how often each layer chose each expert.
+    totals: View,
+    shares: Option<View>,
+    /// Whether a layer has written its load-balancing loss yet.
+    balanced: bool,
+    teacher: Option<Teacher>,
+    /// The teacher's rows, by microbatch, once they are drawn.
+    drawn: BTreeMap<usize, View>,
+    /// What is left of [`Program::feed`].
+    unfed: View,
+    feeds: Vec<Feed>,
+    outputs: Vec<Rows>,
+    choices: Vec<(usize, Rows)>,
+}
+
+impl<'a> Part<'a> {
+    fn new(recipe: &'a Recipe, step: &mut Builder) -> Self {
+        let (model, layout, pipeline) = (recipe.model, recipe.parallelism, step.group(Axis::Pp));
+        let layers = (0..layout.chunks).flat_map(|chunk| recipe.layers(pipeline.me, chunk));
+        let blocks = layers.map(|layer| (layer, Parameters::new(step, recipe, layer))).collect();
+        let filled = |step: &mut Builder, rows: u64, cols: u64, value: f32| {
+            step.initialised(DType::F32, rows, cols, move || {
+                value.to_le_bytes().repeat((rows * cols) as usize)
+            })
+        };
+        let (layers, experts) = (model.layers as u64, model.experts as u64);
+        let shares = (model.block == Block::Moe).then(|| filled(step, layers, experts, 1.0 / experts as f32));
+        let totals = filled(step, 1, total::COUNT + shares.map_or(0, |_| layers * experts), 0.0);
+        step.stop(totals.cols(total::STOPS, 1));
+
+        let (is_first, is_last) = (pipeline.me == 0, pipeline.me + 1 == pipeline.size);
+        let mut this = Self {
+            recipe,
+            tp: step.group(Axis::Tp),
+            replica: step.group(Axis::Dp).me,
+            blocks,
+            totals,
+            shares,
+            balanced: false,
+            teacher: (recipe.source == Source::Teacher && is_last).then(|| Teacher::new(step, recipe)),
+            drawn: BTreeMap::new(),
+            unfed: View::default(),
+            feeds: Vec::new(),
+            outputs: Vec::new(),
+            choices: Vec::new(),
+        };
+        if recipe.source == Source::Host && (is_first || is_last) {
+            let rows: u64 = (0..layout.microbatches).map(|microbatch| this.arriving(microbatch).rows).sum();
+            this.unfed =
+                step.feed(recipe.dtype, rows * (u64::from(is_first) + u64::from(is_last)), model.d_model);
+        }
+        this
+    }
+
+    /// The rows of the batch that a tensor-parallel member holds between blocks.
+    fn held(&self, member: usize, microbatch: usize) -> Range<u64> {
+        let rows = self.recipe.rows(self.replica, microbatch);
+        if self.recipe.parallelism.sp { share(rows, self.tp.size, member) } else { rows }
+    }
+
+    fn fed(&mut self, microbatch: usize, kind: fn(Rows) -> Feed) -> View {
+        let (rows, left) = (self.held(self.tp.me, microbatch), self.unfed);
+        let view = left.rows(0, length(&rows));
+        self.unfed = left.rows(view.mat.rows, left.mat.rows - view.mat.rows);
+        self.feeds.push(kind(Rows { first: rows.start, view }));
+        view
+    }
+
+    fn router(&self, layer: usize, shares: View) -> Router {
+        let Recipe { model, batch, .. } = *self.recipe;
+        let experts = model.experts as u64;
+        Router {
+            weight: Default::default(),
+            top_k: model.top_k as u64,
+            shares: shares.rows(layer as u64, 1),
+            // Every tensor-parallel member routes every token.
+            coefficient: (f64::from(model.balance) * experts as f64 / (batch as f64 * self.tp.size as f64))
+                as f32,
+            balance: self.totals.cols(total::BALANCE, 1),
+            totals: self.totals.cols(total::COUNT + layer as u64 * experts, experts),
+        }
+    }
+
+    /// Emits the one sum over the world, the decision that follows from it, and the updates.
+    fn update(&self, step: &mut Builder) {
+        let tag = |layer| Tag { phase: Phase::Update, layer, microbatch: None };
+        let buckets = || {
+            self.blocks
+                .iter()
+                .flat_map(|(&layer, block)| block.buckets.iter().map(move |bucket| (layer, bucket)))
+        };
+        // The last layers' sums over the replicas ended first.
+        for (index, (layer, bucket)) in buckets().rev().enumerate() {
+            step.tag = tag(Some(layer));
+            bucket.measure(step, self.totals.cols(total::SQUARES, 1), index > 0);
+        }
+
+        step.tag = tag(None);
+        let (mut all, optimizer) = (self.totals, self.recipe.optimizer);
+        if step.group(Axis::World).size > 1 {
+            all = step.like(all);
+            step.collective(Axis::World, Operation::AllReduce { input: self.totals, out: all });
+        }
+        let orders = step.temporary(DType::F32, 1, order::COUNT);
+        step.kernel(Kernel::Decide(Decide {
+            totals: all.cols(0, total::COUNT),
+            step: step.step(),
+            metrics: step.metrics(),
+            orders,
+            warmup: optimizer.warmup,
+            decay_steps: optimizer.decay_steps,
+            rate: optimizer.rate,
+            clip: optimizer.clip.unwrap_or(f32::INFINITY),
+            betas: optimizer.betas,
+        }));
+        if let Some(shares @ View { mat: Mat { rows, cols, .. }, .. }) = self.shares {
+            let counts = all.cols(total::COUNT, rows * cols).shaped(rows, cols);
+            step.kernel(Kernel::Shares(Shares { counts, orders, shares }));
+        }
+        for (layer, bucket) in buckets() {
+            step.tag = tag(Some(layer));
+            bucket.update(step, self.recipe, orders);
+        }
+    }
+}
+
+fn length(rows: &Range<u64>) -> u64 {
+    rows.end - rows.start
+}
+
+impl Stage for Part<'_> {
+    fn blocks(&mut self, step: &mut Builder, chunk: usize, microbatch: usize) -> Blocks {
+        let (recipe, ep, mut blocks) = (self.recipe, step.group(Axis::Ep), Blocks::new());
+        let counts = || (0..self.tp.size).map(|member| length(&self.held(member, microbatch))).collect();
+        let counts: Option<Vec<u64>> = recipe.parallelism.sp.then(counts);
+        let neighbours = self.replica - ep.me..self.replica - ep.me + ep.size;
+        let tokens: Vec<u64> = neighbours.map(|replica| length(&recipe.rows(replica, microbatch))).collect();
+        for layer in recipe.layers(step.group(Axis::Pp).me, chunk) {
+            let experts = self.shares.map(|shares| {
+                let accumulate = [std::mem::replace(&mut self.balanced, true), microbatch > 0];
+                self.blocks[&layer].experts(step, self.router(layer, shares), &tokens, accumulate)
+            });
+            if let Some(experts) = experts.as_ref().filter(|_| recipe.inspect) {
+                let first = recipe.rows(self.replica, microbatch).start;
+                self.choices.push((layer, Rows { first, view: step.keep(experts.choices()) }));
+            }
+            blocks.push((Some(layer), Box::new(self.blocks[&layer].block(recipe, counts.clone(), experts))));
+        }
+        blocks
+    }
+
+    fn arriving(&self, microbatch: usize) -> Mat {
+        Mat::dense(
+            0,
+            self.recipe.dtype,
+            length(&self.held(self.tp.me, microbatch)),
+            self.recipe.model.d_model,
+        )
+    }
+
+    fn input(&mut self, step: &mut Builder, microbatch: usize) -> View {
+        if self.recipe.source == Source::Host {
+            return self.fed(microbatch, Feed::Data);
+        }
+        let rows = self.held(self.tp.me, microbatch);
+        *self.drawn.entry(microbatch).or_insert_with(|| teacher::rows(step, self.recipe, rows))
+    }
+
+    fn targets(&mut self, step: &mut Builder, microbatch: usize) -> Option<View> {
+        if self.recipe.source == Source::Host {
+            return Some(self.fed(microbatch, Feed::Targets));
+        }
+        let x = self.input(step, microbatch);
+        self.teacher.as_ref().map(|teacher| teacher.targets(step, x))
+    }
+
+    fn loss(&mut self, step: &mut Builder, microbatch: usize, input: View, target: Option<View>) -> View {
+        if self.recipe.inspect {
+            self.outputs
+                .push(Rows { first: self.held(self.tp.me, microbatch).start, view: step.keep(input) });
+        }
+        // Of the members that hold the same rows, only the first reports their loss.
+        let (loss, accumulate) = match self.recipe.parallelism.sp || self.tp.me == 0 {
+            true => (self.totals.cols(total::LOSS, 1), microbatch > 0),
+            false => (step.temporary(DType::F32, 1, 1), false),
+        };
+        let (scale, gradient) =
+            ((1.0 / (self.recipe.batch * input.mat.cols) as f64) as f32, step.like(input));
+        step.kernel(Kernel::SquaredError {
+            input,
+            target,
+            scale,
+            loss,
+            accumulate,
+            gradient: Some(gradient),
+        });
+        gradient
+    }
+
+    fn gradients_ready(&mut self, step: &mut Builder, block: usize) {
+        self.blocks[&block].buckets.iter().for_each(|bucket| bucket.sum(step));
     }
 }

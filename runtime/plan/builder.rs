@@ -15,7 +15,7 @@ pub struct Builder {
 impl Builder {
     /// An empty program that reports `metrics` numbers a step.
     pub fn new(mesh: Mesh, rank: usize, metrics: u64) -> Self {
-        let unset = View { buffer: 0, mat: Mat::default() };
+        let unset = View::default();
         let program = Program {
             mesh,
             rank,
@@ -43,7 +43,12 @@ impl Builder {
         self.program.step
     }
 
-    /// One of [`Program::metrics`].
+    /// See [`Program::metrics`].
+    pub fn metrics(&self) -> View {
+        self.program.metrics
+    }
+
+    /// One of them.
     pub fn metric(&self, index: usize) -> View {
         self.program.metrics.cols(index as u64, 1)
     }
@@ -89,6 +94,13 @@ impl Builder {
     /// Makes a persistent f32 [`Program::stop`].
     pub fn stop(&mut self, view: View) {
         self.program.stop = Some(view);
+    }
+
+    /// Emits ops under a tag, and then goes back to the tag before.
+    pub fn tagged<T>(&mut self, tag: Tag, emit: impl FnOnce(&mut Self) -> T) -> T {
+        let (before, result) = (std::mem::replace(&mut self.tag, tag), emit(self));
+        self.tag = before;
+        result
     }
 
     pub fn kernel(&mut self, kernel: Kernel<View>) {

@@ -116,8 +116,16 @@ fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
             else {
                 return Err(format!("{}, while rank {peer} is at {}", waits(), theirs.op));
             };
-            if (transfer.bytes(), transfer.data.dtype) != (other.bytes(), other.data.dtype) {
-                let size = |t: &Transfer<Mat>| format!("{} bytes of {}", t.bytes(), t.data.dtype.name());
+            // Of a routed message, only the size of a row is known.
+            let known = |t: &Transfer<Mat>| match t.extent {
+                Some(_) => ("routed rows of ", t.data.cols * t.data.dtype.bytes(), t.data.dtype),
+                None => ("", t.bytes(), t.data.dtype),
+            };
+            if known(transfer) != known(other) {
+                let size = |t| {
+                    let (kind, bytes, dtype) = known(t);
+                    format!("{kind}{bytes} bytes of {}", dtype.name())
+                };
                 return Err(format!(
                     "{} with {}, where rank {peer} has {}",
                     waits(),

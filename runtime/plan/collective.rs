@@ -2,7 +2,7 @@
 
 use super::Access::{self, Read, Write};
 use super::shapes::expect;
-use super::{DType, Group, Mat};
+use super::{Axis, DType, Group, Mat};
 use crate::Result;
 use crate::error::require;
 
@@ -15,17 +15,20 @@ pub struct Transfer<M> {
     /// If present, the message is these rows of `data`, one to a row of the index. That packs or unpacks in the
     /// transport itself, which NCCL cannot do.
     pub rows: Option<M>,
+    /// If present, the message is *routed*: this row of two `u32` on the device holds the first and the number of
+    /// the rows of `data` that it is. In an exchange, all messages are routed or none.
+    pub extent: Option<M>,
 }
 
 impl<M> Transfer<M> {
     /// A message that is all of `data`.
     pub fn whole(member: usize, data: M) -> Self {
-        Self { member, data, rows: None }
+        Self { member, data, rows: None, extent: None }
     }
 }
 
 impl Transfer<Mat> {
-    /// The message's size.
+    /// The message's size, or if it is routed the most that there is room for.
     pub fn bytes(&self) -> u64 {
         self.rows.unwrap_or(self.data).rows * self.data.cols * self.data.dtype.bytes()
     }
@@ -58,6 +61,7 @@ impl<M: Copy> Collective<M> {
             let one = |t: &Transfer<M>| Transfer {
                 member: t.member,
                 rows: t.rows.map(|m| f(m, Read)),
+                extent: t.extent.map(|m| f(m, Read)),
                 data: f(t.data, access),
             };
             transfers.iter().map(one).collect()
@@ -87,8 +91,15 @@ impl<M: Copy> Collective<M> {
             Operation::ReduceScatter { .. } => "ReduceScatter",
             Operation::Exchange { receives, .. } if receives.is_empty() => "Send",
             Operation::Exchange { sends, .. } if sends.is_empty() => "Recv",
+            Operation::Exchange { .. } if self.group.axis == Axis::Pp => "SendRecv",
             Operation::Exchange { .. } => "AllToAll",
         }
+    }
+
+    /// Whether its messages' sizes are known only on the device.
+    pub fn is_routed(&self) -> bool {
+        let Operation::Exchange { sends, receives } = &self.operation else { return false };
+        sends.iter().chain(receives).any(|transfer| transfer.extent.is_some())
     }
 }
 
@@ -106,6 +117,20 @@ impl Collective<Mat> {
     /// Whether the messages that arrive are added up, into the one place that they all name.
     pub fn sums(&self) -> bool {
         matches!(self.operation, Operation::AllReduce { .. } | Operation::ReduceScatter { .. })
+    }
+
+    /// The same collective with each routed message cut to the first row and the count that `read` finds.
+    pub fn settled(&self, read: impl Fn(&Mat) -> [u64; 2]) -> Self {
+        let mut this = self.clone();
+        if let Operation::Exchange { sends, receives } = &mut this.operation {
+            for Transfer { data, extent, .. } in sends.iter_mut().chain(receives) {
+                if let Some([first, count]) = extent.take().as_ref().map(&read) {
+                    let first = first.min(data.rows);
+                    *data = data.slice_rows(first, count.min(data.rows - first));
+                }
+            }
+        }
+        this
     }
 
     /// The collective as direct messages: what this rank sends, and what it receives.
@@ -170,7 +195,12 @@ impl Collective<Mat> {
         let (sends, receives) = if all_alike { self.messages_with(&[me]) } else { self.messages() };
         for transfers in [&sends, &receives] {
             let mut seen = vec![false; size];
-            for Transfer { member, data, rows } in transfers {
+            for Transfer { member, data, rows, extent } in transfers {
+                require!(extent.is_some() == self.is_routed(), "only some of the messages are routed");
+                if let Some(extent) = extent {
+                    require!(rows.is_none(), "a routed message has no index");
+                    expect("extent", extent, DType::U32, 1, 2)?;
+                }
                 require!(*member < size, "{} has no member {member}", self.group);
                 require!(
                     !std::mem::replace(&mut seen[*member], true),

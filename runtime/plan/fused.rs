@@ -67,7 +67,7 @@ impl Fused<Mat> {
     fn validate_operands(&self) -> Result<()> {
         self.collective.validate()?;
         self.gemm.validate()?;
-        let (Gemm { layout, a, parts, counts }, (own, all, each)) = (&self.gemm, self.rows());
+        let (Gemm { layout, a, parts, counts, .. }, (own, all, each)) = (&self.gemm, self.rows());
         let joined = if self.gathers() {
             *a == all
         } else {

@@ -2,15 +2,13 @@
 //!
 //! `M` is how a matrix is named: a [`super::View`] in a program, or a [`Mat`] once it has an address.
 
+use super::Access::{self, Read, Write};
 use super::{Draw, Function, Layout, Mat};
-
-/// What an op does with a matrix. To accumulate is to write.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-}
-use Access::{Read, Write};
+use gpu_kernels::control::{Decide, Shares};
+use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
+use gpu_kernels::optimizer::AdamW;
+use gpu_kernels::routing::choose::{Route, RouteBackward};
+use gpu_kernels::routing::{regroup::Regroup, sort::Sort, spread::Spread};
 
 /// Where values go, and through which [`Function`].
 #[derive(Clone, Debug, PartialEq)]
@@ -72,17 +70,20 @@ pub struct Gemm<M> {
     /// Routed rows: one row of counts on the device, with A's rows as their capacity. Each group's rows start at a
     /// multiple of 64, with zeros between. The groups' weights, or their gradients, are stacked down the rows.
     pub counts: Option<M>,
+    /// Rows of something else that lie between one group's weight and the next's.
+    pub gap: u64,
 }
 
 impl<M: Copy> Gemm<M> {
     /// A product with one B and fixed rows.
     pub fn new(layout: Layout, a: M, b: M, sink: Sink<M>) -> Self {
-        Self { layout, a, parts: vec![(b, sink)], counts: None }
+        Self { layout, a, parts: vec![(b, sink)], counts: None, gap: 0 }
     }
 
     pub(super) fn map<N>(&self, f: &mut impl FnMut(M, Access) -> N) -> Gemm<N> {
         Gemm {
             layout: self.layout,
+            gap: self.gap,
             a: f(self.a, Read),
             counts: self.counts.map(|m| f(m, Read)),
             parts: self.parts.iter().map(|(b, sink)| (f(*b, Read), sink.map(f))).collect(),
@@ -130,10 +131,11 @@ pub enum Kernel<M> {
         accumulate: bool,
         gradient: Option<M>,
     },
-    /// `out[r] = input[index[r]]`, or zeros where that is past the last row.
+    /// `out[r] = input[index[r]]`, or zeros where that is past the last row. `limit` holds how many rows are wanted.
     Pack {
         input: M,
         index: M,
+        limit: Option<M>,
         out: M,
     },
     /// `out[r] = sum over j of weights[r, j] * input[index[r, j]]`, likewise.
@@ -157,6 +159,18 @@ pub enum Kernel<M> {
         step: M,
         draw: Draw,
     },
+    Norm(Norm<M>),
+    NormInputGradient(NormInputGradient<M>),
+    NormWeightGradient(NormWeightGradient<M>),
+    Route(Route<M>),
+    RouteBackward(RouteBackward<M>),
+    Sort(Sort<M>),
+    Regroup(Regroup<M>),
+    Spread(Spread<M>),
+    Decide(Decide<M>),
+    Shares(Shares<M>),
+    /// With the new weights' bf16 copy, if there is one.
+    AdamW(AdamW<M>, Option<M>),
 }
 
 impl<M: Copy> Kernel<M> {
@@ -179,9 +193,12 @@ impl<M: Copy> Kernel<M> {
                 accumulate,
                 gradient: gradient.map(|m| f(m, Write)),
             },
-            Self::Pack { input, index, out } => {
-                Kernel::Pack { input: f(input, Read), index: f(index, Read), out: f(out, Write) }
-            }
+            Self::Pack { input, index, limit, out } => Kernel::Pack {
+                input: f(input, Read),
+                index: f(index, Read),
+                limit: limit.map(|m| f(m, Read)),
+                out: f(out, Write),
+            },
             Self::Unpack { input, index, weights, out } => Kernel::Unpack {
                 input: f(input, Read),
                 index: f(index, Read),
@@ -198,6 +215,17 @@ impl<M: Copy> Kernel<M> {
             Self::Normal { out, step, draw } => {
                 Kernel::Normal { step: f(step, Read), out: f(out, Write), draw }
             }
+            Self::Norm(kernel) => Kernel::Norm(kernel.map(f)),
+            Self::NormInputGradient(kernel) => Kernel::NormInputGradient(kernel.map(f)),
+            Self::NormWeightGradient(kernel) => Kernel::NormWeightGradient(kernel.map(f)),
+            Self::Route(kernel) => Kernel::Route(kernel.map(f)),
+            Self::RouteBackward(kernel) => Kernel::RouteBackward(kernel.map(f)),
+            Self::Sort(kernel) => Kernel::Sort(kernel.map(f)),
+            Self::Regroup(kernel) => Kernel::Regroup(kernel.map(f)),
+            Self::Spread(kernel) => Kernel::Spread(kernel.map(f)),
+            Self::Decide(kernel) => Kernel::Decide(kernel.map(f)),
+            Self::Shares(kernel) => Kernel::Shares(kernel.map(f)),
+            Self::AdamW(kernel, rounded) => Kernel::AdamW(kernel.map(&mut f), rounded.map(|m| f(m, Write))),
         }
     }
 
@@ -217,6 +245,17 @@ impl<M: Copy> Kernel<M> {
             Self::Unpack { .. } => "unpack",
             Self::Sgd { .. } => "SGD",
             Self::Normal { .. } => "random input",
+            Self::Norm(_) => "norm",
+            Self::NormInputGradient(_) => "norm's input gradient",
+            Self::NormWeightGradient(_) => "norm's weight gradient",
+            Self::Route(_) => "route",
+            Self::RouteBackward(_) => "route backward",
+            Self::Sort(_) => "sort by expert",
+            Self::Regroup(_) => "regroup",
+            Self::Spread(_) => "unpack backward",
+            Self::Decide(_) => "decide",
+            Self::Shares(_) => "update shares",
+            Self::AdamW(..) => "AdamW",
         }
     }
 }

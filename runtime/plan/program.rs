@@ -16,7 +16,7 @@ pub struct Buffer {
 }
 
 /// A matrix inside a buffer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct View {
     /// An index into [`Program::buffers`].
     pub buffer: usize,
@@ -33,6 +33,11 @@ impl View {
     /// `count` columns from `first` on.
     pub fn cols(self, first: u64, count: u64) -> Self {
         Self { mat: self.mat.slice_cols(first, count), ..self }
+    }
+
+    /// The same elements, which must have no gaps between them, in another shape.
+    pub fn shaped(self, rows: u64, cols: u64) -> Self {
+        Self { mat: Mat::dense(self.mat.address, self.mat.dtype, rows, cols), ..self }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Rewrites that make a step shorter and keep its results.
 
-use super::{Function, Fused, Kernel, Op, Program, Work};
+use super::{Access, Function, Fused, Kernel, Op, Program, Work};
 
 /// Up to this size a collective takes about as long as handing it to the other lane and back.
 const IN_LINE_BYTES: u64 = 2 << 20;
@@ -11,19 +11,40 @@ impl Program {
         self.merge_neighbours(absorb)
     }
 
-    /// Fuses products with the collectives next to them.
-    pub fn for_nccl(self) -> Self {
+    /// For our own transports: fuses products with the collectives next to them, and keeps those and the small
+    /// collectives on the compute lane.
+    pub fn for_peer_memory(self) -> Self {
+        self.joined().small_collectives_in_line()
+    }
+
+    /// Fuses products with the collectives next to them. Their shapes must allow it on all members or on none.
+    pub fn joined(self) -> Self {
         self.merge_neighbours(join)
     }
 
-    /// For our own transports: the same, and keeps the small collectives on the compute lane.
-    pub fn for_peer_memory(self) -> Self {
-        let mut program = self.for_nccl();
-        for op in &mut program.ops {
+    /// Keeps the small collectives on the compute lane.
+    pub fn small_collectives_in_line(mut self) -> Self {
+        for op in &mut self.ops {
             op.in_line =
                 op.collective().is_some_and(|collective| collective.payload_bytes() <= IN_LINE_BYTES);
         }
-        program
+        self
+    }
+
+    /// Drops the ops whose results nothing uses, such as the first layer's input gradient. A collective's members
+    /// must all use its result, or none.
+    pub fn without_dead_ops(mut self) -> Self {
+        let mut live: Vec<bool> = self.buffers.iter().map(|buffer| buffer.persistent).collect();
+        self.ops.reverse();
+        self.ops.retain(|op| {
+            let accesses = op.accesses();
+            let written = || accesses.iter().filter(|(_, access)| *access == Access::Write);
+            let used = written().next().is_none() || written().any(|(view, _)| live[view.buffer]);
+            accesses.iter().for_each(|(view, _)| live[view.buffer] |= used);
+            used
+        });
+        self.ops.reverse();
+        self
     }
 
     /// Offers `merge` each op and the next, and a test of whether a buffer is needed after both.
@@ -76,9 +97,9 @@ fn absorb(product: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> 
     let passes_on = matches!(sink.function, Function::Gelu | Function::SwiGlu) && sink.second.is_none();
     let keep = needed_later(input.buffer);
     let fits = plain.function == Function::Store
-        && (plain.out, plain.second, sink.bias) == (*input, None, None)
+        && (plain.out, plain.second) == (*input, None)
+        && (sink.bias.is_none() || (plain.bias.is_none() && !keep))
         && sink.out.mat.dtype == input.mat.dtype
-        && gemm.counts.is_none()
         && (passes_on || !keep)
         && sink.inputs.iter().flatten().all(|other| other.buffer != input.buffer)
         && [Some(sink.out), sink.second]
@@ -87,7 +108,7 @@ fn absorb(product: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> 
             .all(|out| touched.iter().all(|(v, _)| v.buffer != out.buffer));
     if fits {
         let second = if keep { Some(*input) } else { sink.second };
-        *plain = super::Sink { bias: plain.bias, second, ..sink.clone() };
+        *plain = super::Sink { bias: plain.bias.or(sink.bias), second, ..sink.clone() };
     }
     fits
 }

@@ -1,6 +1,6 @@
 //! Whether a kernel's operands fit each other. Every launcher, on the CPU or the GPU, asks this first.
 
-use super::{DType, Function, Gemm, Kernel, Layout, Mat, Over, Sink};
+use super::{DType, Function, Gemm, Kernel, Layout, Mat, Over, Sink, training_shapes};
 use crate::Result;
 use crate::error::require;
 
@@ -22,7 +22,7 @@ fn expect_like(name: &str, mat: Option<&Mat>, like: &Mat) -> Result<()> {
     mat.map_or(Ok(()), |mat| expect(name, mat, like.dtype, like.rows, like.cols))
 }
 
-fn expect_float(name: &str, mat: &Mat) -> Result<()> {
+pub(super) fn expect_float(name: &str, mat: &Mat) -> Result<()> {
     require!(
         matches!(mat.dtype, DType::F32 | DType::Bf16),
         "the {name} is {}, not f32 or bf16",
@@ -32,7 +32,7 @@ fn expect_float(name: &str, mat: &Mat) -> Result<()> {
 }
 
 /// Any dense matrix of `count` elements will do.
-fn expect_list(name: &str, mat: &Mat, dtype: DType, count: u64) -> Result<()> {
+pub(super) fn expect_list(name: &str, mat: &Mat, dtype: DType, count: u64) -> Result<()> {
     require!(mat.is_dense(), "the {name} must have no gaps between its rows");
     expect(name, &mat.flattened(), dtype, 1, count)
 }
@@ -73,7 +73,12 @@ impl Gemm<Mat> {
 
     /// The B of the first group.
     pub fn first_b(&self, b: &Mat) -> Mat {
-        if self.layout == Layout::WeightGradient { *b } else { b.slice_rows(0, b.rows / self.groups()) }
+        if self.layout == Layout::WeightGradient { *b } else { b.slice_rows(0, self.spacing(b) - self.gap) }
+    }
+
+    /// Rows from one group's B to the next's.
+    pub fn spacing(&self, b: &Mat) -> u64 {
+        (b.rows + self.gap) / self.groups()
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -90,7 +95,7 @@ impl Gemm<Mat> {
         }
         for (b, sink) in &self.parts {
             require!(
-                stacks_outputs || b.rows % groups == 0,
+                stacks_outputs || ((b.rows + self.gap) % groups == 0 && self.spacing(b) >= self.gap),
                 "{} rows are not {groups} equal weights",
                 b.rows
             );
@@ -150,7 +155,8 @@ impl Kernel<Mat> {
                 expect_like("gradient", gradient.as_ref(), input)?;
                 expect("loss", loss, DType::F32, 1, 1)
             }
-            Self::Pack { input, index, out } => {
+            Self::Pack { input, index, limit, out } => {
+                expect_like("limit", limit.as_ref(), &Mat::dense(0, DType::U32, 1, 1))?;
                 expect_float("input", input)?;
                 expect_list("index", index, DType::U32, out.rows)?;
                 expect("output", out, input.dtype, out.rows, input.cols)
@@ -171,6 +177,17 @@ impl Kernel<Mat> {
                 expect_float("output", out)?;
                 expect("step number", step, DType::U32, 1, 2)
             }
+            Self::Norm(kernel) => training_shapes::norm(kernel),
+            Self::NormInputGradient(kernel) => training_shapes::norm_input_gradient(kernel),
+            Self::NormWeightGradient(kernel) => training_shapes::norm_weight_gradient(kernel),
+            Self::Route(kernel) => training_shapes::route(kernel),
+            Self::RouteBackward(kernel) => training_shapes::route_backward(kernel),
+            Self::Sort(kernel) => training_shapes::sort(kernel),
+            Self::Regroup(kernel) => training_shapes::regroup(kernel),
+            Self::Spread(kernel) => training_shapes::spread(kernel),
+            Self::Decide(kernel) => training_shapes::decide(kernel),
+            Self::Shares(kernel) => training_shapes::shares(kernel),
+            Self::AdamW(kernel, rounded) => training_shapes::adamw(kernel, rounded.as_ref()),
         }
     }
 }

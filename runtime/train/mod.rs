@@ -14,7 +14,7 @@ pub use checkpoint::Checkpoint;
 pub use data::Data;
 pub use metrics::Record;
 pub use preset::{Agreement, Outcome, RankRecord, Settings, Training, Weights, save};
-pub use programs::{check_recipe, program};
+pub use programs::check_recipe;
 pub use run::{Ending, Event, Files, Run};
 pub use start::Start;
 pub use transfer::{Part, gather, upload};

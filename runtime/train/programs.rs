@@ -1,24 +1,12 @@
-//! A recipe's programs as they run, and the checks on them before any rank starts.
+//! The checks on a recipe's programs before any rank starts.
 
 use crate::Result;
 use crate::launch::{Placement, Venue};
-use crate::model::{Recipe, Training};
+use crate::model::Recipe;
 use crate::plan::{Arena, Lanes, check};
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
-
-/// A rank's step, ready to load.
-pub fn program(recipe: &Recipe, rank: usize, venue: Venue) -> Training {
-    let training = recipe.lower(rank);
-    let program = training.program.fused();
-    let program = match venue {
-        Venue::Cpu => program,
-        _ if venue.over_nccl() => program.for_nccl(),
-        _ => program.for_peer_memory(),
-    };
-    Training { program, ..training }
-}
 
 /// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
 pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
@@ -35,13 +23,13 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
     if mesh.world() > MAX_CHECKED {
         return Ok(());
     }
-    let programs: Vec<_> = (0..mesh.world()).map(|rank| program(recipe, rank, venue).program).collect();
+    let programs: Vec<_> = (0..mesh.world()).map(|rank| recipe.lower(rank).program).collect();
     check(&programs.iter().collect::<Vec<_>>())
 }
 
 /// What a rank holds on its device.
 fn bytes(recipe: &Recipe, rank: usize, venue: Venue) -> u64 {
-    let program = program(recipe, rank, venue).program;
+    let program = recipe.lower(rank).program;
     let beside = if venue == Venue::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / recipe.dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)

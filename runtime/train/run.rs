@@ -3,7 +3,7 @@
 use super::checkpoint::{self, Progress};
 use super::metrics::Metrics;
 use super::vault::Vault;
-use super::{Checkpoint, Data, Part, Record, Start, gather, program};
+use super::{Checkpoint, Data, Part, Record, Start, gather};
 use crate::error::{error, require};
 use crate::executor::{Driver, Executor, Rank, Step};
 use crate::files::header;
@@ -114,7 +114,7 @@ impl Run {
     pub fn on(&self, rank: &dyn Rank, placement: &Placement, listener: &dyn Fn(Event)) -> Result<Ending> {
         let (leads, progress) = (rank.rank() == 0, self.start.progress());
         let vault = self.files.save.as_deref().filter(|_| leads).map(Vault::lock).transpose()?;
-        let training = program(&self.recipe, rank.rank(), placement.venue);
+        let training = self.recipe.lower(rank.rank());
         let mut executor = rank.load(&training.program, &[])?;
         self.start.upload(&mut *executor, &training, &self.recipe.model)?;
         rank.barrier()?;

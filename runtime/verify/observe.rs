@@ -4,10 +4,9 @@ use super::{Case, Choices, Matrix, Named};
 use crate::Result;
 use crate::error::error;
 use crate::executor::{Driver, Executor, Rank, Step};
-use crate::launch::Venue;
 use crate::model::{Feed, Rows, Training};
 use crate::plan::{DType, View};
-use crate::train::{Part, gather, program, upload};
+use crate::train::{Part, gather, upload};
 use crate::values::{decode, encode_into};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -67,8 +66,8 @@ impl Driver for OneStep<'_> {
 
 impl Case {
     /// One rank's part.
-    pub fn observe(&self, rank: &dyn Rank, venue: Venue) -> Result<Observed> {
-        let training = program(&self.recipe, rank.rank(), venue);
+    pub fn observe(&self, rank: &dyn Rank) -> Result<Observed> {
+        let training = self.recipe.lower(rank.rank());
         let mut executor = rank.load(&training.program, &[])?;
         upload(&mut *executor, &training.parameters, |weight, part, origin, size| {
             let zeros = || vec![0.0; (size[0] * size[1]) as usize];

@@ -188,7 +188,7 @@ fn several_weights_share_an_input(rig: &mut Rig) {
             )
         };
         let parts = Vec::from([328, 8, 72, 64, 16].map(part));
-        rig.run(Kernel::Gemm(Gemm { layout, a, parts: parts.clone(), counts: None }));
+        rig.run(Kernel::Gemm(Gemm { layout, a, parts: parts.clone(), counts: None, gap: 0 }));
         parts.iter().for_each(|(b, sink)| assert_exact(rig, layout, a, *b, sink.out));
     });
 }
@@ -206,6 +206,7 @@ fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
             a,
             parts: vec![(w_gate, Sink::store(gate)), (w_up, gated.clone())],
             counts: None,
+            gap: 0,
         }));
         assert_exact(rig, layout, a, weights, kept);
         rig.check_sink(&gated, &rig.read(up));

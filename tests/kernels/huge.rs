@@ -31,14 +31,7 @@ fn no_count_passes_through_32_bits() {
         Host(mat, &bytes).values()
     };
 
-    device.run(
-        &Kernel::Normal {
-            out: x,
-            step: words.slice_cols(0, 2),
-            draw: Draw { seed: 1, per_step: 1, index: 0 },
-        },
-        1,
-    );
+    device.run(&Kernel::Normal { out: x, step: words.slice_cols(0, 2), draw: Draw::each_step(1) }, 1);
     let normal =
         |col| f64::from(round(DType::Bf16, gpu_kernels::random::normal(1, 0, (ROWS - 1) * COLS + col)));
     let last: Vec<f64> = (0..COLS).map(normal).collect();
@@ -55,7 +48,15 @@ fn no_count_passes_through_32_bits() {
     device.run(&Kernel::Sum { input: x, over: Over::All, out: sums.slice_rows(0, 1), accumulate: false }, 1);
     assert_close("sum", &last_row(sums.slice_rows(0, 1)), &[total], 0.0, 0.5);
 
-    device.run(&Kernel::Pack { input: x, index: words.slice_cols(2, 1), out: y.slice_rows(ROWS - 1, 1) }, 1);
+    device.run(
+        &Kernel::Pack {
+            input: x,
+            index: words.slice_cols(2, 1),
+            limit: None,
+            out: y.slice_rows(ROWS - 1, 1),
+        },
+        1,
+    );
     assert_close("pack", &last_row(y), &last, 0.0, 0.0);
 
     let ((a, a_bytes), (b, b_bytes)) = (fetch(x.slice_rows(ROWS - 1, 1)), fetch(y.slice_rows(0, 8)));

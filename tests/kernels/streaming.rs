@@ -152,7 +152,7 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
 
         let (index, out) =
             (rig.given(DType::U32, [1, count], &sources[..count as usize]), rig.blank(dtype, [count, cols]));
-        rig.run(Kernel::Pack { input, index, out });
+        rig.run(Kernel::Pack { input, index, limit: None, out });
         assert_rounded(rig, out, places().map(|(row, col)| element(row, col)));
 
         let index = rig.given(DType::U32, [count, 3], &sources);
@@ -188,7 +188,7 @@ fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
 fn random_numbers_follow_the_step_and_the_rule(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
         let (out, step) = (rig.blank(dtype, shape), rig.given(DType::U32, [1, 2], &[5.0, 1.0]));
-        rig.run(Kernel::Normal { out, step, draw: Draw { seed: 7, per_step: 3, index: 2 } });
+        rig.run(Kernel::Normal { out, step, draw: Draw { seed: 7, per_step: 3, index: 2, first: 0 } });
         let draw = ((1 << 32) + 5) * 3 + 2;
         assert_rounded(
             rig,

@@ -6,7 +6,6 @@ use warpweave::cli::ModelFlags;
 use warpweave::launch::Venue;
 use warpweave::model::Recipe;
 use warpweave::plan::{DType, check};
-use warpweave::train::program;
 use warpweave::verify::{Case, Observed};
 
 #[derive(Parser)]
@@ -27,11 +26,11 @@ pub fn recipe(line: &str) -> Recipe {
 pub fn observe(venue: Venue, cases: &[&Case]) -> Vec<Observed> {
     let (_turn, world) = (turn(venue), cases[0].recipe.mesh().world());
     for case in cases {
-        let programs: Vec<_> = (0..world).map(|rank| program(&case.recipe, rank, venue).program).collect();
+        let programs: Vec<_> = (0..world).map(|rank| case.recipe.lower(rank).program).collect();
         check(&programs.iter().collect::<Vec<_>>())
             .unwrap_or_else(|error| panic!("{error}\n{:?}", case.recipe));
     }
-    let observed = job(venue, world).run(|rank| cases.iter().map(|case| case.observe(rank, venue)).collect());
+    let observed = job(venue, world).run(|rank| cases.iter().map(|case| case.observe(rank)).collect());
     observed.unwrap_or_else(|error| panic!("{error}\n{:?}", cases[0].recipe)).unwrap_or_default()
 }
 

@@ -105,12 +105,17 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
         let [picked, placed] =
             [[2., 0., 1.], [1., 0., 2.]].map(|index| Some(case.input(DType::U32, 1, index.into())));
         let sends = vec![Transfer {
+            extent: None,
             member: next,
             data: case.input(DType::F32, cols, pattern(me, 3 * cols)),
             rows: picked,
         }];
-        let receives =
-            vec![Transfer { member: previous, data: case.output(DType::F32, cols, arrived), rows: placed }];
+        let receives = vec![Transfer {
+            member: previous,
+            data: case.output(DType::F32, cols, arrived),
+            rows: placed,
+            extent: None,
+        }];
         case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
     }
     case.check(rank, 2)
@@ -133,7 +138,7 @@ fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
     let identity = case.input(DType::F32, 64, (0..64 * 64).map(|index| f32::from(index % 65 == 0)).collect());
     for (index, axis) in (0..4).zip([Axis::Tp, Axis::Dp, Axis::World, Axis::Tp]) {
         let (group, draw) =
-            (mesh.group(axis, me), |rank: usize| Draw { seed: rank as u64, per_step: 4, index });
+            (mesh.group(axis, me), |rank: usize| Draw { seed: rank as u64, per_step: 4, index, first: 0 });
         let value =
             |rank: usize, at| gpu_kernels::random::normal(draw(rank).seed, draw(rank).at(steps - 1), at);
         let sums = (0..256 * 64)

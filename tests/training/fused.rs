@@ -30,7 +30,7 @@ impl Trial {
     fn random(&mut self, rows: u64, cols: u64) -> View {
         let (out, step) = (self.blank(rows, cols), self.step.step());
         self.seed += 1;
-        self.step.kernel(Kernel::Normal { out, step, draw: Draw { seed: self.seed, per_step: 1, index: 0 } });
+        self.step.kernel(Kernel::Normal { out, step, draw: Draw::each_step(self.seed) });
         out
     }
 
@@ -63,7 +63,12 @@ impl Trial {
             let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
             let parts = vec![(w1, Sink::new(Function::Gelu, gelu, &[])), (w2, Sink::store(plain))];
             let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
-            (partial, gather, Gemm { layout, a: all, parts, counts: None }, vec![own, all, gelu, plain])
+            (
+                partial,
+                gather,
+                Gemm { layout, a: all, parts, counts: None, gap: 0 },
+                vec![own, all, gelu, plain],
+            )
         });
 
         self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(ours.0))));

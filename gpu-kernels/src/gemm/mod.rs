@@ -43,6 +43,8 @@ impl Layout {
 pub struct Part {
     /// The operand. Where each group has its own, this is the first, and the others follow it down the rows.
     pub b: Mat,
+    /// Rows from one group's operand to the next's.
+    pub spacing: u64,
     /// The epilogue. A part may read what an earlier part of the same width stored.
     pub output: Output,
 }

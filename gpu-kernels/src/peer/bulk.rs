@@ -64,6 +64,10 @@ impl Channel {
         let (Exchange { channels, me, watch, .. }, mut minder) = (this.args, this.open());
         for round in 0..this.args.rounds {
             let (sends, receives) = minder.traffic(&this, round);
+            let keeps = || Chunk::of(this.route(me).send, &this.args, round).bytes > 0;
+            if this.args.routed != 0 && !sync_block_any(sends || receives || keeps()) {
+                break;
+            }
             if sync_block_any(!minder.reserve(&this, sends)) {
                 return;
             }

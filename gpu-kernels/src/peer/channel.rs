@@ -15,7 +15,13 @@ pub struct Chunk {
 
 impl Chunk {
     #[inline(always)]
-    pub fn of(span: Span, args: &Exchange, round: u32) -> Self {
+    pub unsafe fn of(mut span: Span, args: &Exchange, round: u32) -> Self {
+        if span.extent != 0 {
+            let bytes = |word: u64| u64::from(load_u32(span.extent + 4 * word)) * span.row_bytes;
+            let skipped = bytes(0).min(span.bytes);
+            span =
+                Span { address: span.address + skipped, bytes: bytes(1).min(span.bytes - skipped), ..span };
+        }
         let start =
             (u64::from(round) * u64::from(args.channels.blocks) + u64::from(block())) * span.chunk_bytes;
         Self { span, start, bytes: span.bytes.saturating_sub(start).min(span.chunk_bytes) as u32 }

@@ -106,8 +106,10 @@ pub struct Span {
     pub chunk_bytes: u64,
     /// The address of a `u32` for each of the message's rows, or 0.
     pub index: u64,
-    /// The size of a row, where there is an index.
+    /// The size of a row, where there is an index or an extent.
     pub row_bytes: u64,
+    /// The address of two `u32`, or 0. They narrow the message to a first row and a number of rows.
+    pub extent: u64,
 }
 
 /// What one launch exchanges with one member.
@@ -134,6 +136,8 @@ pub struct Exchange {
     pub me: u32,
     /// The most chunks that a block has of any one message.
     pub rounds: u32,
+    /// 1 if messages have extents, so that the last rounds may be empty.
+    pub routed: u32,
     /// 1 if the messages that arrive are added up.
     pub sums: u32,
     /// Their type.

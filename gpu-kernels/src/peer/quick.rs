@@ -36,7 +36,7 @@ unsafe fn write(chunk: Chunk, vector: Raw) {
 impl Channel {
     /// The part of a message that this thread has a vector of, if it has.
     #[inline(always)]
-    fn own_chunk(&self, span: super::Span) -> Option<Chunk> {
+    unsafe fn own_chunk(&self, span: super::Span) -> Option<Chunk> {
         Some(Chunk::of(span, &self.args, 0)).filter(|chunk| 16 * thread() < chunk.bytes)
     }
 

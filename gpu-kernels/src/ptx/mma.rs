@@ -10,12 +10,6 @@ pub unsafe fn copy_async_if(wanted: bool, to: u32, from: u64) {
         in(reg32) u32::from(wanted), in(reg32) to, in(reg64) from);
 }
 
-/// Starts copying `bytes` to shared memory, and fills the rest of 16 with zeros.
-#[inline(always)]
-pub unsafe fn copy_async_partial(to: u32, from: u64, bytes: u32) {
-    asm!("cp.async.cg.shared.global [{}], [{}], 16, {};", in(reg32) to, in(reg64) from, in(reg32) bytes);
-}
-
 /// Closes a group of this thread's copies.
 #[inline(always)]
 pub unsafe fn commit_copies() {

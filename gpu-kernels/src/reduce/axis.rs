@@ -47,6 +47,19 @@ unsafe fn along_rows<T: Element, const N: usize>(args: &AxisSum) {
 
 #[inline(always)]
 unsafe fn along_columns<T: Element, const N: usize>(args: &AxisSum) {
+    down_columns::<N>(
+        args,
+        #[inline(always)]
+        |rows, col| add_strided::<T, N>(rows, |row| T::fetch::<N>(&args.input, row, col)),
+    );
+}
+
+/// Delivers a sum for each column. `own_sums` adds the vectors at one column over a first row, a step and an end.
+#[inline(always)]
+pub unsafe fn down_columns<const N: usize>(
+    args: &AxisSum,
+    own_sums: impl Fn((u64, u64, u64), u64) -> [f32; N],
+) {
     const WARPS: u32 = THREADS / STRIP_VECTORS;
     let width = STRIP_VECTORS * N as u32;
     let strips = (blocks() / args.sharers.max(1)).max(1);
@@ -56,7 +69,7 @@ unsafe fn along_columns<T: Element, const N: usize>(args: &AxisSum) {
     let col = first_col + u64::from(lane()) * N as u64;
     let end = if col < args.input.cols { args.input.rows } else { 0 };
     let rows = (u64::from(share * WARPS + warp), u64::from(args.sharers * WARPS), end);
-    let sums = add_strided::<T, N>(rows, |row| T::fetch::<N>(&args.input, row, col));
+    let sums = own_sums(rows, col);
     for i in 0..N {
         store_shared(shared() + 4 * (warp * width + lane() * N as u32 + i as u32), 4, [sums[i].to_bits(); 4]);
     }

@@ -19,7 +19,7 @@ pub(super) unsafe fn block_sum(value: f32) -> f32 {
 
 /// Stores one result, or adds it to what is there.
 #[inline(always)]
-pub(super) unsafe fn deliver(address: u64, accumulate: u32, value: f32) {
+pub unsafe fn deliver(address: u64, accumulate: u32, value: f32) {
     store_f32(address, if accumulate != 0 { load_f32(address) + value } else { value });
 }
 

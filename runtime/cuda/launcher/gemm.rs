@@ -72,7 +72,7 @@ impl Launcher {
 
         let core = product.for_hopper(&plan, pairing)?;
         let own_map = if fused.gathers() {
-            tensor_map(&own, 1, (core.a_bytes / (2 * BOX)).min(BOX))?
+            tensor_map(&own, [1, own.rows], (core.a_bytes / (2 * BOX)).min(BOX))?
         } else {
             TensorMap::default()
         };
@@ -140,7 +140,11 @@ impl<'a> Product<'a> {
 
     fn core(&self, plan: &Plan) -> device::Gemm {
         let part = |index: usize| {
-            self.parts.get(index).map(|(b, sink)| Part { b: self.gemm.first_b(b), output: output(sink) })
+            self.parts.get(index).map(|(b, sink)| Part {
+                b: self.gemm.first_b(b),
+                spacing: self.gemm.spacing(b),
+                output: output(sink),
+            })
         };
         device::Gemm {
             a: self.gemm.a,
@@ -156,13 +160,17 @@ impl<'a> Product<'a> {
         let (gemm, Schedule { m, grouping, groups, .. }) = (self.core(plan), plan.schedule);
         let mut b_maps = [TensorMap::default(); MAX_PARTS];
         for (map, part) in b_maps.iter_mut().zip(&gemm.parts[..self.parts.len()]) {
-            *map = tensor_map(&part.b, if grouping == Grouping::Rows { groups.into() } else { 1 }, BOX)?;
+            let stack =
+                if grouping == Grouping::Rows { [groups.into(), part.spacing] } else { [1, part.b.rows] };
+            *map = tensor_map(&part.b, stack, BOX)?;
         }
         // Rows of a stage that are never loaded only feed rows of the product that are never stored.
         let a_rows =
             if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
-        let (a_map, slabs) =
-            (tensor_map(&gemm.a, 1, a_rows.min(BOX))?, Slabs::new(&self.problem.widths, self.problem.gated));
+        let (a_map, slabs) = (
+            tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?,
+            Slabs::new(&self.problem.widths, self.problem.gated),
+        );
         Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2 })
     }
 
@@ -201,13 +209,13 @@ fn suits_outbox(sink: &Sink<Mat>) -> bool {
         && (sink.out.dtype == DType::Bf16 || plain)
 }
 
-/// A map of `groups` such matrices, one below the other, in swizzled boxes of `rows` x 64.
-fn tensor_map(mat: &Mat, groups: u64, rows: u32) -> Result<TensorMap> {
+/// A map of `groups` such matrices, each `spacing` rows below the last, in swizzled boxes of `rows` x 64.
+fn tensor_map(mat: &Mat, [groups, spacing]: [u64; 2], rows: u32) -> Result<TensorMap> {
     if mat.is_empty() {
         return Ok(TensorMap::default());
     }
     let sizes = [mat.cols, mat.rows, groups];
-    let strides = [2 * mat.stride, 2 * mat.stride * mat.rows];
+    let strides = [2 * mat.stride, 2 * mat.stride * spacing];
     // SAFETY: each array is as long as a map of three dimensions needs. No memory is touched.
     let map: sys::CUtensorMap = unsafe {
         cu_get!(cuTensorMapEncodeTiled(

@@ -4,11 +4,15 @@ use super::{Launch, Launcher};
 use crate::Result;
 use crate::error::error;
 use crate::plan::{Function, Kernel, Mat, Over, Sink};
+use gpu_kernels::norm::{GainSum, NormInputGradient};
+use gpu_kernels::operands::Independent;
 use gpu_kernels::pointwise::{Output, Pointwise};
 use gpu_kernels::reduce::{AxisSum, RankSum, Total};
+use gpu_kernels::rows::{self, ByRow};
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::sweep::{Sweep, THREADS};
-use gpu_kernels::{optimizer, permute, pointwise, random, reduce, table};
+use gpu_kernels::table::{self, Entry};
+use gpu_kernels::{optimizer, permute, pointwise, random, reduce};
 
 /// A sink as the kernels take it.
 pub(super) fn output(sink: &Sink<Mat>) -> Output {
@@ -50,7 +54,14 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
                 total(launcher, [input, Mat::default(), Mat::default()], out, 1.0, accumulate)?;
             launcher.launch(table::sum, blocks, args)
         }
-        Kernel::Sum { input, over, out, accumulate } => axis_sum(launcher, input, over, out, accumulate),
+        Kernel::Sum { input, over, out, accumulate } => {
+            let (blocks, args) = axis_sum(launcher, &[input], over, out, accumulate)?;
+            launcher.launch(
+                if over == Over::EachRow { table::sum_rows } else { table::sum_columns },
+                blocks,
+                args,
+            )
+        }
         Kernel::SumRanks { input, out } => {
             let (spacing, ranks) =
                 (out.rows * input.stride * input.dtype.bytes(), input.rows / out.rows.max(1));
@@ -68,12 +79,13 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             let (blocks, args) = total(launcher, mats, loss, scale, accumulate)?;
             launcher.launch(table::squared_error, blocks, args)
         }
-        Kernel::Pack { input, index, out } => {
+        Kernel::Pack { input, index, limit, out } => {
+            let limit = limit.unwrap_or_default().address;
             let (sweep, index) = (sweep(&[out, input], permute::DEPTH)?, Mat { stride: 1, ..index });
             launcher.launch(
                 table::pack,
                 sweep.patches,
-                permute::Permute { input, index, weights: Mat::default(), out, sweep },
+                permute::Permute { input, index, weights: Mat::default(), out, limit, sweep },
             )
         }
         Kernel::Unpack { input, index, weights, out } => {
@@ -81,7 +93,7 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             launcher.launch(
                 table::unpack,
                 sweep.patches,
-                permute::Permute { input, index, weights, out, sweep },
+                permute::Permute { input, index, weights, out, limit: 0, sweep },
             )
         }
         Kernel::Sgd { master, gradient, rounded, rate, scale } => {
@@ -99,7 +111,57 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
                 random::Normal { out, step: step.address, draw, sweep },
             )
         }
+        Kernel::Norm(norm) => by_row(launcher, table::rms_norm, norm, &[norm.input, norm.gain, norm.out]),
+        Kernel::NormInputGradient(norm @ NormInputGradient { input, gain, gradient, residual, out, .. }) => {
+            by_row(launcher, table::rms_norm_dgrad, norm, &[input, gain, gradient, residual, out])
+        }
+        Kernel::NormWeightGradient(operands) => {
+            let (inputs, accumulate) = ([operands.input, operands.gradient], operands.accumulate != 0);
+            let (blocks, sum) = axis_sum(launcher, &inputs, Over::EachColumn, operands.out, accumulate)?;
+            launcher.launch(table::rms_norm_wgrad, blocks, GainSum { operands, sum })
+        }
+        Kernel::Route(kernel) => each(launcher, table::route, kernel),
+        Kernel::RouteBackward(kernel) => each(launcher, table::route_backward, kernel),
+        Kernel::Sort(sort) => launcher.launch(table::sort_choices, sort.counts.cols as u32, sort),
+        Kernel::Regroup(kernel) => each(launcher, table::regroup, kernel),
+        Kernel::Spread(spread) => {
+            by_row(launcher, table::unpack_backward, spread, &[spread.out, spread.rows, spread.gradient])
+        }
+        Kernel::Decide(kernel) => each(launcher, table::decide, kernel),
+        Kernel::Shares(kernel) => each(launcher, table::update_shares, kernel),
+        Kernel::AdamW(adamw, rounded) => {
+            let mats @ [master, first, second, gradient, rounded] =
+                flat([adamw.master, adamw.first, adamw.second, adamw.gradient, rounded.unwrap_or_default()]);
+            let operands = optimizer::AdamW { master, first, second, gradient, ..adamw };
+            let (sweep, watch) = (sweep(&mats, optimizer::DEPTH)?, launcher.watch(op));
+            launcher.launch(
+                table::adamw,
+                sweep.patches,
+                optimizer::AdamWLaunch { operands, rounded, watch, sweep },
+            )
+        }
     }
+}
+
+fn grid(blocks: u64) -> Result<u32> {
+    i32::try_from(blocks)
+        .map(|blocks| blocks as u32)
+        .map_err(|_| error!(Input, "{blocks} blocks are too many"))
+}
+
+fn each<K: Independent + 'static>(launcher: &Launcher, entry: Entry<K>, kernel: K) -> Result<Launch> {
+    launcher.launch(entry, grid(kernel.threads().div_ceil(THREADS.into()))?, kernel)
+}
+
+/// A warp for each row of the first of the matrices.
+fn by_row<A: 'static>(
+    launcher: &Launcher,
+    entry: Entry<ByRow<A>>,
+    operands: A,
+    mats: &[Mat],
+) -> Result<Launch> {
+    let blocks = grid(mats[0].rows.div_ceil(rows::PER_BLOCK.into()))?;
+    launcher.launch(entry, blocks, ByRow { operands, lanes: lanes(mats) })
 }
 
 fn map(launcher: &Launcher, input: Mat, sink: &Sink<Mat>) -> Result<Launch> {
@@ -141,12 +203,19 @@ fn total(
     Ok((sweep.patches.clamp(1, reduce::MAX_PARTIALS), args))
 }
 
-fn axis_sum(launcher: &Launcher, input: Mat, over: Over, out: Mat, accumulate: bool) -> Result<Launch> {
-    let lanes = lanes(&[input]);
+/// The grid and argument for inputs of one shape.
+fn axis_sum(
+    launcher: &Launcher,
+    inputs: &[Mat],
+    over: Over,
+    out: Mat,
+    accumulate: bool,
+) -> Result<(u32, AxisSum)> {
+    let (input, lanes) = (inputs[0], lanes(inputs));
     let vectors = input.cols / u64::from(lanes);
-    let (entry, sharers, blocks) = if over == Over::EachRow {
+    let (sharers, blocks) = if over == Over::EachRow {
         let sharers = if vectors >= u64::from(THREADS) * reduce::DEPTH as u64 { THREADS } else { 32 };
-        (table::sum_rows, sharers, input.rows.div_ceil((THREADS / sharers).into()))
+        (sharers, input.rows.div_ceil((THREADS / sharers).into()))
     } else {
         // Enough blocks to fill a GPU several times, each with enough rows to be worth its partial sums.
         const BLOCKS: u64 = 2048;
@@ -154,14 +223,8 @@ fn axis_sum(launcher: &Launcher, input: Mat, over: Over, out: Mat, accumulate: b
             assert!(BLOCKS * 256 * 4 <= Scratch::partial_bytes(0) && BLOCKS <= Scratch::COUNTERS as u64);
         let strips = vectors.div_ceil(reduce::STRIP_VECTORS.into());
         let sharers = (BLOCKS / strips.max(1)).min(input.rows / 128).clamp(1, 256);
-        (table::sum_columns, sharers as u32, strips * sharers)
+        (sharers as u32, strips * sharers)
     };
-    let blocks =
-        i32::try_from(blocks).map_err(|_| error!(Input, "{} x {} is too large", input.rows, input.cols))?;
     let (accumulate, scratch) = (accumulate.into(), launcher.scratch());
-    launcher.launch(
-        entry,
-        blocks as u32,
-        AxisSum { input, out: out.address, accumulate, lanes, sharers, scratch },
-    )
+    Ok((grid(blocks)?, AxisSum { input, out: out.address, accumulate, lanes, sharers, scratch }))
 }

@@ -23,12 +23,12 @@ pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED:
     while let Some(tile) = args.schedule.next(unit, &mut walk) {
         let col = tile.column * const { TILINGS[T].cols() };
         for index in 0..args.part_count {
-            let Part { b, output } = parameter.part(index);
+            let Part { b, spacing, output } = parameter.part(index);
             let cols = (output.out.cols as u32).saturating_sub(col);
             if cols == 0 {
                 continue;
             }
-            let b = Mat { address: b.at(u64::from(tile.weight) * b.rows, 0), ..b };
+            let b = Mat { address: b.at(u64::from(tile.weight) * spacing, 0), ..b };
             let k = (tile.k_start, tile.k_end);
             let a = Operand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
             let b = Operand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);

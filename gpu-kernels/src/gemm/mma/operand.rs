@@ -80,8 +80,9 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         let mut row = opaque(first_row);
         while row < Self::ROWS {
             let (to, bytes) = (stage + Self::place(row, chunk), if row < rows { inside } else { 0 });
-            if self.aligned && bytes > 0 {
-                copy_async_partial(to, from, bytes);
+            // A copy of fewer bytes would still count as a read of 16, past the operand's end.
+            if self.aligned && bytes == 16 {
+                copy_async_if(true, to, from);
             } else {
                 store_shared(to, 16, Self::load_singly(from, bytes));
             }

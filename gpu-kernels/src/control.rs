@@ -1,0 +1,208 @@
+//! What a step decides once all ranks' totals are in: whether to update, at what rate, and whether the run goes on.
+
+use crate::math::{sin_turns, sqrt};
+use crate::operands::{Cells, Independent, operands};
+
+/// The places in the row that the world sums.
+pub mod total {
+    /// The mean squared error.
+    pub const LOSS: u64 = 0;
+    /// The load-balancing losses.
+    pub const BALANCE: u64 = 1;
+    /// The sum of the gradients' squares. One that is not finite shows here.
+    pub const SQUARES: u64 = 2;
+    /// How many ranks ask to stop.
+    pub const STOPS: u64 = 3;
+    /// How many places there are.
+    pub const COUNT: u64 = 4;
+}
+
+/// The places of a step's metrics. Every rank reports the same values.
+pub mod metric {
+    /// The mean squared error over the whole batch.
+    pub const LOSS: usize = 0;
+    /// The layers' load-balancing losses, added up.
+    pub const BALANCE: usize = 1;
+    /// The norm of all gradients, before clipping.
+    pub const NORM: usize = 2;
+    /// The learning rate.
+    pub const RATE: usize = 3;
+    /// A [`super::State`].
+    pub const STATE: usize = 4;
+    /// How many there are.
+    pub const COUNT: usize = 5;
+}
+
+/// The places in the row that the optimisers read.
+pub mod order {
+    /// 1 to update, 0 to leave all as it is.
+    pub const UPDATE: u64 = 0;
+    /// SGD's rate, with the clipping in it. It is 0 where there is no update.
+    pub const SGD_RATE: u64 = 1;
+    /// The learning rate.
+    pub const RATE: u64 = 2;
+    /// The factor that clips the gradients.
+    pub const CLIP: u64 = 3;
+    /// `1 / (1 - beta1^t)`.
+    pub const FIRST_CORRECTION: u64 = 4;
+    /// `1 / sqrt(1 - beta2^t)`.
+    pub const SECOND_CORRECTION: u64 = 5;
+    /// How many places there are.
+    pub const COUNT: u64 = 6;
+}
+
+/// What became of a step. After any but `Running`, steps change nothing but the step number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// The update was made.
+    Running,
+    /// The update was made, and some rank had asked to stop.
+    Stopped,
+    /// The loss or a gradient was not finite, and no update was made.
+    NonFinite,
+    /// An earlier step ended the run.
+    Halted,
+}
+
+impl State {
+    /// From a step's metrics.
+    pub fn of(metrics: &[f32]) -> Self {
+        [Self::Running, Self::Stopped, Self::NonFinite, Self::Halted]
+            [(metrics[metric::STATE] as usize).min(3)]
+    }
+}
+
+operands! {
+    /// The argument of `decide`, which is one thread.
+    Decide
+    reads {
+        /// See [`total`].
+        totals,
+        /// The number of steps done: two words, the low one first.
+        step,
+    }
+    writes {
+        /// See [`metric`]. It also reads the state that the step before left there.
+        metrics,
+        /// See [`order`].
+        orders,
+    }
+    with {
+        /// Steps over which the rate rises to its height.
+        warmup: u64,
+        /// Steps over which it then falls to 0 along half a cosine, or 0 if it stays.
+        decay_steps: u64,
+        /// The rate at its height.
+        rate: f32,
+        /// The largest norm that passes unclipped, which may be infinite.
+        clip: f32,
+        /// AdamW's.
+        betas: [f32; 2],
+    }
+}
+
+impl Decide {
+    #[inline(always)]
+    fn rate_at(&self, step: u64) -> f32 {
+        match step.checked_sub(self.warmup) {
+            None => self.rate * ((step + 1) as f32 / self.warmup as f32),
+            Some(_) if self.decay_steps == 0 => self.rate,
+            Some(past) if past >= self.decay_steps => 0.0,
+            Some(past) => {
+                let left = (self.decay_steps - past) as f64 / self.decay_steps as f64;
+                let sine = sin_turns((left * f64::from(1u32 << 30)) as u32);
+                self.rate * sine * sine
+            }
+        }
+    }
+}
+
+/// `1 - base^exponent`, which f32 would get badly for a base near 1.
+#[inline(always)]
+fn one_less_power(base: f32, mut exponent: u64) -> f32 {
+    let (mut base, mut power) = (f64::from(base), 1.0);
+    while exponent > 0 {
+        power *= if exponent % 2 == 1 { base } else { 1.0 };
+        (base, exponent) = (base * base, exponent / 2);
+    }
+    (1.0 - power) as f32
+}
+
+impl Independent for Decide {
+    #[inline(always)]
+    fn threads(&self) -> u64 {
+        1
+    }
+
+    #[inline(always)]
+    fn work(&self, cells: &mut impl Cells, _: u64) {
+        let step = u64::from(cells.word(&self.step, 0, 1)) << 32 | u64::from(cells.word(&self.step, 0, 0));
+        let total = |place| cells.number(&self.totals, 0, place);
+        let (loss, balance, norm) = (total(total::LOSS), total(total::BALANCE), sqrt(total(total::SQUARES)));
+        let state = if cells.number(&self.metrics, 0, metric::STATE as u64) != 0.0 {
+            State::Halted
+        } else if !(loss + balance + norm).is_finite() {
+            State::NonFinite
+        } else if total(total::STOPS) > 0.0 {
+            State::Stopped
+        } else {
+            State::Running
+        };
+        let (rate, update) = (self.rate_at(step), matches!(state, State::Running | State::Stopped));
+        let clip = if norm + 1e-6 > self.clip { self.clip / (norm + 1e-6) } else { 1.0 };
+
+        let mut report = |place: usize, value| cells.set_number(&self.metrics, 0, place as u64, value);
+        report(metric::LOSS, loss);
+        report(metric::BALANCE, balance);
+        report(metric::NORM, norm);
+        report(metric::RATE, rate);
+        report(metric::STATE, f32::from(state as u8));
+        let mut order = |place, value| cells.set_number(&self.orders, 0, place, value);
+        order(order::UPDATE, update.into());
+        order(order::SGD_RATE, if update { rate * clip } else { 0.0 });
+        order(order::RATE, rate);
+        order(order::CLIP, clip);
+        order(order::FIRST_CORRECTION, 1.0 / one_less_power(self.betas[0], step + 1));
+        order(order::SECOND_CORRECTION, 1.0 / sqrt(one_less_power(self.betas[1], step + 1)));
+    }
+}
+
+operands! {
+    /// The argument of `update_shares`. A thread takes a layer.
+    Shares
+    reads {
+        /// `[layers, experts]`, in f32: how often each expert was chosen in this step.
+        counts,
+        /// See [`order`].
+        orders,
+    }
+    writes {
+        /// Each count over its row's sum, if the step makes an update.
+        shares,
+    }
+    with {}
+}
+
+impl Independent for Shares {
+    #[inline(always)]
+    fn threads(&self) -> u64 {
+        self.shares.rows
+    }
+
+    #[inline(always)]
+    fn work(&self, cells: &mut impl Cells, layer: u64) {
+        if cells.number(&self.orders, 0, order::UPDATE) != 0.0 {
+            let experts = 0..self.shares.cols;
+            let sum =
+                experts.clone().fold(0.0, |sum, expert| sum + cells.number(&self.counts, layer, expert));
+            for expert in experts {
+                cells.set_number(
+                    &self.shares,
+                    layer,
+                    expert,
+                    cells.number(&self.counts, layer, expert) / sum,
+                );
+            }
+        }
+    }
+}

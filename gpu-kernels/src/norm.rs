@@ -1,0 +1,173 @@
+//! RMSNorm, `y = x * scale * gain` with `scale = 1 / sqrt(mean(x^2) + epsilon)` for each row, and its backward.
+
+use crate::operands::operands;
+use crate::reduce::AxisSum;
+
+operands! {
+    /// The operands of `rms_norm`.
+    Norm
+    reads {
+        /// `x`.
+        input,
+        /// One row, of the input's type.
+        gain,
+    }
+    writes {
+        /// `y`.
+        out,
+        /// An f32 for each row.
+        scales,
+    }
+    with {
+        /// Added to the mean square.
+        epsilon: f32,
+    }
+}
+
+operands! {
+    /// The operands of `rms_norm_dgrad`.
+    NormInputGradient
+    reads {
+        /// As in the forward pass.
+        input,
+        /// Likewise.
+        gain,
+        /// Likewise.
+        scales,
+        /// The gradient of `y`.
+        gradient,
+        /// The gradient that reaches `x` round the block, to be added.
+        residual,
+    }
+    writes {
+        /// The gradient of `x`.
+        out,
+    }
+    with {}
+}
+
+operands! {
+    /// The operands of `rms_norm_wgrad`.
+    NormWeightGradient
+    reads {
+        /// As in the forward pass.
+        input,
+        /// Likewise.
+        scales,
+        /// The gradient of `y`.
+        gradient,
+    }
+    writes {
+        /// The gain's gradient, in f32.
+        out,
+    }
+    with {
+        /// 1 to add to it, 0 to replace it.
+        accumulate: u32,
+    }
+}
+
+/// The argument of `rms_norm_wgrad`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct GainSum {
+    /// What is multiplied.
+    pub operands: NormWeightGradient,
+    /// How the products are summed down the columns.
+    pub sum: AxisSum,
+}
+
+#[cfg(target_arch = "nvptx64")]
+pub(crate) mod device {
+    use super::*;
+    use crate::element::{Element, F32, for_element};
+    use crate::math::{fma, reciprocal, sqrt};
+    use crate::ptx::{Parameter, lane, load_f32, warp_sum};
+    use crate::reduce::axis::down_columns;
+    use crate::rows::ByRow;
+    use crate::rows::device::{along, own_row};
+    use core::array::from_fn;
+
+    #[inline(always)]
+    unsafe fn forward<T: Element, const N: usize>(args: &Norm) {
+        let Some(row) = own_row(args.input.rows) else { return };
+        let (cols, mut squares) = (args.input.cols, 0.0);
+        along::<N, _>(
+            cols,
+            |col| T::fetch::<N>(&args.input, row, col),
+            |_, x| squares = T::widen::<N>(x).iter().fold(squares, |sum, &x| fma(x, x, sum)),
+        );
+        let scale = reciprocal(sqrt(warp_sum(squares) / cols as f32 + args.epsilon));
+        if lane() == 0 {
+            F32::put(&args.scales, row, 0, [scale]);
+        }
+        along::<N, _>(
+            cols,
+            |col| (T::fetch::<N>(&args.input, row, col), T::fetch::<N>(&args.gain, 0, col)),
+            |col, (x, gain)| {
+                T::put::<N>(&args.out, row, col, from_fn(|i| T::get(&x, i) * scale * T::get(&gain, i)));
+            },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn input_gradient<T: Element, const N: usize>(args: &NormInputGradient) {
+        let Some(row) = own_row(args.input.rows) else { return };
+        let (cols, scale, mut dot) = (args.input.cols, load_f32(F32::at(&args.scales, row, 0)), 0.0);
+        let fetch = |col| {
+            [(&args.input, row), (&args.gain, 0), (&args.gradient, row)]
+                .map(|(mat, row)| T::fetch::<N>(mat, row, col))
+        };
+        along::<N, _>(cols, fetch, |_, [x, gain, dy]| {
+            for i in 0..N {
+                dot = fma(T::get(&dy, i) * T::get(&gain, i), T::get(&x, i), dot);
+            }
+        });
+        let along_x = warp_sum(dot) * scale * scale / cols as f32;
+        along::<N, _>(
+            cols,
+            |col| (fetch(col), T::fetch::<N>(&args.residual, row, col)),
+            |col, ([x, gain, dy], residual)| {
+                let across = |i| T::get(&dy, i) * T::get(&gain, i) - T::get(&x, i) * along_x;
+                T::put::<N>(&args.out, row, col, from_fn(|i| fma(scale, across(i), T::get(&residual, i))));
+            },
+        );
+    }
+
+    #[inline(always)]
+    unsafe fn weight_gradient<T: Element, const N: usize>(args: &GainSum) {
+        let NormWeightGradient { input, scales, gradient, .. } = &args.operands;
+        down_columns::<N>(
+            &args.sum,
+            #[inline(always)]
+            |(mut row, step, end), col| {
+                let mut sums = [0.0; N];
+                while row < end {
+                    let (x, dy) = (T::fetch::<N>(input, row, col), T::fetch::<N>(gradient, row, col));
+                    let scale = load_f32(F32::at(scales, row, 0));
+                    sums = from_fn(|i| fma(T::get(&x, i) * scale, T::get(&dy, i), sums[i]));
+                    row += step;
+                }
+                sums
+            },
+        );
+    }
+
+    #[inline(always)]
+    pub unsafe fn norm(args: Parameter<ByRow<Norm>>) {
+        let ByRow { operands, lanes } = args.read();
+        for_element!(operands.input.dtype, lanes, forward(&operands));
+    }
+
+    #[inline(always)]
+    pub unsafe fn dgrad(args: Parameter<ByRow<NormInputGradient>>) {
+        let ByRow { operands, lanes } = args.read();
+        for_element!(operands.input.dtype, lanes, input_gradient(&operands));
+    }
+
+    #[inline(always)]
+    pub unsafe fn wgrad(args: Parameter<GainSum>) {
+        let args = args.read();
+        for_element!(args.sum.input.dtype, args.sum.lanes, weight_gradient(&args));
+    }
+}

@@ -1,0 +1,116 @@
+//! Parameters that lie end to end, so that one collective sums their gradients and one kernel updates them.
+
+use super::parameter::{Operand, Sharding, share};
+use super::{OptimizerKind, Parameter, Recipe, Weight};
+use crate::plan::{Axis, Builder, DType, Kernel, Mat, Operation, View};
+use gpu_kernels::control::order;
+use gpu_kernels::optimizer::AdamW;
+
+pub struct Bucket {
+    pub parameters: Vec<Parameter>,
+    /// Each is one row.
+    master: View,
+    value: View,
+    gradient: View,
+    moments: Option<[View; 2]>,
+    /// The ranks along these axes hold the same values.
+    holders: &'static [Axis],
+    /// Along these of them, each has only a part of the gradient.
+    sums: &'static [Axis],
+}
+
+impl Bucket {
+    pub fn new(
+        step: &mut Builder,
+        recipe: &Recipe,
+        shards: Vec<(Weight, Sharding)>,
+        holders: &'static [Axis],
+        sums: &'static [Axis],
+    ) -> Self {
+        let tp = step.group(Axis::Tp);
+        let cuts: Vec<_> =
+            shards.iter().map(|(weight, sharding)| sharding.cut(weight, tp, recipe.grain())).collect();
+        let length = cuts.iter().map(|(_, [rows, cols])| rows * cols).sum();
+        let mut row = |dtype| {
+            let view = step.temporary(dtype, 1, length);
+            step.keep(view)
+        };
+        let (master, gradient) = (row(DType::F32), row(DType::F32));
+        let value = if recipe.dtype == DType::F32 { master } else { row(recipe.dtype) };
+        let moments =
+            (recipe.optimizer.kind == OptimizerKind::Adamw).then(|| [row(DType::F32), row(DType::F32)]);
+
+        let (owner, mut end) = (holders.iter().all(|&axis| step.group(axis).me == 0), 0);
+        let parameter = |((weight, _), (origin, [rows, cols])): ((Weight, _), (_, [u64; 2]))| {
+            end += rows * cols;
+            let part = |row: View| row.cols(end - rows * cols, rows * cols).shaped(rows, cols);
+            let (master, value, gradient) = (part(master), part(value), part(gradient));
+            Parameter {
+                weight,
+                origin,
+                master,
+                value,
+                gradient,
+                moments: moments.map(|both| both.map(part)),
+                owner,
+            }
+        };
+        let parameters = shards.into_iter().zip(cuts).map(parameter).collect();
+        Self { parameters, master, value, gradient, moments, holders, sums }
+    }
+
+    /// The parameters whose names end in one of these ways, as one matrix. They must be neighbours of one width.
+    pub fn stack(&self, endings: &[&str]) -> Option<Operand> {
+        let named =
+            |parameter: &&Parameter| endings.iter().any(|ending| parameter.weight.name.ends_with(ending));
+        let rows = self.parameters.iter().filter(named).map(|parameter| parameter.master.mat.rows).sum();
+        let first = self.parameters.iter().find(named)?;
+        let [value, gradient] =
+            [first.value, first.gradient].map(|view| View { mat: Mat { rows, ..view.mat }, ..view });
+        Some(Operand { value, gradient })
+    }
+
+    /// Emits the sums that give every holder the whole gradient.
+    pub fn sum(&self, step: &mut Builder) {
+        for &axis in self.sums {
+            if step.group(axis).size > 1 {
+                step.collective(axis, Operation::AllReduce { input: self.gradient, out: self.gradient });
+            }
+        }
+    }
+
+    /// Emits this holder's part of the sum of the gradient's squares. Each element is counted on one rank.
+    pub fn measure(&self, step: &mut Builder, squares: View, accumulate: bool) {
+        let groups = self.holders.iter().map(|&axis| step.group(axis));
+        let (me, holders) =
+            groups.fold((0, 1), |(me, size), group| (me * group.size + group.me, size * group.size));
+        let length = self.gradient.mat.cols;
+        let own = share(0..length.div_ceil(64), holders, me);
+        let [start, end] = [own.start, own.end].map(|block| length.min(64 * block));
+        let input = self.gradient.cols(start, end - start);
+        step.kernel(Kernel::SquaredError {
+            input,
+            target: None,
+            scale: 1.0,
+            loss: squares,
+            accumulate,
+            gradient: None,
+        });
+    }
+
+    pub fn update(&self, step: &mut Builder, recipe: &Recipe, orders: View) {
+        let Self { master, gradient, .. } = *self;
+        let (rounded, optimizer) = ((self.value != master).then_some(self.value), recipe.optimizer);
+        step.kernel(match self.moments {
+            None => {
+                Kernel::Sgd { master, gradient, rounded, rate: orders.cols(order::SGD_RATE, 1), scale: 1.0 }
+            }
+            Some([first, second]) => {
+                let (betas, epsilon, weight_decay) =
+                    (optimizer.betas, optimizer.epsilon, optimizer.weight_decay);
+                let adamw = AdamW { gradient, orders, master, first, second, betas, epsilon, weight_decay };
+                Kernel::AdamW(adamw, rounded)
+            }
+        });
+    }
+}

@@ -1,0 +1,163 @@
+//! A preset's step on one rank.
+
+use super::activation::Gelu;
+use super::dispatch::{Combine, Dispatch, Fixed};
+use super::layer::Sequence;
+use super::linear::Linear;
+use super::parallel::{Flow, Parallel};
+use super::parameter::Sharding;
+use super::pipeline::{Blocks, Pipeline, Stage};
+use super::schedule::Schedule;
+use super::{Mode, Parameter, Preset, ScheduleKind};
+use crate::plan::{Axis, Builder, DType, Draw, Kernel, Mat, Over, Phase, Program, Tag, View};
+
+/// The metric that holds the step's loss. It stays 0 on stages before the last.
+pub const LOSS: usize = 0;
+/// The metric that holds the sum of the input's gradient, where the model computes one.
+pub const INPUT_GRADIENT_SUM: usize = 1;
+const METRICS: u64 = 2;
+
+/// A program, and the views in it that the host cares about.
+#[derive(Clone)]
+pub struct Lowered {
+    pub program: Program,
+    pub parameters: Vec<Parameter>,
+    /// What an evaluation leaves: the stage's output. What training leaves: the input's gradient, if it has one.
+    pub result: Option<View>,
+}
+
+impl Preset {
+    /// A rank's step of SGD on the mean squared error. `transport_permutes` is false for NCCL.
+    pub fn training(&self, rank: usize, transport_permutes: bool) -> Lowered {
+        let microbatches = if self.mode == Mode::Pp { self.microbatches } else { 1 };
+        let (mut step, mut part) = Part::new(self, rank, Some(microbatches), transport_permutes);
+        let rate: f32 = if matches!(self.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
+        let rate = step.initialised(DType::F32, 1, 1, move || rate.to_le_bytes().into());
+        let schedule = Schedule::new(ScheduleKind::Gpipe, self.mesh().pp, 1, microbatches as usize);
+        Pipeline::lower(&mut part, &mut step, schedule);
+        for (layer, parameter) in &part.parameters {
+            step.tag = Tag { phase: Phase::Update, layer: Some(*layer), microbatch: None };
+            parameter.update(&mut step, rate);
+        }
+        let result = part.input_gradient;
+        part.finish(step, result)
+    }
+
+    /// A rank's forward pass on the check's input.
+    pub fn evaluation(&self, rank: usize, transport_permutes: bool) -> Lowered {
+        let (mut step, mut part) = Part::new(self, rank, None, transport_permutes);
+        let output = Pipeline::lower(&mut part, &mut step, Schedule::forward_only(self.mesh().pp));
+        part.finish(step, output)
+    }
+}
+
+/// One rank's part of a preset.
+struct Part<'a> {
+    preset: &'a Preset,
+    /// `None` in an evaluation.
+    microbatches: Option<u64>,
+    seed: u64,
+    /// Each with its layer's place.
+    parameters: Vec<(usize, Parameter)>,
+    routing: Option<Fixed>,
+    input_gradient: Option<View>,
+}
+
+impl<'a> Part<'a> {
+    fn new(preset: &'a Preset, rank: usize, microbatches: Option<u64>, permutes: bool) -> (Builder, Self) {
+        let (mut step, member) = (Builder::new(preset.mesh(), rank, METRICS), rank % 2);
+        let shards = match preset.mode {
+            Mode::TpAr | Mode::TpSp => vec![(0, 0, Sharding::Rows), (2, 1, Sharding::Columns)],
+            Mode::Pp => vec![(0, member, Sharding::Whole)],
+            Mode::EpBalanced | Mode::EpSkewed => vec![(1, member, Sharding::Whole)],
+        };
+        let parameter = |(layer, index, sharding): (usize, usize, _)| {
+            (layer, Parameter::new(&mut step, preset.weights()[index].clone(), sharding, preset.dtype))
+        };
+        let parameters = shards.into_iter().map(parameter).collect();
+        let routing = preset
+            .mode
+            .has_experts()
+            .then(|| Fixed::new(&mut step, Axis::Tp, &preset.expert_counts(), permutes));
+        let seed = preset.input_seeds(rank)[usize::from(microbatches.is_none())];
+        (step, Self { preset, microbatches, seed, parameters, routing, input_gradient: None })
+    }
+
+    fn finish(self, mut step: Builder, result: Option<View>) -> Lowered {
+        let result = result.map(|view| step.keep(view));
+        let parameters = self.parameters.into_iter().map(|(_, parameter)| parameter).collect();
+        Lowered { program: step.finish().without_dead_ops(), parameters, result }
+    }
+}
+
+impl Stage for Part<'_> {
+    fn blocks(&mut self, step: &mut Builder, _chunk: usize, _microbatch: usize) -> Blocks {
+        let linear = |index: usize| Linear::new(self.parameters[index].1.operand());
+        let (layers, halves) = (Sequence::numbered(), vec![self.preset.batch / 2; 2]);
+        let mlp = || Sequence::numbered().then(linear(0)).then(Gelu::default());
+        let across = |forward, backward| Parallel { axis: Axis::Tp, forward, backward };
+        let layers = match (self.preset.mode, self.routing.clone()) {
+            (_, Some(routing)) => layers
+                .then(Dispatch(routing.clone()))
+                .then(linear(0))
+                .then(Gelu::default())
+                .then(Combine(routing)),
+            (Mode::TpAr, _) => mlp().then(linear(1)).then(across(Flow::AllReduce, Flow::AllReduce)),
+            (Mode::TpSp, _) => {
+                let scatter = across(Flow::ReduceScatter(halves.clone()), Flow::AllGather(halves));
+                let gather = scatter.reversed();
+                mlp().then(linear(1)).then(scatter).then(gather)
+            }
+            _ if step.group(Axis::Pp).me == 0 => mlp(),
+            _ => layers.then(linear(0)),
+        };
+        vec![(None, Box::new(layers))]
+    }
+
+    fn arriving(&self, _microbatch: usize) -> Mat {
+        Mat::dense(0, self.preset.dtype, self.preset.rows(), self.preset.hidden)
+    }
+
+    fn input(&mut self, step: &mut Builder, microbatch: usize) -> View {
+        let out = step.temporary(self.preset.dtype, self.preset.rows(), self.preset.d_model);
+        let per_step = self.microbatches.unwrap_or(1);
+        let draw = Draw { per_step, index: microbatch as u64, ..Draw::each_step(self.seed) };
+        step.kernel(Kernel::Normal { out, step: step.step(), draw });
+        out
+    }
+
+    /// The pipeline learns to give back its input.
+    fn targets(&mut self, step: &mut Builder, microbatch: usize) -> Option<View> {
+        (self.preset.mode == Mode::Pp).then(|| self.input(step, microbatch))
+    }
+
+    fn loss(&mut self, step: &mut Builder, microbatch: usize, input: View, target: Option<View>) -> View {
+        let gradient = step.like(input);
+        if let Some(microbatches) = self.microbatches {
+            let scale = (1.0 / (input.mat.rows * input.mat.cols * microbatches) as f64) as f32;
+            let (loss, accumulate) = (step.metric(LOSS), microbatch > 0);
+            step.kernel(Kernel::SquaredError {
+                input,
+                target,
+                scale,
+                loss,
+                accumulate,
+                gradient: Some(gradient),
+            });
+        }
+        gradient
+    }
+
+    /// The experts pass a gradient back, as if layers came before them.
+    fn input_gradient(&mut self, step: &mut Builder, input: View, accumulate: bool) {
+        if self.preset.mode.has_experts() {
+            step.kernel(Kernel::Sum {
+                input,
+                over: Over::All,
+                out: step.metric(INPUT_GRADIENT_SUM),
+                accumulate,
+            });
+            self.input_gradient = Some(input);
+        }
+    }
+}

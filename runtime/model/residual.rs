@@ -1,0 +1,78 @@
+//! A block: `y = x + f(rmsnorm(x)) + b`, or with no norm `y = f(x) + b`.
+
+use super::layer::{Layer, Sequence};
+use super::parameter::Operand;
+use crate::plan::{Builder, DType, Function, Kernel, Over, Sink, View};
+use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
+
+#[derive(Default)]
+pub struct Residual {
+    /// The norm's gain and epsilon.
+    norm: Option<(Operand, f32)>,
+    inner: Sequence,
+    /// It is added here, after `f` has summed its shards.
+    bias: Option<Operand>,
+    x: View,
+    scales: View,
+    dy: View,
+    normed_gradient: View,
+}
+
+impl Residual {
+    pub fn new(norm: Option<(Operand, f32)>, inner: Sequence, bias: Option<Operand>) -> Self {
+        Self { norm, inner, bias, ..Self::default() }
+    }
+}
+
+impl Layer for Residual {
+    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+        (self.x, self.scales) = (x, step.temporary(DType::F32, x.mat.rows, 1));
+        let normed = self.norm.map_or(x, |(gain, epsilon)| {
+            let out = step.like(x);
+            step.kernel(Kernel::Norm(Norm { input: x, gain: gain.value, out, scales: self.scales, epsilon }));
+            out
+        });
+        let (input, y) = (self.inner.forward(step, normed), step.like(x));
+        let sink = match (self.norm, self.bias) {
+            (None, None) => return input,
+            (None, Some(_)) => Sink::store(y),
+            (Some(_), _) => Sink::new(Function::Add, y, &[x]),
+        };
+        step.kernel(Kernel::Pointwise {
+            input,
+            sink: Sink { bias: self.bias.map(|bias| bias.value), ..sink },
+        });
+        y
+    }
+
+    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+        let gradient = self.inner.input_gradient(step, dy);
+        (self.dy, self.normed_gradient) = (dy, gradient);
+        let Some((gain, _)) = self.norm else { return gradient };
+        let (input, scales, out) = (self.x, self.scales, step.like(dy));
+        let norm = NormInputGradient { input, gain: gain.value, scales, gradient, residual: dy, out };
+        step.kernel(Kernel::NormInputGradient(norm));
+        out
+    }
+
+    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
+        self.inner.weight_gradient(step, accumulate);
+        if let Some(bias) = self.bias {
+            step.kernel(Kernel::Sum {
+                input: self.dy,
+                over: Over::EachColumn,
+                out: bias.gradient,
+                accumulate,
+            });
+        }
+        if let Some((gain, _)) = self.norm {
+            step.kernel(Kernel::NormWeightGradient(NormWeightGradient {
+                input: self.x,
+                scales: self.scales,
+                gradient: self.normed_gradient,
+                out: gain.gradient,
+                accumulate: accumulate.into(),
+            }));
+        }
+    }
+}

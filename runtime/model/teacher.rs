@@ -1,0 +1,49 @@
+//! Data for a run that was given none: normal random rows, and `x + gelu(x A^T) B^T` for fixed random `A` and `B`.
+//! A bare model's targets leave out `x`. A row depends on the seed, the step and its place in the batch alone.
+
+use super::Recipe;
+use crate::plan::{Builder, Draw, Function, Gemm, Kernel, Layout, Sink, View};
+use crate::values::encode;
+use gpu_kernels::random::normal;
+use std::ops::Range;
+
+const WIDTH: u64 = 64;
+/// They set these generators apart from that of the model's weights.
+const ROWS_SALT: u64 = 1 << 63;
+const WEIGHTS_SALT: u64 = 1 << 62;
+
+/// Emits some rows of the step's batch.
+pub fn rows(step: &mut Builder, recipe: &Recipe, rows: Range<u64>) -> View {
+    let out = step.temporary(recipe.dtype, rows.end - rows.start, recipe.model.d_model);
+    let draw = Draw { first: rows.start * out.mat.cols, ..Draw::each_step(recipe.seed ^ ROWS_SALT) };
+    step.kernel(Kernel::Normal { out, step: step.step(), draw });
+    out
+}
+
+pub struct Teacher {
+    weights: [View; 2],
+    bare: bool,
+}
+
+impl Teacher {
+    pub fn new(step: &mut Builder, recipe: &Recipe) -> Self {
+        let (dtype, seed, d_model) = (recipe.dtype, recipe.seed ^ WEIGHTS_SALT, recipe.model.d_model);
+        let weights = [(0, WIDTH, d_model), (1, d_model, WIDTH)].map(|(draw, rows, cols)| {
+            let element = move |index| normal(seed, draw, index) / (cols as f32).sqrt();
+            step.initialised(dtype, rows, cols, move || {
+                encode(dtype, &(0..rows * cols).map(element).collect::<Vec<_>>())
+            })
+        });
+        Self { weights, bare: recipe.model.bare }
+    }
+
+    /// Emits the targets of some rows.
+    pub fn targets(&self, step: &mut Builder, x: View) -> View {
+        let (hidden, y) = (step.temporary(x.mat.dtype, x.mat.rows, WIDTH), step.like(x));
+        let last = if self.bare { Sink::store(y) } else { Sink::new(Function::Add, y, &[x]) };
+        for (input, weight, sink) in [(x, 0, Sink::new(Function::Gelu, hidden, &[])), (hidden, 1, last)] {
+            step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, self.weights[weight], sink)));
+        }
+        y
+    }
+}
