@@ -158,11 +158,15 @@ impl<'a> CudaExecutor<'a> {
                 stream.wait_for(event)?;
             }
             // SAFETY: see `Drop`.
-            prepared
-                .actions
-                .iter()
-                .try_for_each(|action| unsafe { action.enqueue(stream) })
-                .map_err(|error| error.within(op))?;
+            let give = || prepared.actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) });
+            let blocks =
+                |action: &Action| matches!(action, Action::Nccl(_, exchange) if exchange.is_routed());
+            let given = if prepared.actions.iter().any(blocks) {
+                self.rank.guarded(&format!("the wait for the row counts of {op}"), give)
+            } else {
+                give()
+            };
+            given.map_err(|error| error.within(op))?;
             prepared.done.iter().try_for_each(|event| event.record(stream))?;
         }
         if forks {
