@@ -51,12 +51,11 @@ fn report(verdict: &Verdict) -> Result<()> {
             mismatches.len()
         ));
     }
-    let (all, untested) =
-        (gradients.len(), gradients.iter().filter(|gradient| gradient.is_vacuous()).count());
+    let (all, untested) = (gradients.len(), verdict.unproved());
     if untested > 0 {
         return Err(error!(
             Failed,
-            "nothing differs, but rounding alone swamps {untested} of the {all} gradients, so they are unproved: try --dtype f32 or fewer --layers"
+            "nothing differs, but {untested} of the {all} gradients vanish or drown in rounding, so they are unproved: try --dtype f32 or fewer --layers"
         ));
     }
     say(format_args!("passed       all {all} gradients agree with the float64 model\n"));

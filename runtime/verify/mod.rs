@@ -12,7 +12,7 @@ pub use verdict::{Comparison, Verdict};
 
 use crate::Result;
 use crate::files::Array;
-use crate::model::{Fill, Recipe, Source, Weight};
+use crate::model::{Fill, Model, Recipe, Source, Weight};
 use crate::train::{Data, Part, Start};
 use crate::values::round;
 use gpu_kernels::random::normal;
@@ -43,7 +43,7 @@ impl Case {
         Self {
             recipe: Recipe { source: Source::Host, inspect: true, ..recipe },
             weights: weights
-                .map(|(weight, draw)| (weight.name.clone(), exact(telling(&weight, seed, draw))))
+                .map(|(weight, draw)| (weight.name.clone(), exact(telling(&model, &weight, seed, draw))))
                 .collect(),
             inputs: exact(random(seed, INPUTS, rows, model.d_model as usize)),
             targets: exact(random(seed, TARGETS, rows, model.d_model as usize)),
@@ -97,11 +97,13 @@ fn random(seed: u64, draw: u64, rows: usize, cols: usize) -> Matrix {
 
 /// Weights under which a fault shows. Training's own would hide some: its biases are 0, its gains 1, and its small
 /// matrices keep every activation where it is nearly linear.
-fn telling(weight: &Weight, seed: u64, draw: u64) -> Matrix {
+fn telling(model: &Model, weight: &Weight, seed: u64, draw: u64) -> Matrix {
+    // Branches that shrink with the depth keep a deep stack from magnifying its rounding errors.
+    let branches = if !model.bare && weight.name.ends_with("down_proj.weight") { model.layers } else { 1 };
     let (mean, deviation) = match weight.fill {
         Fill::Ones => (1.0, 0.25),
         Fill::Zeros => (0.0, 0.25),
-        _ => (0.0, (weight.cols as f64).sqrt().recip()),
+        _ => (0.0, (weight.cols as f64 * branches as f64).sqrt().recip()),
     };
     random(seed, draw, weight.rows as usize, weight.cols as usize).map(|value| mean + deviation * value)
 }

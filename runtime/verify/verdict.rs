@@ -4,13 +4,16 @@ use super::{Case, Choices, Dense, Matrix, Observed, Pass};
 use crate::model::metric;
 use crate::plan::DType;
 use crate::values::{round, worse};
-use std::cell::LazyCell;
 use std::fmt;
 
 /// An error may be this many times what rounding the activations does to the float64 model.
 const NOISE_FACTOR: f64 = 8.0;
-/// A bound above this would let a wrong factor through.
+const ROUNDED_PASSES: u32 = 6;
+/// An error above this could be a wrong factor, whatever rounding may explain.
 const USELESS: f64 = 0.25;
+
+/// Takes one tensor from a pass.
+type Pick<'a> = Box<dyn Fn(&Pass) -> Vec<f64> + 'a>;
 
 /// One tensor or figure.
 #[derive(Clone, Debug)]
@@ -27,11 +30,6 @@ impl Comparison {
     /// NaN does not.
     pub fn holds(&self) -> bool {
         self.error <= self.bound
-    }
-
-    /// Whether rounding alone moves the tensor so far that agreeing shows nothing.
-    pub fn is_vacuous(&self) -> bool {
-        !self.absolute && self.bound > USELESS
     }
 
     /// How much of its bound it takes.
@@ -58,6 +56,16 @@ pub struct Verdict {
 }
 
 impl Verdict {
+    /// How many gradients show nothing by being within their bounds: rounding swamps them, or all are zero.
+    pub fn unproved(&self) -> usize {
+        let sized = self.gradients.iter().filter(|gradient| !gradient.absolute);
+        if sized.clone().count() == 0 {
+            self.gradients.len()
+        } else {
+            sized.filter(|gradient| gradient.error > USELESS).count()
+        }
+    }
+
     /// Everything that is wrong, the worst gradient first.
     pub fn mismatches(&self) -> Vec<String> {
         let beyond = self.gradients.iter().chain(&self.others).filter(|comparison| !comparison.holds());
@@ -80,47 +88,23 @@ impl Case {
         }
         let dense = Dense { choices: Some(&observed.choices), ..self.dense() };
         let exact = dense.pass(&self.inputs, &self.targets);
-        let store = |value: f64| round(self.recipe.dtype, value as f32).into();
-        let rounded = LazyCell::new(|| Dense { store: &store, ..dense }.pass(&self.inputs, &self.targets));
-
-        // Of a tensor that `pick` takes from a pass. It counts as zero if it is as nothing beside `context`.
-        let compare = |name: &str, error: f64, context: f64, pick: &dyn Fn(&Pass) -> Vec<f64>| {
-            let expected = pick(&exact);
-            let absolute = largest(&expected) <= 1e-12 * context;
-            let scale = if absolute { 1.0 } else { largest(&expected) };
-            let mut bound = if absolute { f64::from(f32::EPSILON) * context } else { self.tolerance() };
-            // A GPU may flush what is smaller to zero.
-            bound = bound.max(f64::from(f32::MIN_POSITIVE) / scale);
-            if error / scale > bound {
-                let noise = distance(&pick(&rounded), &expected) / scale;
-                bound = bound.max(if noise.is_finite() { NOISE_FACTOR * noise } else { 0.0 });
+        let mut trials = self.trials(observed, &exact);
+        // A small tensor may round well by chance, so each further pass rounds at other places.
+        for shift in (0..ROUNDED_PASSES).map(|pass| 1.0 + f64::from(pass) / 7.0) {
+            if trials.iter().all(|(comparison, _)| comparison.holds() || !comparison.error.is_finite()) {
+                break;
             }
-            Comparison { name: name.into(), error: error / scale, bound, absolute }
-        };
-        let between = |name: &str, actual: &[f64], context: f64, pick: &dyn Fn(&Pass) -> Vec<f64>| {
-            compare(name, distance(actual, &pick(&exact)), context, pick)
-        };
-
-        let steepest = exact.gradients.values().map(|gradient| largest(&gradient.values)).fold(0.0, f64::max);
-        for name in exact.gradients.keys() {
-            let actual = observed.gradients.get(name).map_or(&[][..], |gradient| &gradient.values);
-            verdict
-                .gradients
-                .push(between(name, actual, steepest, &|pass| pass.gradients[name].values.clone()));
+            let store = |value: f64| f64::from(round(self.recipe.dtype, (value * shift) as f32)) / shift;
+            let rounded = Dense { store: &store, ..dense }.pass(&self.inputs, &self.targets);
+            for (comparison, pick) in trials.iter_mut().filter(|(comparison, _)| !comparison.holds()) {
+                let expected = pick(&exact);
+                let scale = if comparison.absolute { 1.0 } else { largest(&expected) };
+                let allowed = NOISE_FACTOR * distance(&pick(&rounded), &expected) / scale;
+                comparison.bound = comparison.bound.max(if allowed.is_finite() { allowed } else { 0.0 });
+            }
         }
-        let figure = |place: usize| [f64::from(observed.metrics[place])];
-        verdict.others = vec![
-            between("output", &observed.output.values, 0.0, &|pass| pass.output.values.clone()),
-            between("loss", &figure(metric::LOSS), 0.0, &|pass| vec![pass.loss]),
-            between("balance loss", &figure(metric::BALANCE), 0.0, &|pass| vec![pass.balance]),
-            between("gradient norm", &figure(metric::NORM), 0.0, &|pass| vec![pass.norm()]),
-        ];
-        for (layer, (logits, choices)) in exact.logits.iter().zip(&observed.choices).enumerate() {
-            let name = format!("routing of layer {layer}");
-            verdict.others.push(compare(&name, shortfall(logits, choices), 0.0, &|pass| {
-                pass.logits[layer].values.clone()
-            }));
-        }
+        verdict.gradients = trials.into_iter().map(|(comparison, _)| comparison).collect();
+        verdict.others = verdict.gradients.split_off(exact.gradients.len());
         if !observed.choices.is_empty() {
             let error = distance(&Matrix::from_f32(1, &observed.shares).values, &exact.shares.values);
             verdict.others.push(Comparison {
@@ -134,6 +118,47 @@ impl Case {
             list.sort_by(|a, b| b.strain().total_cmp(&a.strain()));
         }
         verdict
+    }
+
+    /// Each comparison under its plain bound, the gradients first.
+    fn trials<'a>(&self, observed: &Observed, exact: &'a Pass) -> Vec<(Comparison, Pick<'a>)> {
+        // A tensor counts as zero if it is as nothing beside its `context`.
+        let trial = |name: &str, error: f64, context: f64, pick: Pick<'a>| {
+            let size = largest(&pick(exact));
+            let absolute = size <= 1e-12 * context;
+            let (scale, bound) =
+                if absolute { (1.0, f64::from(f32::EPSILON) * context) } else { (size, self.tolerance()) };
+            // A GPU may flush what is smaller to zero.
+            let bound = bound.max(f64::from(f32::MIN_POSITIVE) / scale);
+            (Comparison { name: name.into(), error: error / scale, bound, absolute }, pick)
+        };
+        let between = |name: &str, actual: &[f64], context, pick: Pick<'a>| {
+            trial(name, distance(actual, &pick(exact)), context, pick)
+        };
+
+        let steepest = exact.gradients.values().map(|gradient| largest(&gradient.values)).fold(0.0, f64::max);
+        let mut trials = Vec::new();
+        for name in exact.gradients.keys() {
+            let actual = observed.gradients.get(name).map_or(&[][..], |gradient| &gradient.values);
+            trials.push(between(
+                name,
+                actual,
+                steepest,
+                Box::new(move |pass| pass.gradients[name].values.clone()),
+            ));
+        }
+        let figure = |place: usize| [f64::from(observed.metrics[place])];
+        trials.extend([
+            between("output", &observed.output.values, 0.0, Box::new(|pass| pass.output.values.clone())),
+            between("loss", &figure(metric::LOSS), 0.0, Box::new(|pass| vec![pass.loss])),
+            between("balance loss", &figure(metric::BALANCE), 0.0, Box::new(|pass| vec![pass.balance])),
+            between("gradient norm", &figure(metric::NORM), 0.0, Box::new(|pass| vec![pass.norm()])),
+        ]);
+        for (layer, (logits, choices)) in exact.logits.iter().zip(&observed.choices).enumerate() {
+            let pick = Box::new(move |pass: &Pass| pass.logits[layer].values.clone());
+            trials.push(trial(&format!("routing of layer {layer}"), shortfall(logits, choices), 0.0, pick));
+        }
+        trials
     }
 
     /// The first row whose experts are not distinct and in range.

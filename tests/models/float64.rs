@@ -1,6 +1,7 @@
 //! The float64 model against finite differences, and the verdict against faults made on purpose.
 
-use crate::support::recipe;
+use crate::support::{observe, recipe};
+use warpweave::launch::Venue;
 use warpweave::model::metric;
 use warpweave::verify::{Case, Dense, Named, Observed};
 
@@ -105,6 +106,33 @@ fn f32_is_held_to_1e_5_and_a_zero_gradient_to_an_absolute_bound() {
         let worst = case.judge(&observed).gradients.remove(0);
         assert!(worst.absolute && worst.holds() == holds, "{worst}");
     }
+}
+
+#[test]
+fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
+    for (line, factor) in [
+        ("swiglu --layers 12 --d-model 9 --hidden 3", 1.0001),
+        ("moe --layers 8 --d-model 31 --hidden 8 --experts 3 --dtype bf16", 1.5),
+    ] {
+        let case = Case::random(recipe(&format!("--model {line} --batch 20")));
+        let mut observed = observe(Venue::Cpu, &[&case]).remove(0);
+        assert_eq!(case.judge(&observed).mismatches(), [""; 0], "{line}");
+        for gradient in observed.gradients.values_mut() {
+            gradient.values.iter_mut().for_each(|value| *value *= factor);
+        }
+        let verdict = case.judge(&observed);
+        let missed = verdict.gradients.iter().find(|gradient| gradient.holds() && !gradient.absolute);
+        assert!(missed.is_none(), "{line}: {missed:?}");
+    }
+}
+
+#[test]
+fn a_run_that_leaves_out_the_balance_loss_has_wrong_router_gradients() {
+    let [meant, run] = ["0.01", "0"].map(|balance| {
+        Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dp 2 --ep 2 --balance {balance}")))
+    });
+    let worst = meant.judge(&observe(Venue::Cpu, &[&run])[0]).gradients.remove(0);
+    assert!(!worst.holds() && worst.name.ends_with("router.weight"), "{worst}");
 }
 
 #[test]

@@ -85,7 +85,6 @@ fn both_types_agree(venue: Venue, layout: &str) {
     for ((line, case), observed) in lines.iter().zip(&cases).zip(observe(venue, &cases.each_ref())) {
         let wrong = mismatches(case, &observed);
         if !wrong.is_empty() {
-            // A bundle's runner shows the first lines of a failure.
             let (first, last) = (&wrong[..wrong.len().min(6)], &wrong[wrong.len().saturating_sub(6)..]);
             report += &format!(
                 "{line}: {} mismatches\n{}\n... {}\n",

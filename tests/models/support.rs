@@ -45,6 +45,7 @@ pub fn mismatches(case: &Case, observed: &Observed) -> Vec<String> {
         .mismatches()
         .into_iter()
         .chain(loose.map(|gradient| format!("{gradient}, but over 1e-5")))
+        .chain((verdict.unproved() > 0).then(|| format!("{} gradients are unproved", verdict.unproved())))
         .collect()
 }
 
@@ -53,7 +54,6 @@ pub fn mismatches(case: &Case, observed: &Observed) -> Vec<String> {
 pub fn agrees(venue: Venue, name: &str, case: &Case) -> Option<Observed> {
     let observed = observe(venue, &[case]).pop()?;
     let wrong = mismatches(case, &observed);
-    // A bundle's runner shows the first lines of a failure.
     assert!(wrong.is_empty(), "{name}: {} mismatches\n{}", wrong.len(), wrong.join("\n"));
     Some(observed)
 }
