@@ -11,7 +11,7 @@ use crate::train::{Data, Ending, Event, Run, Settings, Start, Training, check_re
 use crate::{Error, Result};
 use clap::Args;
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// Train a model on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
@@ -94,11 +94,13 @@ impl Flags {
 
         let progress = Mutex::new(Progress::new(&run));
         let show = |event: Event| progress.lock().unwrap_or_else(PoisonError::into_inner).show(event);
-        let ending = job.run(|rank| run.on(rank, &placement, &show));
+        // Every rank's process exits with the run's ending, and rank 0's tells of it.
+        let own = OnceLock::new();
+        let told = job.run(|rank| run.on(rank, &placement, &show).map(|ending| *own.get_or_init(|| ending)));
         drop(progress);
-        match ending? {
-            Some(Ending::NonFinite(step)) => Err(not_finite(&run, step)),
-            Some(Ending::Stopped(step)) => {
+        match (told?, own.get()) {
+            (_, Some(&Ending::NonFinite(step))) => Err(not_finite(&run, step)),
+            (Some(Ending::Stopped(step)), _) => {
                 let folder = run.files.save.unwrap_or_default();
                 say(format_args!(
                     "stopped      at step {step}, as asked. Go on with --resume {}\n",
@@ -106,7 +108,7 @@ impl Flags {
                 ));
                 Ok(())
             }
-            Some(Ending::Finished(_)) | None => Ok(()),
+            _ => Ok(()),
         }
     }
 

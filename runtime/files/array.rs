@@ -60,8 +60,10 @@ impl Array {
         map: Arc<Mmap>,
         bytes: Range<usize>,
     ) -> Result<Self> {
-        let size = shape.iter().try_fold(storage.number.bytes(), |size, &length| size.checked_mul(length));
+        let mut lengths = shape.iter().filter(|&&length| length > 0);
+        let size = lengths.try_fold(storage.number.bytes(), |size, &length| size.checked_mul(length));
         let size = size.ok_or_else(|| error!(Input, "its header gives the impossible shape {shape:?}"))?;
+        let size = if shape.contains(&0) { 0 } else { size };
         let there = map.get(bytes.clone()).map_or(0, <[u8]>::len);
         let verdict = match there.cmp(&size) {
             Ordering::Less => "it is truncated, or its header is wrong",

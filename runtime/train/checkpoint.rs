@@ -27,7 +27,7 @@ pub struct Progress {
 pub struct Checkpoint {
     pub path: PathBuf,
     pub progress: Progress,
-    /// The settings that differ from the recipe's, as `--flag OLD -> NEW`.
+    /// The settings that differ from the recipe's, each as `name old -> new`.
     pub changes: Vec<String>,
     tensors: Tensors,
 }

@@ -100,10 +100,14 @@ impl Run {
             let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
             let resumed =
                 if let Start::Resumed(checkpoint) = &start { identity(&checkpoint.path) } else { None };
+            let (there, name) = (identity(&folder.join(checkpoint::FILE)), folder.display());
             require!(
-                identity(&folder.join(checkpoint::FILE)).is_none_or(|there| Some(there) == resumed),
-                "{0} already has a checkpoint. Go on from it with --resume {0}, save elsewhere, or delete it",
-                folder.display()
+                there.is_none() || there == resumed,
+                "{name} already has a checkpoint. Go on from it with --resume {name}, save elsewhere, or delete it"
+            );
+            require!(
+                there.is_some() || !folder.join(EXPORT).exists(),
+                "{name} already has a {EXPORT}, which the export would replace. Save elsewhere, or delete it"
             );
         }
         files.save.iter().chain(&files.metrics).try_for_each(|folder| Folder::open(folder).map(drop))?;
