@@ -5,7 +5,13 @@
 #[path = "../training/ranks.rs"]
 mod ranks;
 
+mod checkpoints;
+mod command;
+mod data;
+mod fixtures;
 mod float64;
 mod hazards;
+mod init;
 mod layouts;
 mod support;
+mod updates;

@@ -1,0 +1,259 @@
+//! Stopping, resuming, and saves that are cut short.
+
+use crate::fixtures::{Desk, is_close, load, note};
+use crate::ranks::{PEER, flags, is_refused, turn};
+use crate::support::recipe;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use warpweave::launch::Venue;
+use warpweave::train::Checkpoint;
+
+everywhere!(a_signal_and_a_restart_give_the_same_bits_as_not_stopping);
+
+const CHECKPOINT: &str = "out/checkpoint.safetensors";
+const EXPERTS: &str = "--model moe --experts 4 --layers 2 --d-model 16 --hidden 24 --batch 20 --balance 0.3 \
+                       --lr 0.01 --lr-warmup 2 --lr-decay-steps 100000 --clip 0.1";
+const DATA: &str = "--data x.npy --targets y.npy";
+
+#[track_caller]
+fn are_the_same(desk: &Desk, [a, b]: [&str; 2]) {
+    for column in ["step", "loss", "balance_loss", "grad_norm", "lr"] {
+        let (left, right) = (desk.column(a, column), desk.column(b, column));
+        let first = left.iter().zip(&right).enumerate().find(|(_, (left, right))| left != right);
+        assert!(left == right, "{column}: {} and {} rows, and first {first:?}", left.len(), right.len());
+    }
+    for file in ["checkpoint.safetensors", "model.safetensors"] {
+        assert!(desk.read(&format!("{a}/{file}")) == desk.read(&format!("{b}/{file}")), "{file}");
+    }
+}
+
+/// Six steps of `run`, against three, a restart and three more.
+fn restarts_to_the_bit(run: &str, d_model: usize) {
+    let desk = Desk::new();
+    desk.put_data(47, d_model);
+    desk.train(&format!("{run} --steps 6 --save straight"));
+    desk.train(&format!("{run} --steps 3 --save out"));
+    desk.train(&format!("{run} --steps 6 --save out --resume out --save-every 2"));
+    assert_eq!(desk.column("out", "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    are_the_same(&desk, ["straight", "out"]);
+}
+
+#[test]
+fn three_steps_a_restart_and_three_more_give_the_same_bits_as_six() {
+    let dense = "--model mlp --layers 2 --d-model 16 --hidden 24 --batch 20";
+    for run in [
+        format!("{EXPERTS} --dtype bf16 --tp 2 --sp --dp 2 --ep 2 {DATA}"),
+        format!("{EXPERTS} --pp 2 --microbatches 3"),
+        format!("{dense} --dtype bf16 --optimizer sgd --lr 0.1 --dp 2 {DATA}"),
+    ] {
+        restarts_to_the_bit(&run, 16);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bf16_adamw_restarts_to_the_bit_on_the_gpu() {
+    let (_turn, sizes) = (turn(PEER), "--layers 2 --d-model 256 --hidden 384 --batch 576");
+    for layout in ["swiglu --tp 2 --sp --pp 2 --microbatches 3", "moe --experts 4 --dp 2 --ep 2"] {
+        let run = format!("--model {layout} {sizes} --dtype bf16 --clip 0.1 {DATA} {}", flags(PEER));
+        restarts_to_the_bit(&run, 256);
+    }
+}
+
+#[test]
+fn a_checkpoint_resumes_under_any_other_layout() {
+    for source in [DATA, ""] {
+        let (desk, run) = (Desk::new(), format!("{EXPERTS} --adam-eps 1e-4 {source}"));
+        desk.put_data(47, 16);
+        desk.train(&format!("{run} --steps 6 --save straight"));
+        desk.train(&format!("{run} --steps 2 --save out --tp 3 --pp 2 --microbatches 3"));
+        let before = desk.read(CHECKPOINT);
+        desk.train(&format!("{run} --steps 2 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
+        assert!(desk.read(CHECKPOINT) == before);
+        desk.train(&format!("{run} --steps 4 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
+        desk.train(&format!("{run} --steps 6 --save out --resume out"));
+        is_close("loss", &desk.column("out", "loss"), &desk.column("straight", "loss"), 1e-5);
+        let resumed = load(&desk.path(CHECKPOINT));
+        for (name, (_, expected)) in load(&desk.path("straight/checkpoint.safetensors")) {
+            is_close(&name, &resumed[&name].1, &expected, 1e-4);
+        }
+    }
+}
+
+/// Starts a run, and returns once it has printed its first step.
+fn running(mut command: Command) -> Child {
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
+    let has_stepped = lines.any(|line| line.unwrap().starts_with("step"));
+    assert!(has_stepped, "{command:?} ended with {}", child.wait().unwrap());
+    child
+}
+
+fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(venue: Venue) {
+    let (_turn, desk) = (turn(venue), Desk::new());
+    let run = format!("{EXPERTS} --dtype bf16 --dp 2 --ep 2 {DATA} {}", flags(venue));
+    desk.put_data(47, 16);
+    let mut child = running(desk.command(&format!("train {run} --steps 100000 --save out")));
+    // SAFETY: the child has not been waited for, so its id is still its own.
+    unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGTERM) };
+    let status = child.wait().unwrap();
+    assert!(status.success(), "{status}");
+    let stopped: usize = note(&desk.path(CHECKPOINT), "step").parse().unwrap();
+    assert!(stopped < 100000 && desk.column("out", "step").len() == stopped, "{stopped}");
+    desk.train(&format!("{run} --steps {} --save out --resume out", stopped + 3));
+    desk.train(&format!("{run} --steps {} --save straight", stopped + 3));
+    are_the_same(&desk, ["straight", "out"]);
+}
+
+#[test]
+fn a_kill_at_any_moment_of_a_save_leaves_a_checkpoint_that_opens() {
+    let (desk, run) = (Desk::new(), "--model swiglu --layers 2 --d-model 128 --hidden 256 --batch 2 --tp 2");
+    desk.train(&format!("{run} --steps 1 --save out"));
+    let (partial, whole) =
+        (desk.path("out/checkpoint.safetensors.partial"), desk.read(CHECKPOINT).len() as u64);
+    let mut cut_short = 0;
+    for part in 0..=12 {
+        let _ = std::fs::remove_file(&partial);
+        let line = format!("train {run} --steps 100000 --save out --resume out --save-every 1");
+        let (mut child, start) = (running(desk.command(&line)), Instant::now());
+        while !partial.metadata().is_ok_and(|file| file.len() >= whole * part / 12) {
+            assert!(start.elapsed() < Duration::from_secs(60), "no save began");
+        }
+        child.kill().and_then(|()| child.wait()).unwrap();
+        cut_short += usize::from(partial.exists());
+        Checkpoint::open(&desk.path("out"), &recipe(run), None).unwrap();
+    }
+    assert!(cut_short > 0);
+    let steps = note(&desk.path(CHECKPOINT), "step").parse::<u64>().unwrap() + 2;
+    desk.train(&format!("{run} --steps {steps} --save out --resume out"));
+    desk.train(&format!("{run} --steps {steps} --save straight"));
+    are_the_same(&desk, ["straight", "out"]);
+    assert!(!partial.exists());
+}
+
+#[track_caller]
+fn fails(command: &mut Command, cause: &str) {
+    let output = command.output().unwrap();
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(1) && message.contains(cause), "{}: {message}", output.status);
+}
+
+/// As if the disk were full once a file has this many bytes.
+fn with_room_for(bytes: u64, mut command: Command) -> Command {
+    // SAFETY: both calls are safe between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: bytes, rlim_max: bytes });
+            Ok(())
+        })
+    };
+    command
+}
+
+#[test]
+fn a_full_disk_is_an_error_and_the_previous_checkpoint_survives() {
+    let desk = Desk::new();
+    desk.train(&format!("{EXPERTS} --steps 2 --save out"));
+    let (before, line) =
+        (desk.read(CHECKPOINT), format!("train {EXPERTS} --dp 2 --steps 4 --save out --resume out"));
+    for room in [2000, before.len() / 2, before.len() - 1] {
+        fails(
+            &mut with_room_for(room as u64, desk.command(&line)),
+            "checkpoint.safetensors cannot be written",
+        );
+        assert!(desk.read(CHECKPOINT) == before);
+        assert_eq!(desk.path("out").read_dir().unwrap().count(), 3);
+    }
+}
+
+#[test]
+fn a_run_that_cannot_write_its_metrics_saves_its_work_and_fails() {
+    let desk = Desk::new();
+    let line = "train --model mlp --layers 1 --d-model 2 --hidden 2 --dp 2 --steps 100000 --save out";
+    fails(&mut with_room_for(4000, desk.command(line)), "metrics.csv cannot be written");
+    assert!((20..200).contains(&note(&desk.path(CHECKPOINT), "step").parse::<u64>().unwrap()));
+}
+
+#[test]
+fn a_step_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint() {
+    let (desk, run) = (Desk::new(), format!("{EXPERTS} --pp 2 --dp 2 --ep 2 {DATA}"));
+    desk.put_data(200, 16);
+    let mut file = desk.read("x.npy");
+    let row_117 = file.len() - 4 * 16 * 83;
+    file[row_117..][..4].copy_from_slice(&f32::INFINITY.to_le_bytes());
+    desk.put("x.npy", file);
+    let line = format!("train {run} --steps 9 --save out --save-every 2");
+    fails(&mut desk.command(&line), "not finite at step 6, whose rows start at row 100");
+    desk.train(&format!("{run} --steps 4 --save straight"));
+    assert!(desk.read(CHECKPOINT) == desk.read("straight/checkpoint.safetensors"));
+    assert!(!desk.path("out/model.safetensors").exists());
+}
+
+#[test]
+fn an_update_that_overflows_is_not_saved() {
+    let (desk, run) = (Desk::new(), "--model mlp --layers 1 --d-model 4 --hidden 4 --save out");
+    desk.train(&format!("{run} --steps 1"));
+    let before = desk.read(CHECKPOINT);
+    fails(
+        &mut desk.command(&format!("train {run} --steps 2 --resume out --lr 1e30 --weight-decay 1e30")),
+        "not finite",
+    );
+    assert!(desk.read(CHECKPOINT) == before);
+}
+
+#[test]
+fn a_checkpoint_that_does_not_suit_is_refused_and_none_is_overwritten() {
+    let (desk, model) = (Desk::new(), "--model mlp --d-model 4 --hidden 4");
+    desk.train(&format!("{model} --steps 3 --save out"));
+    let before = desk.read(CHECKPOINT);
+    let edited = |from: &[u8], to: &[u8]| {
+        let at = before.windows(from.len()).position(|window| window == from).unwrap();
+        [&before[..at], to, &before[at + from.len()..]].concat()
+    };
+    desk.put("newer", edited(b"checkpoint\":\"1\"", b"checkpoint\":\"2\""));
+    desk.put("renamed", edited(b"up_proj.bias.exp_avg_sq", b"up_proj.bias.exp_avg_xx"));
+    desk.put("stepless", edited(b"\"step\":\"3\"", b"\"step\":\"-\""));
+    desk.put("cut", &before[..before.len() - 4]);
+    for (flags, cause) in [
+        ("--save out", "out already has a checkpoint"),
+        ("--resume out --layers 3", "made with --layers 4, and this run has --layers 3"),
+        ("--resume out --optimizer sgd", "made with --optimizer adamw"),
+        ("--resume out --steps 2", "already at 3"),
+        ("--resume absent", "absent/checkpoint.safetensors cannot be read"),
+        ("--resume out/model.safetensors", "is not a checkpoint"),
+        ("--resume newer", "has checkpoint format 2"),
+        ("--resume renamed", "has no tensor layers.0.up_proj.bias.exp_avg_sq"),
+        ("--resume stepless", "step is not a count"),
+        ("--resume cut", "cut: it is truncated"),
+    ] {
+        is_refused(&mut desk.command(&format!("train {model} {flags}")), cause);
+    }
+    assert!(desk.read(CHECKPOINT) == before);
+    let printed = desk.train(&format!("{model} --resume out --steps 4 --lr 0.5 --batch 8"));
+    assert!(printed.contains("changed      lr 0.001 -> 0.5, batch 64 -> 8\n"), "{printed}");
+}
+
+#[test]
+fn two_runs_cannot_save_to_one_folder() {
+    let (desk, line) = (Desk::new(), "train --model mlp --d-model 4 --hidden 4 --steps 100000000 --save out");
+    let mut first = running(desk.command(line));
+    let second = desk.command(line).output().unwrap();
+    first.kill().and_then(|()| first.wait()).unwrap();
+    assert!(String::from_utf8_lossy(&second.stderr).contains("another run is saving to out"), "{second:?}");
+}
+
+#[test]
+fn a_checkpoint_of_format_1_resumes() {
+    let run = "--model moe --experts 2 --top-k 1 --layers 1 --d-model 4 --hidden 3 --batch 5 --balance 0.5 --lr 0.05";
+    let (desk, fixture) = (Desk::new(), include_bytes!("../data/checkpoint-1.safetensors"));
+    desk.put_data(7, 4);
+    desk.put(CHECKPOINT, fixture);
+    desk.train(&format!("{run} {DATA} --steps 3 --save out --resume out --dp 2 --ep 2"));
+    assert!(desk.read(CHECKPOINT) == fixture, "format 1 is no longer written as it was");
+    desk.train(&format!("{run} {DATA} --steps 6 --save out --resume out --dp 2 --ep 2"));
+    desk.train(&format!("{run} {DATA} --steps 6 --save straight"));
+    is_close("loss", &desk.column("out", "loss"), &desk.column("straight", "loss")[3..], 1e-5);
+}
