@@ -25,6 +25,8 @@ pub mod cpu;
 #[doc(hidden)]
 pub mod cuda;
 #[doc(hidden)]
+pub mod estimate;
+#[doc(hidden)]
 pub mod executor;
 #[doc(hidden)]
 pub mod files;

@@ -4,6 +4,7 @@ mod doctor;
 mod fused;
 mod model;
 mod placement;
+mod plan;
 mod probe;
 mod progress;
 mod suite;
@@ -29,6 +30,7 @@ struct Cli {
 enum Command {
     Train(Box<train::Flags>),
     Verify(Box<verify::Flags>),
+    Plan(Box<plan::Flags>),
     Fused(fused::Flags),
     #[command(subcommand)]
     Probe(probe::Flags),
@@ -51,6 +53,7 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Train(flags) => flags.run(),
         Command::Verify(flags) => flags.run(),
+        Command::Plan(flags) => flags.run(),
         Command::Fused(flags) => flags.run(),
         Command::Probe(flags) => flags.run(),
         Command::Suite(flags) => flags.run(),

@@ -120,11 +120,13 @@ impl Model {
 
 /// The order of a pipeline's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ScheduleKind {
     /// Every forward pass, then every backward pass
     Gpipe,
     /// One forward pass and one backward pass in turn, which keeps fewer activations
     #[value(name = "1f1b")]
+    #[serde(rename = "1f1b")]
     OneForwardOneBackward,
     /// 1f1b with several chunks of layers on each stage, which shortens the bubble
     Interleaved,

@@ -2,6 +2,7 @@
 
 mod folder;
 mod page;
+mod plan;
 mod row;
 mod suite;
 mod trace;

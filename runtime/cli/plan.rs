@@ -1,0 +1,106 @@
+//! `runtime plan`.
+
+use super::{ModelFlags, PlacementFlags, say};
+use crate::Result;
+use crate::error::require;
+use crate::estimate::{Hardware, Plan, check_sample, rank_layouts};
+use crate::plan::DType;
+use clap::{Args, value_parser};
+use serde_json::json;
+
+/// Work out a layout's memory, traffic and modelled step time, with nothing run
+#[derive(Args)]
+pub struct Flags {
+    /// With none of --tp, --pp, --dp and --ep: rank the layouts that fit this many GPUs
+    #[arg(long, value_name = "COUNT")]
+    gpus: Option<usize>,
+    /// Print JSON in place of the tables
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    hardware: HardwareFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+    // A plan is always for a GPU a rank. These are taken so that `train`'s command line serves.
+    #[command(flatten)]
+    _placement: PlacementFlags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Hardware, by default nodes of eight H100s", allow_negative_numbers = true)]
+struct HardwareFlags {
+    /// A GPU's memory [default: 79]
+    #[arg(long, value_name = "GIB", value_parser = figure)]
+    gpu_memory: Option<f64>,
+    /// Its sustained speed at products in --dtype [default: 650 for bf16, 80 for f32]
+    #[arg(long, value_name = "TFLOP/S", value_parser = figure)]
+    gpu_tflops: Option<f64>,
+    /// Its memory's bandwidth [default: 2900]
+    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    gpu_bandwidth: Option<f64>,
+    /// GPUs in a node [default: 8]
+    #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..))]
+    gpus_per_node: Option<u16>,
+    /// The bus bandwidth within a node [default: 370]
+    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    link_bandwidth: Option<f64>,
+    /// Each GPU's bandwidth to other nodes [default: 50]
+    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    network_bandwidth: Option<f64>,
+}
+
+fn figure(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|figure| (0.001..=1e6).contains(figure))
+        .ok_or("it must be a number from 0.001 to 1000000")
+}
+
+impl HardwareFlags {
+    fn hardware(&self, dtype: DType) -> Hardware {
+        let (h100, rate) =
+            (Hardware::h100(dtype), |giga: Option<f64>, default| giga.map_or(default, |giga| 1e9 * giga));
+        Hardware {
+            memory_bytes: self.gpu_memory.map_or(h100.memory_bytes, |gib| (gib * f64::from(1 << 30)) as u64),
+            flops_per_second: self.gpu_tflops.map_or(h100.flops_per_second, |tera| 1e12 * tera),
+            memory_bytes_per_second: rate(self.gpu_bandwidth, h100.memory_bytes_per_second),
+            gpus_per_node: self.gpus_per_node.map_or(h100.gpus_per_node, usize::from),
+            link_bytes_per_second: rate(self.link_bandwidth, h100.link_bytes_per_second),
+            network_bytes_per_second: rate(self.network_bandwidth, h100.network_bytes_per_second),
+        }
+    }
+}
+
+impl Flags {
+    pub fn run(self) -> Result<()> {
+        let recipe = self.model.unchecked_recipe()?;
+        let hardware = self.hardware.hardware(recipe.dtype);
+        if let Some(gpus) = self.gpus.filter(|_| !self.model.has_layout()) {
+            let ranking = rank_layouts(&recipe, gpus, self.model.microbatches().is_some(), &hardware)?;
+            if self.json {
+                say(format_args!("{:#}\n", json!(ranking)))
+            } else {
+                say(ranking)
+            }
+            return Ok(());
+        }
+        recipe.validate()?;
+        let world = recipe.mesh().world();
+        let gpus = self.gpus.unwrap_or(world);
+        require!(
+            gpus == world,
+            "--tp x --pp x --dp is {world}, and --gpus is {gpus}: leave out the one or the others"
+        );
+        let (plan, checked) = (Plan::new(&recipe, &hardware)?, check_sample(&recipe)?);
+        if self.json {
+            let mut json = json!(plan);
+            json["checked_ranks"] = checked.into();
+            say(format_args!("{json:#}\n"));
+        } else {
+            say(format_args!(
+                "checked      no mismatch or deadlock among {checked} of the ranks, from every stage\n{plan}"
+            ));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! What a recipe would cost, worked out from its programs with nothing run.
+//!
+//! The ranks of a stage differ only in their shares of the rows and weights, and the first has the largest. So a
+//! stage is one *kind* of rank, and only its first is costed.
+
+mod hardware;
+mod memory;
+mod search;
+mod time;
+mod traffic;
+
+pub use hardware::Hardware;
+pub use memory::{CUDA_ALLOWANCE, Memory, NCCL_ALLOWANCE};
+pub use search::{Ranking, rank_layouts};
+pub use traffic::{Traffic, traffic};
+
+use crate::Result;
+use crate::error::require;
+use crate::model::{Block, Parallelism, Recipe};
+use crate::plan::{Chain, Lanes, Mesh, check_chains};
+use serde::Serialize;
+use std::collections::BTreeSet;
+use time::Timeline;
+
+const MAX_STAGES: usize = 256;
+/// Layers times microbatches.
+const MAX_PASSES: usize = 1 << 17;
+
+/// One stage's first rank.
+#[derive(Clone, Debug, Serialize)]
+pub struct Kind {
+    pub stage: usize,
+    pub rank: usize,
+    pub layers: usize,
+    pub memory: Memory,
+    pub traffic: Vec<Traffic>,
+}
+
+/// A layout's costs.
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub layout: Parallelism,
+    pub world: usize,
+    pub fits: bool,
+    /// Of the rank that needs most.
+    pub peak_bytes: u64,
+    /// With the experts equally loaded, if there are any.
+    pub modelled_step_seconds: f64,
+    /// With experts: if every row chose those of one rank.
+    pub modelled_worst_step_seconds: Option<f64>,
+    /// The share of the step that its busiest stage would save if it never waited for another.
+    pub modelled_bubble: f64,
+    pub hardware: Hardware,
+    pub kinds: Vec<Kind>,
+}
+
+impl Plan {
+    pub fn new(recipe: &Recipe, hardware: &Hardware) -> Result<Self> {
+        validate(recipe)?;
+        let (mesh, fill) = (recipe.mesh(), balanced_fill(recipe));
+        let (mut kinds, mut balanced, mut worst) = (Vec::new(), Vec::new(), Vec::new());
+        for stage in 0..mesh.pp {
+            let program = recipe.lower(stage * mesh.tp).program;
+            let lanes = Lanes::new(&program);
+            kinds.push(Kind {
+                stage,
+                rank: program.rank,
+                layers: (0..recipe.parallelism.chunks).map(|chunk| recipe.layers(stage, chunk).len()).sum(),
+                memory: Memory::of(&program, &lanes)?,
+                traffic: traffic(&program, fill),
+            });
+            balanced.push(Timeline::new(&program, &lanes, hardware, fill));
+            if recipe.model.block == Block::Moe {
+                worst.push(Timeline::new(&program, &lanes, hardware, 1.0));
+            }
+        }
+        let peak_bytes = kinds.iter().map(|kind| kind.memory.peak_bytes).max().unwrap_or(0);
+        let (step, busiest) =
+            (time::together(&balanced)?, balanced.iter().map(Timeline::alone).fold(0.0, f64::max));
+        Ok(Self {
+            layout: recipe.parallelism,
+            world: mesh.world(),
+            fits: peak_bytes <= hardware.memory_bytes,
+            peak_bytes,
+            modelled_step_seconds: step,
+            modelled_worst_step_seconds: (!worst.is_empty()).then(|| time::together(&worst)).transpose()?,
+            modelled_bubble: 1.0 - busiest / step,
+            hardware: *hardware,
+            kinds,
+        })
+    }
+}
+
+/// Checks some of each stage's ranks against each other, and returns how many that was in all.
+pub fn check_sample(recipe: &Recipe) -> Result<usize> {
+    validate(recipe)?;
+    let Mesh { tp, pp, dp, ep } = recipe.mesh();
+    // The first rank, and the far end of each group that it is in.
+    let corners = [0, tp - 1, (ep - 1) * tp * pp, (dp - 1) * tp * pp];
+    let ranks = (0..pp).flat_map(|stage| corners.map(|corner| corner + stage * tp));
+    let ranks = Vec::from_iter(BTreeSet::from_iter(ranks));
+    let chains = ranks.iter().map(|&rank| Chain::new(&recipe.lower(rank).program, &ranks));
+    check_chains(chains.collect::<Result<_>>()?).map(|()| ranks.len())
+}
+
+fn validate(recipe: &Recipe) -> Result<()> {
+    recipe.validate()?;
+    let Parallelism { pp, microbatches, .. } = recipe.parallelism;
+    require!(pp <= MAX_STAGES, "--pp {pp} is too large to plan: the limit is {MAX_STAGES}");
+    let passes = recipe.model.layers * microbatches;
+    require!(
+        passes <= MAX_PASSES,
+        "--layers x --microbatches is {passes}, too many to plan: the limit is {MAX_PASSES}"
+    );
+    Ok(())
+}
+
+/// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
+fn balanced_fill(recipe: &Recipe) -> f64 {
+    let (model, ep) = (recipe.model, recipe.parallelism.ep);
+    model.top_k as f64 / (ep * model.top_k.min(model.experts / ep)) as f64
+}

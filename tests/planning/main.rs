@@ -1,0 +1,11 @@
+//! `runtime plan`: what it answers, and how that compares with runs.
+
+#[allow(dead_code, unused_macros)]
+#[path = "../training/ranks.rs"]
+mod ranks;
+#[allow(dead_code)]
+#[path = "../models/support.rs"]
+mod support;
+
+mod answers;
+mod runs;

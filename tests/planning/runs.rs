@@ -1,0 +1,207 @@
+//! Plans against runs of the same recipes.
+
+use crate::ranks::{PEER, job, turn};
+use crate::support::recipe;
+use std::collections::BTreeMap;
+use warpweave::Result;
+use warpweave::cuda::Gpu;
+use warpweave::cudarc::driver::result::mem_get_info;
+use warpweave::estimate::{Hardware, Plan};
+use warpweave::executor::{Executor, Rank};
+use warpweave::launch::Venue;
+use warpweave::model::{Recipe, State};
+use warpweave::plan::{Axis, Collective, Op, Operation, Transfer, View, Work};
+use warpweave::train::{Part, Start, upload};
+
+/// A rank's calls and bytes in a step, by group and collective.
+type Log = BTreeMap<(String, String), [u64; 2]>;
+
+struct Observed<T> {
+    /// By rank.
+    logs: Vec<Log>,
+    /// The last step's, on the slowest rank.
+    seconds: f64,
+    /// What was sampled after that step, with every rank still loaded.
+    sample: T,
+}
+
+fn sends(op: &Op) -> &[Transfer<View>] {
+    match &op.work {
+        Work::Collective(Collective { operation: Operation::Exchange { sends, .. }, .. }) => sends,
+        _ => &[],
+    }
+}
+
+/// A message's size. A routed one has the rows that the device counted.
+fn sent_bytes(send: &Transfer<View>, executor: &mut dyn Executor) -> Result<u64> {
+    let data = send.data.mat;
+    let rows = match send.extent {
+        Some(extent) => bytemuck::pod_read_unaligned::<[u32; 2]>(&executor.read(extent)?)[1].into(),
+        None => data.rows,
+    };
+    Ok(rows * data.cols * data.dtype.bytes())
+}
+
+/// Runs two steps and logs the second. With `one_sided` the routers are 0, so every row picks the first experts.
+fn observe<T: Send>(
+    venue: Venue,
+    recipe: &Recipe,
+    one_sided: bool,
+    sample: impl Fn() -> T + Sync,
+) -> Observed<T> {
+    let body = |rank: &dyn Rank| {
+        let mut training = recipe.lower(rank.rank());
+        let program = &mut training.program;
+        for extent in program.ops.iter().flat_map(sends).filter_map(|send| send.extent) {
+            program.buffers[extent.buffer].persistent = true;
+        }
+        let timed =
+            Vec::from_iter((0..program.ops.len()).filter(|&op| program.ops[op].collective().is_some()));
+        let (mut executor, mut steps, mut log) = (rank.load(program, &timed)?, Vec::new(), Log::new());
+        upload(&mut *executor, &training.parameters, |weight, part, origin, size| {
+            let zeros = one_sided && weight.name.ends_with("router.weight");
+            Start::Fresh.block(weight, if zeros { Part::Gradient } else { part }, origin, size)
+        })?;
+        rank.barrier()?;
+        executor.run(2, &mut |step| steps.push(step))?;
+        assert!(State::of(&steps[1].metrics) == State::Running, "{:?}", steps[1].metrics);
+
+        let ended = timed.iter().zip(&steps[1].op_ends_us).filter(|(_, end)| **end > 0.0);
+        for op in ended.map(|(&op, _)| &program.ops[op]) {
+            let collective = op.collective().unwrap();
+            let messages: Vec<u64> =
+                sends(op).iter().map(|send| sent_bytes(send, &mut *executor)).collect::<Result<_>>()?;
+            let (name, calls, bytes) = match collective.operation {
+                Operation::Exchange { .. } if collective.group.axis == Axis::Pp => {
+                    ("Send", messages.len() as u64, messages.iter().sum())
+                }
+                Operation::Exchange { .. } => ("AllToAll", 1, messages.iter().sum()),
+                _ => (collective.name(), 1, collective.payload_bytes()),
+            };
+            let row = log.entry((collective.group.axis.name().into(), name.into())).or_default();
+            *row = [row[0] + calls, row[1] + bytes];
+        }
+        let (logs, times): (_, Vec<f64>) = rank.share_value(&(log, steps[1].device_us))?.into_iter().unzip();
+        let observed =
+            Observed { logs, seconds: times.into_iter().fold(0.0, f64::max) / 1e6, sample: sample() };
+        rank.barrier().map(|()| observed)
+    };
+    job(venue, recipe.mesh().world()).run(body).unwrap().unwrap()
+}
+
+/// What a plan says that each stage's first rank sends.
+fn planned(plan: &Plan, worst: bool) -> Vec<Log> {
+    let logs = plan.kinds.iter().map(|kind| {
+        let rows = kind.traffic.iter().map(|row| {
+            let bytes = if worst { row.worst_bytes } else { row.bytes };
+            ((row.group.into(), row.collective.into()), [row.calls, bytes])
+        });
+        rows.collect()
+    });
+    logs.collect()
+}
+
+/// What those ranks logged. However the rows are routed, an expert group's mean is that of balanced experts.
+fn logged(recipe: &Recipe, logs: &[Log], worst: bool) -> Vec<Log> {
+    let mesh = recipe.mesh();
+    let of_stage = |stage: usize| {
+        let (mut log, group) = (logs[stage * mesh.tp].clone(), mesh.group(Axis::Ep, stage * mesh.tp));
+        for (key, [_, bytes]) in log.iter_mut().filter(|(key, _)| key.1 == "AllToAll" && !worst) {
+            *bytes = (0..group.size).map(|member| logs[group.rank(member)][key][1]).sum::<u64>()
+                / group.size as u64;
+        }
+        log
+    };
+    (0..mesh.pp).map(of_stage).collect()
+}
+
+fn traffic_is_exact_on_the_cpu(flags: &str, worst: bool) {
+    let recipe = recipe(&format!("--layers 4 --d-model 16 --hidden 48 --lr 0 --model {flags}"));
+    let plan = Plan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap();
+    let logs = observe(Venue::Cpu, &recipe, worst, || ()).logs;
+    assert!(!logs[0].is_empty());
+    assert_eq!(planned(&plan, worst), logged(&recipe, &logs, worst), "{flags}");
+}
+
+#[test]
+fn planned_traffic_is_what_a_run_sends() {
+    for flags in [
+        "mlp --tp 2 --dp 2 --batch 37",
+        "swiglu --tp 3 --sp --batch 50 --microbatches 2",
+        "swiglu --tp 2 --sp --pp 2 --dp 2 --microbatches 4 --dtype bf16",
+        "mlp --pp 4 --microbatches 3 --schedule gpipe",
+        "swiglu --pp 2 --microbatches 4 --schedule interleaved",
+        "moe --dp 4 --ep 4 --experts 8 --top-k 3",
+        "moe --tp 2 --dp 4 --ep 2 --experts 4 --microbatches 2 --dtype bf16",
+    ] {
+        traffic_is_exact_on_the_cpu(flags, false);
+    }
+}
+
+#[test]
+fn the_worst_case_is_what_a_rank_sends_when_every_row_picks_its_experts() {
+    for flags in ["moe --dp 4 --ep 4 --experts 8 --top-k 3", "moe --pp 2 --dp 2 --ep 2 --batch 37 --top-k 1"]
+    {
+        traffic_is_exact_on_the_cpu(flags, true);
+    }
+}
+
+/// Their bytes are nearly all activations, so the host has little to make.
+const LARGE: [&str; 5] = [
+    "swiglu --hidden 4096 --batch 262144",
+    "swiglu --hidden 4096 --batch 262144 --tp 4 --sp",
+    "mlp --hidden 4096 --batch 262144 --tp 2 --dp 2",
+    "swiglu --hidden 4096 --batch 524288 --pp 2 --dp 2 --microbatches 4",
+    "moe --hidden 1024 --batch 131072 --experts 4 --dp 4 --ep 4",
+];
+
+fn large(flags: &str) -> Recipe {
+    recipe(&format!("--layers 2 --d-model 1024 --dtype bf16 --optimizer sgd --model {flags}"))
+}
+
+/// What all ranks allocate. Threads have no NCCL, and their one context is there before them.
+fn allocated(plan: &Plan) -> u64 {
+    let each = plan.kinds.iter().map(|kind| kind.memory.peak_bytes - kind.memory.allowance_bytes);
+    each.sum::<u64>() * (plan.world / plan.kinds.len()) as u64
+}
+
+#[test]
+fn the_layouts_for_the_gpu_take_8_to_60_gb() {
+    for flags in LARGE {
+        let recipe = large(flags);
+        let bytes = allocated(&Plan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap());
+        assert!((8e9..60e9).contains(&(bytes as f64)), "{flags}: {bytes}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU of 80 GB"]
+fn five_large_layouts_have_the_planned_traffic_and_memory() {
+    let (_turn, _context) = (turn(PEER), Gpu::open(0).unwrap());
+    let used = || mem_get_info().map(|(free, total)| (total - free) as f64 / 1e9).unwrap();
+    println!("{:.2} GB are in use with a context and no rank", used());
+    println!("planned GB  observed GB   error  modelled ms  measured ms   error  traffic  layout");
+    let holds = LARGE.map(|flags| {
+        let recipe = large(flags);
+        // Ranks share the multiprocessors and the memory's bandwidth, and a message is a read and a write of that.
+        let (h100, ranks) = (Hardware::h100(recipe.dtype), recipe.mesh().world() as f64);
+        let share = Hardware {
+            flops_per_second: h100.flops_per_second / ranks,
+            memory_bytes_per_second: h100.memory_bytes_per_second / ranks,
+            link_bytes_per_second: h100.memory_bytes_per_second / ranks / 2.0,
+            ..h100
+        };
+        let (plan, before) = (Plan::new(&recipe, &share).unwrap(), used());
+        let Observed { logs, seconds, sample } = observe(PEER, &recipe, false, used);
+        let (bytes, fall) = (allocated(&plan) as f64 / 1e9, sample - before);
+        let (modelled, measured) = (1e3 * plan.modelled_step_seconds, 1e3 * seconds);
+        let [memory, time] = [bytes / fall, modelled / measured].map(|ratio| 100.0 * (ratio - 1.0));
+        let exact = planned(&plan, false) == logged(&recipe, &logs, false);
+        let traffic = if exact { "exact" } else { "WRONG" };
+        println!(
+            "{bytes:>10.2} {fall:>12.2} {memory:>+6.1}% {modelled:>12.1} {measured:>12.1} {time:>+6.1}% {traffic:>8}  {flags}"
+        );
+        exact && fall > 8.0 && memory.abs() <= 5.0
+    });
+    assert_eq!(holds, [true; 5]);
+}
