@@ -161,7 +161,7 @@ table! {
         unpack(permute::Permute), streaming(4), permute::device::unpack;
         normal(random::Normal), streaming(4), random::device::normal;
         rms_norm(ByRow<norm::Norm>), streaming(4), norm::device::norm;
-        rms_norm_dgrad(ByRow<norm::NormInputGradient>), streaming(3), norm::device::dgrad;
+        rms_norm_dgrad(ByRow<norm::NormInputGradient>), streaming(2), norm::device::dgrad;
         rms_norm_wgrad(norm::GainSum), REDUCING, norm::device::wgrad;
 
         route(choose::Route), streaming(2), each;

@@ -17,6 +17,7 @@ on_both!(
     several_weights_share_an_input,
     a_gate_and_its_other_half_share_a_launch,
     groups_may_be_empty_and_ignore_what_follows_them,
+    each_groups_gate_lies_above_its_other_half,
     gradients_accumulate_in_f32,
     f32_products_are_f32_accurate,
     repeats_are_bit_identical,
@@ -265,6 +266,26 @@ fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
             }
         });
     }
+}
+
+fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
+    let (n, k) = (72, 136);
+    for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
+        let (a, weights) = (rig.integers(dtype, [256, k]), rig.integers(dtype, [3 * 2 * n, k]));
+        let counts = Some(rig.given(DType::U32, [1, 3], &[192.0, 0.0, 64.0]));
+        let [gate, up, y] = [(); 3].map(|()| rig.blank(dtype, [256, n]));
+        let gated = Sink { second: Some(up), ..Sink::new(Function::SwiGlu, y, &[gate]) };
+        let parts =
+            vec![(weights.rows(0, 5 * n), Sink::store(gate)), (weights.rows(n, 5 * n), gated.clone())];
+        rig.run(Kernel::Gemm(Gemm { layout, a, parts, counts, gap: n }));
+        for (group, first, count) in [(0, 0, 192), (2, 192, 64)] {
+            for (half, out) in [(0, gate), (1, up)] {
+                let weight = weights.rows((2 * group + half) * n, n);
+                assert_exact(rig, layout, a.rows(first, count), weight, out.rows(first, count));
+            }
+        }
+        rig.check_sink(&gated, &rig.read(up));
+    });
 }
 
 fn gradients_accumulate_in_f32(rig: &mut Rig) {

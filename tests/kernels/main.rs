@@ -13,5 +13,8 @@ mod api;
 mod float64;
 mod gemm;
 mod huge;
+mod norm;
+mod optimizers;
 mod rig;
+mod routing;
 mod streaming;

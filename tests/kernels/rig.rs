@@ -137,6 +137,12 @@ impl Rig {
         self.blank(dtype, [1, count])
     }
 
+    /// A dense matrix of one number, however the others are placed.
+    pub fn dense(&mut self, dtype: DType, [rows, cols]: [u64; 2], value: f32) -> View {
+        self.buffers.push(encode(dtype, &vec![value; (rows * cols).next_multiple_of(2) as usize]));
+        View { buffer: self.buffers.len() - 1, mat: Mat::dense(0, dtype, rows, cols) }
+    }
+
     pub fn set(&mut self, view: View, values: &[f32]) {
         for (row, values) in (0..).zip(values.chunks(view.mat.cols.max(1) as usize)) {
             let bytes = encode(view.mat.dtype, values);
@@ -256,4 +262,35 @@ impl Rig {
             self.context()
         );
     }
+}
+
+/// Runs `case` for each type, placing and shape.
+pub fn for_each_shape(rig: &mut Rig, mut case: impl FnMut(&mut Rig, DType, [u64; 2])) {
+    for placing in [Placing::Dense, Placing::Padded, Placing::Crooked] {
+        for shape in [[1, 1], [37, 165], [38, 200], [3, 9000], [2100, 24], [0, 8], [8, 0]] {
+            for dtype in FLOATS {
+                rig.placing = placing;
+                rig.clear();
+                case(rig, dtype, shape);
+            }
+        }
+    }
+}
+
+/// Checks that a matrix holds these numbers, rounded to its type.
+#[track_caller]
+pub fn assert_rounded(rig: &Rig, view: View, exact: impl IntoIterator<Item = f64>) {
+    let expected: Vec<f64> =
+        exact.into_iter().map(|value| round(view.mat.dtype, value as f32).into()).collect();
+    float64::assert_close(&format!("{:?} {}", view.mat, rig.context()), &rig.read(view), &expected, 0.0, 0.0);
+}
+
+/// Checks that a matrix holds these numbers, to within its type's rounding and a few of f32's at their largest.
+#[track_caller]
+pub fn assert_near(rig: &Rig, view: View, exact: impl IntoIterator<Item = f64>) {
+    let expected: Vec<f64> = exact.into_iter().collect();
+    let largest = expected.iter().fold(1.0, |largest, value| value.abs().max(largest));
+    let relative = if view.mat.dtype == DType::Bf16 { 1.01 / 256.0 } else { 0.0 };
+    let what = format!("{:?} {}", view.mat, rig.context());
+    float64::assert_close(&what, &rig.read(view), &expected, relative, 2e-6 * largest);
 }

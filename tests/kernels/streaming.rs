@@ -1,10 +1,9 @@
 //! The memory-bound kernels.
 
 use crate::float64::{assert_close, gelu, gelu_slope};
-use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
+use crate::rig::{FLOATS, FUNCTIONS, Rig, assert_rounded, for_each_shape};
 use warpweave::bf16;
 use warpweave::plan::{DType, Draw, Function, Kernel, Over, Sink};
-use warpweave::values::round;
 
 on_both!(
     gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32,
@@ -13,29 +12,8 @@ on_both!(
     the_sum_over_ranks_rounds_once,
     losses_and_their_gradients_match_float64,
     pack_and_unpack_move_the_right_rows,
-    sgd_updates_the_master_and_its_copy,
     random_numbers_follow_the_step_and_the_rule,
 );
-
-/// Runs `case` for each type, placing and shape.
-fn for_each_shape(rig: &mut Rig, mut case: impl FnMut(&mut Rig, DType, [u64; 2])) {
-    for placing in [Placing::Dense, Placing::Padded, Placing::Crooked] {
-        for shape in [[1, 1], [37, 165], [38, 200], [3, 9000], [2100, 24], [0, 8], [8, 0]] {
-            for dtype in FLOATS {
-                rig.placing = placing;
-                rig.clear();
-                case(rig, dtype, shape);
-            }
-        }
-    }
-}
-
-#[track_caller]
-fn assert_rounded(rig: &Rig, view: warpweave::plan::View, exact: impl IntoIterator<Item = f64>) {
-    let expected: Vec<f64> =
-        exact.into_iter().map(|value| round(view.mat.dtype, value as f32).into()).collect();
-    assert_close(&format!("{:?} {}", view.mat, rig.context()), &rig.read(view), &expected, 0.0, 0.0);
-}
 
 fn gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32(rig: &mut Rig) {
     let mut inputs: Vec<f32> = (0..=u16::MAX).map(|bits| bf16::from_bits(bits).to_f32()).collect();
@@ -155,6 +133,14 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
         rig.run(Kernel::Pack { input, index, limit: None, out });
         assert_rounded(rig, out, places().map(|(row, col)| element(row, col)));
 
+        let (limit, out) = (Some(rig.given(DType::U32, [1, 1], &[3.0])), rig.blank(dtype, [count, cols]));
+        rig.run(Kernel::Pack { input, index, limit, out });
+        assert_rounded(
+            rig,
+            out.rows(0, 3),
+            places().take(3 * cols as usize).map(|(row, col)| element(row, col)),
+        );
+
         let index = rig.given(DType::U32, [count, 3], &sources);
         for weights in [None, Some(rig.integers(DType::F32, [count, 3]))] {
             let (out, factors) =
@@ -165,23 +151,6 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
             };
             assert_rounded(rig, out, places().map(combined));
         }
-    });
-}
-
-fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
-    for_each_shape(rig, |rig, dtype, shape| {
-        let (master, gradient) = (rig.reals(DType::F32, shape, 1.0), rig.integers(DType::F32, shape));
-        let (rate, rounded) = (
-            rig.given(DType::F32, [1, 1], &[0.125]),
-            (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)),
-        );
-        let expected: Vec<f64> =
-            rig.read(master).iter().zip(rig.read(gradient)).map(|(w, g)| w - g / 16.0).collect();
-        rig.run(Kernel::Sgd { master, gradient, rounded, rate, scale: 0.5 });
-        [Some(master), rounded]
-            .into_iter()
-            .flatten()
-            .for_each(|view| assert_rounded(rig, view, expected.clone()));
     });
 }
 

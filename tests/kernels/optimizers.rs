@@ -1,0 +1,109 @@
+//! The step's decision, and the updates that follow it.
+
+use crate::rig::{Rig, assert_near, assert_rounded, for_each_shape};
+use gpu_kernels::control::{Decide, Shares, State, metric, order};
+use gpu_kernels::optimizer::AdamW;
+use warpweave::plan::{DType, Kernel, View};
+
+on_both!(
+    sgd_updates_the_master_and_its_copy,
+    adamw_matches_float64,
+    the_rate_warms_up_and_decays,
+    a_stop_makes_its_update_and_a_non_finite_step_does_not,
+);
+
+const BETAS: [f32; 2] = [0.9, 0.999];
+
+/// Decides on the step after `done`, at a rate of 1/8 with clipping at 1.
+fn decide(rig: &mut Rig, done: u64, totals: [f32; 4], [warmup, decay_steps]: [u64; 2]) -> Decide<View> {
+    let kernel = Decide {
+        totals: rig.given(DType::F32, [1, 4], &totals),
+        step: rig.given(DType::U32, [1, 2], &[done as u32 as f32, (done >> 32) as f32]),
+        metrics: rig.dense(DType::F32, [1, metric::COUNT as u64], 0.0),
+        orders: rig.list(DType::F32, order::COUNT),
+        warmup,
+        decay_steps,
+        rate: 0.125,
+        clip: 1.0,
+        betas: BETAS,
+    };
+    rig.run(Kernel::Decide(kernel));
+    kernel
+}
+
+/// An update of random weights and moments.
+fn adamw(rig: &mut Rig, shape: [u64; 2], orders: View) -> AdamW<View> {
+    let [gradient, master, first, second] = [(); 4].map(|()| rig.reals(DType::F32, shape, 1.0));
+    let squares: Vec<f32> = rig.read(second).iter().map(|&value| (value * value) as f32).collect();
+    rig.set(second, &squares);
+    AdamW { gradient, orders, master, first, second, betas: BETAS, epsilon: 0.01, weight_decay: 0.25 }
+}
+
+fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        let (master, gradient) = (rig.reals(DType::F32, shape, 1.0), rig.integers(DType::F32, shape));
+        let (rate, rounded) = (
+            rig.given(DType::F32, [1, 1], &[0.125]),
+            (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)),
+        );
+        let expected: Vec<f64> =
+            rig.read(master).iter().zip(rig.read(gradient)).map(|(w, g)| w - g / 16.0).collect();
+        rig.run(Kernel::Sgd { master, gradient, rounded, rate, scale: 0.5 });
+        [Some(master), rounded]
+            .into_iter()
+            .flatten()
+            .for_each(|view| assert_rounded(rig, view, expected.clone()));
+    });
+}
+
+fn adamw_matches_float64(rig: &mut Rig) {
+    for_each_shape(rig, |rig, dtype, shape| {
+        // The seventh step, with a norm of 4.
+        let orders = decide(rig, 6, [1.0, 0.0, 16.0, 0.0], [0, 0]).orders;
+        let (kernel, rounded) =
+            (adamw(rig, shape, orders), (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)));
+        let [g, w, m, v] =
+            [kernel.gradient, kernel.master, kernel.first, kernel.second].map(|view| rig.read(view));
+        rig.run(Kernel::AdamW(kernel, rounded));
+
+        let ([b1, b2], all) = (BETAS.map(f64::from), || 0..g.len());
+        let first = |i: usize| b1 * m[i] + (1.0 - b1) * g[i] / 4.000001;
+        let second = |i: usize| b2 * v[i] + (1.0 - b2) * (g[i] / 4.000001).powi(2);
+        let change = |i| first(i) / (1.0 - b1.powi(7)) / ((second(i) / (1.0 - b2.powi(7))).sqrt() + 0.01);
+        assert_near(rig, kernel.first, all().map(first));
+        assert_near(rig, kernel.second, all().map(second));
+        assert_near(rig, kernel.master, all().map(|i| w[i] - 0.125 * (0.25 * w[i] + change(i))));
+        rounded.into_iter().for_each(|rounded| assert_rounded(rig, rounded, rig.read(kernel.master)));
+    });
+}
+
+fn the_rate_warms_up_and_decays(rig: &mut Rig) {
+    let cosine = |past: f64| (1.0 + (past / 10.0 * std::f64::consts::PI).cos()) / 2.0;
+    for (done, share) in
+        [(0, 0.25), (3, 1.0), (4, 1.0), (7, cosine(3.0)), (13, cosine(9.0)), (14, 0.0), (1 << 32, 0.0)]
+    {
+        let metrics = decide(rig, done, [2.0, 0.5, 0.25, 0.0], [4, 10]).metrics;
+        assert_near(rig, metrics, [2.0, 0.5, 0.5, 0.125 * share, 0.0]);
+    }
+}
+
+fn a_stop_makes_its_update_and_a_non_finite_step_does_not(rig: &mut Rig) {
+    for (totals, state) in [
+        ([1.0, 0.0, 1.0, 2.0], State::Stopped),
+        ([f32::NAN, 0.0, 1.0, 0.0], State::NonFinite),
+        ([1.0, 0.0, f32::INFINITY, 1.0], State::NonFinite),
+    ] {
+        let decision = decide(rig, 0, totals, [0, 0]);
+        for state in [state, State::Halted] {
+            assert_eq!(rig.read(decision.metrics)[metric::STATE], f64::from(state as u8));
+            let (orders, counts) = (decision.orders, rig.given(DType::F32, [1, 2], &[6.0, 2.0]));
+            let (update, shares) = (adamw(rig, [5, 8], orders), rig.dense(DType::F32, [1, 2], 0.5));
+            let before = rig.read(update.master);
+            rig.run(Kernel::AdamW(update, None));
+            rig.run(Kernel::Shares(Shares { counts, orders, shares }));
+            assert_eq!(rig.read(update.master) != before, state == State::Stopped, "{state:?}");
+            assert_rounded(rig, shares, if state == State::Stopped { [0.75, 0.25] } else { [0.5; 2] });
+            rig.run(Kernel::Decide(decision));
+        }
+    }
+}
