@@ -5,7 +5,7 @@ mod support;
 use std::sync::Arc;
 use support::gpu::Track;
 use support::race::{Entrant, Heat, Races, entrant};
-use support::ranks::Crew;
+use support::ranks::{Crew, step_microseconds};
 use warpweave::launch::Venue;
 use warpweave::model::{Mode, Preset, WORLD};
 use warpweave::plan::{DType, Gemm, Kernel, Mat, Work};
@@ -15,15 +15,7 @@ fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
     let crew = Crew::start(WORLD, move |rank, desk| {
         assert!(training.evaluate(rank)?.holds());
         let mut executor = training.load(rank)?;
-        desk.serve(rank, |_, steps| {
-            let mut times = Vec::new();
-            executor.run(steps + 1, &mut |step| {
-                times.extend(step.metrics[0].is_finite().then_some(step.device_us))
-            })?;
-            assert_eq!(times.len() as u64, steps + 1, "a loss is not finite");
-            // The first step also holds the time by which the ranks started apart.
-            Ok(times[1..].iter().sum::<f64>() / steps as f64)
-        })
+        desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
     });
     entrant("ours", move |steps| crew.time(0, steps))
 }

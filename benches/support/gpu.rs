@@ -18,7 +18,8 @@ const POOL_BYTES: u64 = 4 << 30;
 
 pub struct Track {
     pub cublas: Cublas,
-    pub torch: Option<Torch>,
+    /// With its version.
+    torch: Option<(Torch, String)>,
     launcher: RefCell<Launcher>,
     /// Its first 1024 bytes are zeros, and matrices follow.
     pool: DeviceMemory,
@@ -32,7 +33,10 @@ impl Track {
         let (gpu, stream, all) = (&share.gpu, &share.lanes[0], share.multiprocessors);
         Ok(Self {
             cublas: Cublas::new(gpu, stream, all)?,
-            torch: Torch::start().inspect_err(|why| println!("PyTorch's rows are skipped: {why}")).ok(),
+            torch: Torch::spawn(include_str!("../peers/pytorch.py"))
+                .and_then(|torch| torch.ask("version").map(|version| (torch, version)))
+                .inspect_err(|why| println!("PyTorch's rows are skipped: {why}"))
+                .ok(),
             launcher: Launcher::new(gpu, stream, all, Duration::from_secs(10))?.into(),
             pool: DeviceMemory::filled(gpu, stream, POOL_BYTES, 0)?,
             used: Cell::new(1024),
@@ -44,7 +48,7 @@ impl Track {
     pub fn describe(&self) -> String {
         let (gpu, cuda, cublas) =
             (&self.share.gpu.properties.name, cuda_version().unwrap(), self.cublas.version().unwrap());
-        let torch = self.torch.as_ref().map_or("none", |torch| &torch.version);
+        let torch = self.torch.as_ref().map_or("none", |(_, version)| version);
         format!(
             "{gpu}; driver for CUDA {cuda}; cuBLAS {cublas}; PyTorch {torch}; Warpweave {}.",
             env!("CARGO_PKG_VERSION")
@@ -132,9 +136,9 @@ impl Track {
 
     /// PyTorch as an entrant, if it is there. See `peers/pytorch.py` for the requests.
     pub fn pytorch(&self, name: &str, request: &str) -> Option<Entrant<'_>> {
-        let torch = self.torch.as_ref()?;
+        let (torch, _) = self.torch.as_ref()?;
         torch.ask(request).inspect_err(|why| println!("{name} is skipped: {why}")).ok()?;
-        Some(entrant(name, |runs| torch.ask(&format!("time {runs}")).unwrap().parse().unwrap()))
+        Some(entrant(name, |runs| torch.microseconds(runs)))
     }
 }
 

@@ -6,11 +6,21 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 use warpweave::Result;
 use warpweave::cuda::CudaRank;
-use warpweave::executor::Rank;
+use warpweave::executor::{Executor, Rank};
 use warpweave::launch::{Job, Venue};
 
 /// What to time, and how many times.
 type Request = (usize, u64);
+
+/// The time of one of so many steps, each with a finite loss.
+pub fn step_microseconds(executor: &mut dyn Executor, steps: u64) -> Result<f64> {
+    let mut times = Vec::new();
+    executor
+        .run(steps + 1, &mut |step| times.extend(step.metrics[0].is_finite().then_some(step.device_us)))?;
+    assert_eq!(times.len() as u64, steps + 1, "a loss is not finite");
+    // The first step also holds the time by which the ranks started apart.
+    Ok(times[1..].iter().sum::<f64>() / steps as f64)
+}
 
 /// The ranks' end.
 pub struct Desk {
