@@ -238,6 +238,7 @@ impl ModelFlags {
             save: save.clone(),
             save_every: *save_every,
             metrics: output_dir.clone().or(save.clone()),
+            trace: None,
         }
     }
 

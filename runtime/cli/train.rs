@@ -7,7 +7,7 @@ use crate::error::{error, require};
 use crate::launch::signals;
 use crate::model::{Mode, Preset, WORLD};
 use crate::report::{Folder, TrainingReport};
-use crate::train::{Data, Ending, Event, Run, Settings, Start, Training, check_recipe, save};
+use crate::train::{Data, Ending, Event, Files, Run, Settings, Start, Training, check_recipe, save};
 use crate::{Error, Result};
 use clap::Args;
 use std::path::PathBuf;
@@ -16,6 +16,9 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 /// Train a model on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
 pub struct Flags {
+    /// Write a Perfetto trace of a preset's measured steps, or a model's last three. It stamps every op, which slows a step
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
     #[command(flatten)]
     common: ModelFlags,
     #[command(flatten)]
@@ -42,9 +45,6 @@ struct PresetFlags {
     /// Run the first measured step without a graph, between the CUDA profiler's start and stop
     #[arg(long, conflicts_with_all = ONLY_FOR_MODELS)]
     profile_capture: bool,
-    /// Write a Perfetto trace of the measured steps. It stamps every op, which slows a step
-    #[arg(long, value_name = "FILE", conflicts_with_all = ONLY_FOR_MODELS)]
-    trace: Option<PathBuf>,
 }
 
 impl Flags {
@@ -75,7 +75,11 @@ impl Flags {
 
     fn train_model(&self) -> Result<()> {
         let recipe = self.common.recipe()?;
-        let run = Run::new(recipe, self.common.run.steps, self.common.files())?;
+        let run = Run::new(
+            recipe,
+            self.common.run.steps,
+            Files { trace: self.trace.clone(), ..self.common.files() },
+        )?;
         let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
         check_recipe(&recipe, &placement, 0)?;
         job.agree_on("the data's rows", run.data.as_ref().map_or(0, Data::rows));
@@ -116,7 +120,7 @@ impl Flags {
         let settings = self.settings()?;
         let open = |path: &Option<PathBuf>| path.as_deref().map(Folder::open).transpose();
         let (output, export) = (open(&self.common.run.output_dir)?, open(&self.common.run.save)?);
-        let trace = self.preset.trace.as_deref().map(Folder::open_for).transpose()?;
+        let trace = self.trace.as_deref().map(Folder::open_for).transpose()?;
         let (placement, job) = self.placement.choose(WORLD)?;
         let mut training = Training::new(settings, placement.venue)?;
         training.traced = trace.is_some();

@@ -1,8 +1,9 @@
 //! Every op of every rank on one clock, in the Trace Event format that Perfetto opens.
 
-use super::TrainingReport;
+use super::Folder;
+use crate::Result;
 use crate::executor::Step;
-use crate::launch::Venue;
+use crate::launch::{Placement, Venue};
 use crate::plan::{Lane, Lanes, Program, Work};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -51,11 +52,11 @@ pub struct Details {
 }
 
 impl Trace {
-    /// The trace of a run that stamped every op.
-    pub(super) fn of(run: &TrainingReport) -> Self {
-        let (ranks, placement, mut events) = (&run.outcome.ranks, run.placement, Vec::new());
-        let origin = ranks.iter().flat_map(|rank| &rank.steps).map(|step| step.began_ns).min().unwrap_or(0);
-        for (rank, (record, lowered)) in ranks.iter().zip(&run.training.steps).enumerate() {
+    /// From each rank's program, and steps in which it stamped every op.
+    pub fn new(config: &str, placement: &Placement, ranks: &[(&Program, &[Step])]) -> Self {
+        let origin = ranks.iter().flat_map(|(_, steps)| *steps).map(|step| step.began_ns).min().unwrap_or(0);
+        let mut events = Vec::new();
+        for (rank, &(program, steps)) in ranks.iter().enumerate() {
             let name = |kind: &str, lane: Lane, name: &str| Event::Name {
                 name: kind.into(),
                 pid: rank,
@@ -65,22 +66,25 @@ impl Trace {
             events.push(name("process_name", Lane::Compute, &format!("rank {rank}")));
             events.push(name("thread_name", Lane::Compute, "compute"));
             events.push(name("thread_name", Lane::Communication, "communication"));
-            let (program, ops) = (&lowered.program, 0..lowered.program.ops.len());
             // The CPU runs both lanes on one thread.
             let waits = match placement.venue {
-                Venue::Cpu => ops.map(|op| op.checked_sub(1)).collect(),
+                Venue::Cpu => (0..program.ops.len()).map(|op| op.checked_sub(1)).collect(),
                 _ => Lanes::new(program).waits,
             };
-            for (iteration, step) in record.steps.iter().enumerate() {
+            for (iteration, step) in steps.iter().enumerate() {
                 events.extend(spans(program, &waits, iteration, step, origin).map(Event::Span));
             }
         }
         let other_data = json!({
-            "config": run.config,
+            "config": config,
             "placement": placement.description,
             "times_meaningful": placement.times_are_meaningful(),
         });
         Self { trace_events: events, other_data }
+    }
+
+    pub fn write(&self, (folder, name): &(Folder, &str)) -> Result<()> {
+        folder.write(name, |file| Ok(serde_json::to_writer(file, self)?))
     }
 
     pub fn spans(&self) -> impl Iterator<Item = &Span> {

@@ -71,8 +71,10 @@ impl<'a> TrainingReport<'a> {
     }
 
     /// For a run that stamped every op.
-    pub fn write_trace(&self, (folder, name): &(Folder, &str)) -> Result<()> {
-        folder.write(name, |file| Ok(serde_json::to_writer(file, &Trace::of(self))?))
+    pub fn write_trace(&self, file: &(Folder, &str)) -> Result<()> {
+        let ranks = self.training.steps.iter().zip(&self.outcome.ranks);
+        let ranks: Vec<_> = ranks.map(|(lowered, record)| (&lowered.program, &record.steps[..])).collect();
+        Trace::new(self.config, self.placement, &ranks).write(file)
     }
 
     fn iterations(&self, rank: usize) -> impl Iterator<Item = IterationRow<'a>> {

@@ -9,7 +9,7 @@ use crate::executor::{Driver, Executor, Rank, Step};
 use crate::files::header;
 use crate::launch::{Placement, signals};
 use crate::model::{Recipe, State, Training};
-use crate::report::Folder;
+use crate::report::{Folder, Trace};
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -17,6 +17,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 const EXPORT: &str = "model.safetensors";
+const TRACED_STEPS: usize = 3;
 const MAX_STEPS: u64 = 1 << 48;
 /// Their entries fit in a .safetensors header.
 const MAX_TENSORS: usize = 600_000;
@@ -33,6 +34,7 @@ pub struct Files {
     pub save_every: Option<u64>,
     /// The folder for `metrics.csv`.
     pub metrics: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
 }
 
 impl Files {
@@ -111,6 +113,7 @@ impl Run {
             );
         }
         files.save.iter().chain(&files.metrics).try_for_each(|folder| Folder::open(folder).map(drop))?;
+        files.trace.as_deref().map(Folder::open_for).transpose()?;
         Ok(Self { recipe, steps, data, start, files })
     }
 
@@ -119,7 +122,8 @@ impl Run {
         let (leads, progress) = (rank.rank() == 0, self.start.progress());
         let vault = self.files.save.as_deref().filter(|_| leads).map(Vault::lock).transpose()?;
         let training = self.recipe.lower(rank.rank());
-        let mut executor = rank.load(&training.program, &[])?;
+        let timed: Vec<usize> = self.files.trace.iter().flat_map(|_| 0..training.program.ops.len()).collect();
+        let mut executor = rank.load(&training.program, &timed)?;
         self.start.upload(&mut *executor, &training, &self.recipe.model)?;
         rank.barrier()?;
 
@@ -132,6 +136,7 @@ impl Run {
             vault,
             metrics: self.files.metrics.as_deref().filter(|_| leads).map(open).transpose()?,
             failure: None,
+            latest: Vec::new(),
             step: progress.step,
             state: State::Running,
         };
@@ -147,6 +152,7 @@ impl Run {
             }
         }
         host.save(&mut *executor, Contents::Export)?;
+        host.write_trace(placement)?;
         let ending = if host.step == self.steps { Ending::Finished } else { Ending::Stopped };
         host.failure.map_or(Ok(ending(host.step)), Err)
     }
@@ -175,6 +181,8 @@ struct Host<'a> {
     metrics: Option<Metrics>,
     /// Why `metrics.csv` cannot be written. The run then stops as for a signal, so that its work is saved.
     failure: Option<Error>,
+    /// The last [`TRACED_STEPS`].
+    latest: Vec<Step>,
     /// The steps reported. The device's count runs on after a stop.
     step: u64,
     state: State,
@@ -199,11 +207,24 @@ impl Driver for Host<'_> {
             (self.metrics, self.failure) = (None, Some(failure));
         }
         (self.listener)(Event::Step(record));
+        self.latest.push(step);
+        self.latest.drain(..self.latest.len().saturating_sub(TRACED_STEPS));
         if self.state == State::Running { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }
 }
 
 impl Host<'_> {
+    fn write_trace(&self, placement: &Placement) -> Result<()> {
+        let Some(path) = &self.run.files.trace else { return Ok(()) };
+        let steps = self.rank.share_value(&self.latest)?;
+        if self.rank.rank() != 0 {
+            return Ok(());
+        }
+        let programs: Vec<_> = (0..steps.len()).map(|rank| self.run.recipe.lower(rank).program).collect();
+        let ranks: Vec<_> = programs.iter().zip(steps.iter().map(Vec::as_slice)).collect();
+        Trace::new("model", placement, &ranks).write(&Folder::open_for(path)?)
+    }
+
     /// Every rank brings its shards, and rank 0 writes them as they come.
     fn save(&self, executor: &mut dyn Executor, contents: Contents) -> Result<()> {
         let (Run { recipe, data, files, .. }, step) = (self.run, self.step);

@@ -4,6 +4,7 @@ use crate::ranks::{PEER, flags, is_refused, runtime, succeeds, turn};
 use crate::table;
 use serde_json::Value;
 use warpweave::launch::Venue;
+use warpweave::report::Trace;
 
 everywhere!(a_trace_has_every_rank_on_one_clock);
 
@@ -42,7 +43,21 @@ fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
 }
 
 #[test]
+fn a_models_trace_has_its_last_three_steps() {
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = "--model swiglu --d-model 8 --hidden 8 --pp 2 --microbatches 2 --steps 5 --trace t.json";
+    succeeds(runtime(&format!("train --device cpu {arguments}")).current_dir(&folder));
+    let trace: Trace = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
+    for (rank, layers) in [(0, [0, 1]), (1, [2, 3])] {
+        let updates = trace.spans().filter(|span| span.rank == rank && span.name == "AdamW");
+        let mut found: Vec<_> = updates.map(|span| (span.args.iteration, span.args.layer.unwrap())).collect();
+        found.dedup();
+        assert_eq!(found, (0..3).flat_map(|step| layers.map(|layer| (step, layer))).collect::<Vec<_>>());
+    }
+}
+
+#[test]
 fn a_trace_that_cannot_be_written_is_refused_before_the_run() {
     is_refused(&mut runtime("train --device cpu --trace /proc/t.json"), "/proc cannot be written to");
-    is_refused(&mut runtime("train --device cpu --trace /proc"), "does not name a file");
+    is_refused(&mut runtime("train --device cpu --model mlp --trace /proc"), "does not name a file");
 }
