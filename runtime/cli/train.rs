@@ -5,7 +5,7 @@ use super::progress::Progress;
 use super::{ModelFlags, PlacementFlags, say};
 use crate::error::{error, require};
 use crate::launch::signals;
-use crate::model::{Mode, Preset, WORLD};
+use crate::model::{Mode, Optimizer, Preset, WORLD};
 use crate::report::{Folder, TrainingReport};
 use crate::train::{Data, Ending, Event, Files, Run, Settings, Start, Training, check_recipe, save};
 use crate::{Error, Result};
@@ -144,7 +144,7 @@ impl Flags {
     }
 }
 
-/// A line for the data, and lines for the first weights.
+/// Lines for the data, for the first weights, and for a rate that runs out before the steps do.
 fn sources(run: &Run) -> String {
     let mut text = match &run.data {
         Some(data) => {
@@ -163,14 +163,20 @@ fn sources(run: &Run) -> String {
     } else if let Some((path, layer)) = &run.files.init {
         text += &format!("weights      {}, from its layer {layer} on\n", path.display());
     }
+    let Optimizer { warmup, decay_steps, .. } = run.recipe.optimizer;
+    let last = warmup.saturating_add(decay_steps);
+    if decay_steps > 0 && last < run.steps {
+        text += &format!("note         the rate is 0 after step {last}: later steps change no weight\n");
+    }
     text
 }
 
 fn not_finite(run: &Run, step: u64) -> Error {
-    let rows = run
-        .data
-        .as_ref()
-        .map(|_| format!(", whose rows start at row {} of the data", run.position(step - 1)));
+    let position = run.position(step - 1);
+    let rows = run.data.as_ref().map(|data| match data.first_not_finite(position, run.recipe.batch) {
+        Some((row, name)) => format!(", because row {row} of {name} is not finite in f32"),
+        None => format!(", whose rows start at row {position} of the data"),
+    });
     error!(
         Failed,
         "the loss or a gradient is not finite at step {step}{}. It made no update, and any checkpoint is as it was",

@@ -3,10 +3,10 @@
 use super::{Array, Tensors, listed, map};
 use crate::Result;
 use crate::error::{error, require};
-use crate::model::Weight;
+use crate::model::{Block, Weight};
 use serde::Deserialize;
-use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// What a folder is searched for, in this order.
@@ -29,6 +29,13 @@ pub struct Pretrained {
 impl Pretrained {
     /// A .safetensors file, an index, or a folder with either under its usual name.
     pub fn open(given: &Path) -> Result<Self> {
+        let looks_like_a_name = given.is_relative() && given.iter().count() == 2 && !given.exists();
+        require!(
+            !looks_like_a_name || given.parent().is_some_and(Path::exists),
+            "{0} does not exist. If it is a model on the Hugging Face hub, run `hf download {0} --local-dir DIR` \
+             and give that folder",
+            given.display()
+        );
         let inside = FILES.iter().map(|name| given.join(name)).find(|path| path.exists());
         require!(
             inside.is_some() || !given.is_dir(),
@@ -53,6 +60,27 @@ impl Pretrained {
         let tensors = Tensors::open(&path)?;
         let places = tensors.names().into_iter().map(|name| (name, path.clone())).collect();
         Ok(Self { files: [(path.clone(), tensors)].into(), places, path })
+    }
+
+    /// Refuses weights whose `config.json`, if they have one, names another activation than the block's.
+    pub fn check_activation(&self, block: Block) -> Result<()> {
+        let path = self.path.with_file_name("config.json");
+        if !path.exists() {
+            return Ok(());
+        }
+        let config: serde_json::Value = serde_json::from_slice(&map(&path)?)
+            .map_err(|cause| error!(Input, "{} is not JSON: {cause}", path.display()))?;
+        let ours: &[&str] = if block == Block::Mlp { &["gelu"] } else { &["silu", "swish"] };
+        let theirs = ["hidden_activation", "hidden_act"].into_iter().find_map(|key| config[key].as_str());
+        match theirs.filter(|theirs| !ours.contains(theirs)) {
+            Some(theirs) => Err(error!(
+                Input,
+                "{} names the activation {theirs}, and this --model has {}. To take the weights anyway, move that file",
+                path.display(),
+                ours[0]
+            )),
+            None => Ok(()),
+        }
     }
 
     /// The values for a weight of layer `n`, from the checkpoint's layer `first_layer + n`.
@@ -83,14 +111,21 @@ impl Pretrained {
 
     /// A tensor that belongs to the same blocks as these weights, and that leaving out would change what they mean.
     pub fn left_out(&self, weights: &[Weight], first_layer: usize) -> Option<&str> {
-        let taken: std::collections::BTreeSet<String> =
+        let taken: BTreeSet<String> =
             weights.iter().flat_map(|weight| spellings(&weight.name, first_layer)).collect();
         let ups = taken.iter().filter_map(|name| name.strip_suffix("up_proj.weight"));
         let others = ["gate_proj.weight", "gate_proj.bias", "up_proj.bias", "down_proj.bias"];
         let mut siblings = ups.flat_map(|prefix| others.map(|other| format!("{prefix}{other}")));
-        siblings.find_map(|name| {
-            Some(self.places.get_key_value(&name).filter(|_| !taken.contains(&name))?.0.as_str())
-        })
+        let sibling = siblings
+            .find_map(|name| Some(self.places.get_key_value(&name).filter(|_| !taken.contains(&name))?.0));
+        // All that Hugging Face keeps under `mlp.` is part of the block: a shared expert, say, or a router's bias.
+        let modules: BTreeSet<&str> =
+            taken.iter().filter_map(|name| Some(&name[..name.find(".mlp.")? + ".mlp.".len()])).collect();
+        let mut inside = modules.into_iter().flat_map(|module| {
+            let names = self.places.range(module.to_owned()..).map(|(name, _)| name);
+            names.take_while(move |name| name.starts_with(module))
+        });
+        sibling.or_else(|| inside.find(|name| !taken.contains(*name))).map(String::as_str)
     }
 }
 

@@ -80,7 +80,8 @@ impl Placement {
             return Self::under_launcher(device, transport, world, seat);
         }
         let on_cpu = |reason: &dyn std::fmt::Display| {
-            let description = format!("{world} threads on the CPU ({reason})");
+            let threads = if world == 1 { "thread" } else { "threads" };
+            let description = format!("{world} {threads} on the CPU ({reason})");
             Ok(Self::new(Venue::Cpu, world, None, description))
         };
         if device == Device::Cpu {

@@ -16,6 +16,9 @@ pub struct Folder(PathBuf);
 impl Folder {
     /// Makes the folder and proves that it takes a file, so that a run does not find out at its end.
     pub fn open(path: &Path) -> Result<Self> {
+        if path.is_file() {
+            return Err(error!(Input, "the folder {} cannot be written to: it is a file", path.display()));
+        }
         let folder = Self(path.into());
         let proved = std::fs::create_dir_all(path).and_then(|()| folder.temporary()?.write_all(b"?"));
         proved.map_err(|cause| {

@@ -40,6 +40,16 @@ impl Data {
         self.inputs.rows()
     }
 
+    /// The first of `count` rows from `position` on that is not finite in f32, and the name of its array.
+    pub fn first_not_finite(&self, position: u64, count: u64) -> Option<(u64, &str)> {
+        (position..position + count.min(self.rows())).map(|row| row % self.rows()).find_map(|row| {
+            let is_bad = |array: &&Array| {
+                array.block([row, 0], [1, array.cols()]).iter().any(|value| !value.is_finite())
+            };
+            [&self.inputs, &self.targets].into_iter().find(is_bad).map(|array| (row, array.name.as_str()))
+        })
+    }
+
     /// Fills a rank's feed with its rows of the batch that starts at row `position`.
     pub fn feed(&self, feeds: &[Feed], position: u64, bytes: &mut [u8]) {
         for feed in feeds {

@@ -1,16 +1,24 @@
 //! The checks on a recipe's programs before any rank starts.
 
 use crate::Result;
+use crate::error::require;
 use crate::launch::{Placement, Venue};
 use crate::model::Recipe;
 use crate::plan::{Arena, Lanes, check};
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
+/// The work of a collective on the CPU grows with the square of its ranks.
+const MAX_THREADS: usize = 1024;
 
 /// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
 pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
     let (mesh, venue) = (recipe.mesh(), placement.venue);
+    require!(
+        venue != Venue::Cpu || mesh.world() <= MAX_THREADS,
+        "{} ranks are too many for the CPU: the limit is {MAX_THREADS}. `runtime plan` checks larger layouts",
+        mesh.world()
+    );
     // The weights and gradients alone refuse most sizes that are far too large, with nothing lowered.
     let layer: u64 = recipe.model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
     let least = 8 * layer / (mesh.tp * mesh.ep) as u64 * (recipe.model.layers / mesh.pp) as u64;

@@ -37,7 +37,7 @@ impl Start {
                 ));
             }
         }
-        Ok(Self::Weights(arrays))
+        files.check_activation(model.block).map(|()| Self::Weights(arrays))
     }
 
     pub fn progress(&self) -> Progress {

@@ -11,6 +11,7 @@ pub use observe::Observed;
 pub use verdict::{Comparison, Verdict};
 
 use crate::Result;
+use crate::error::error;
 use crate::files::Array;
 use crate::model::{Fill, Model, Recipe, Source, Weight};
 use crate::train::{Data, Part, Start};
@@ -63,14 +64,13 @@ impl Case {
             let values = start.block(&weight, Part::Master, [0, 0], [weight.rows, weight.cols])?;
             case.weights.insert(weight.name, exact(weight.cols, values));
         }
-        if let Some(Data { inputs, targets }) = data {
+        if let Some(data @ Data { inputs, targets }) = data {
+            if let Some((row, name)) = data.first_not_finite(start.progress().position, recipe.batch) {
+                return Err(error!(Input, "row {row} of {name} is not finite in f32"));
+            }
             let (origin, size) = ([start.progress().position, 0], [recipe.batch, recipe.model.d_model]);
             let batch = |array: &Array| exact(size[1], array.block(origin, size));
             (case.inputs, case.targets) = (batch(inputs), batch(targets));
-            for (array, batch) in [(inputs, &case.inputs), (targets, &case.targets)] {
-                let is_finite = batch.values.iter().all(|value| value.is_finite());
-                crate::error::require!(is_finite, "{} has values that are not finite", array.name);
-            }
         }
         Ok(case)
     }

@@ -186,7 +186,7 @@ fn a_step_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint() 
     file[row_117..][..4].copy_from_slice(&f32::INFINITY.to_le_bytes());
     desk.put("x.npy", file);
     let line = format!("train {run} --steps 9 --save out --save-every 2");
-    fails(&mut desk.command(&line), "not finite at step 6, whose rows start at row 100");
+    fails(&mut desk.command(&line), "not finite at step 6, because row 117 of x.npy is not finite");
     desk.train(&format!("{run} --steps 4 --save straight"));
     assert!(desk.read(CHECKPOINT) == desk.read("straight/checkpoint.safetensors"));
     assert!(!desk.path("out/model.safetensors").exists());

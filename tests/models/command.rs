@@ -54,6 +54,15 @@ fn a_pipe_gets_plain_lines_and_the_metrics_have_their_columns() {
 }
 
 #[test]
+fn a_run_says_when_its_rate_runs_out_before_its_steps() {
+    let (desk, run) = (Desk::new(), format!("--model mlp {SMALL} --lr-warmup 2 --lr-decay-steps 3"));
+    assert!(!desk.train(&format!("{run} --steps 5")).contains("note"));
+    assert!(desk.train(&format!("{run} --steps 6 --output-dir out")).contains("the rate is 0 after step 5"));
+    let rates = desk.column("out", "lr");
+    assert!(rates[4] > 0.0 && rates[5] == 0.0, "{rates:?}");
+}
+
+#[test]
 fn a_terminal_gets_a_bar() {
     let (mut ours, mut theirs, desk) = (0, 0, Desk::new());
     // SAFETY: it opens two descriptors, which nothing else owns.
@@ -126,12 +135,16 @@ fn bad_flags_are_refused_with_their_cause() {
         ("mlp --d-model 1000000 --hidden 1000000", "do not fit in memory"),
         ("moe --d-model 1048576 --hidden 1048576 --experts 256 --layers 256", "do not fit in memory"),
         ("mlp --batch 1000000000", "do not fit in memory"),
+        ("mlp --d-model 4 --hidden 4 --dp 5000 --batch 5000", "5000 ranks are too many for the CPU"),
     ] {
         for command in ["train", "verify"] {
             is_refused(&mut desk.command(&format!("{command} --model {flags}")), cause);
         }
     }
+    desk.put("nan.npy", npy("<f4", false, &[3, 1], bytemuck::cast_slice(&[0.0, 1.0, f32::NAN])));
     for (line, cause) in [
+        ("verify --model mlp --d-model 1 --data nan.npy --targets nan.npy", "row 2 of nan.npy is not finite"),
+        ("train --model mlp --save nan.npy", "it is a file"),
         ("verify", "--model is missing"),
         ("train --tp 2", "--model"),
         ("train --mode pp --tp 2", "cannot be used with"),

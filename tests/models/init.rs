@@ -31,6 +31,7 @@ fn llama() -> Desk {
         )
     };
     desk.put("whole/model.safetensors", file(None));
+    desk.put("whole/config.json", "{\"hidden_act\": \"silu\"}");
     (0..4).for_each(|part| drop(desk.put(&format!("sharded/part-{part}.safetensors"), file(Some(part)))));
     let mut places: serde_json::Map<_, _> =
         all.iter().map(|(part, name, _)| (name.clone(), format!("part-{part}.safetensors").into())).collect();
@@ -87,6 +88,9 @@ fn weights_that_do_not_suit_the_model_are_refused() {
         safetensors(weights.chain(extra.map(|name| (name, Dtype::F32, vec![5], &ones[..20]))))
     };
     desk.put("biased", layer(&ones, Some("layers.0.up_proj.bias")));
+    desk.put("shared", layer(&ones, Some("layers.0.mlp.shared_expert_gate.weight")));
+    desk.put("gemma/model.safetensors", layer(&ones, None));
+    desk.put("gemma/config.json", "{\"hidden_act\": \"gelu_pytorch_tanh\"}");
     desk.put("nans", layer(&nans, None));
     let cases = [
         ("swiglu --layers 4 --init whole", "model.layers.3.mlp.gate_proj.weight"),
@@ -97,6 +101,9 @@ fn weights_that_do_not_suit_the_model_are_refused() {
         ("swiglu --layers 1 --init .", "has neither model.safetensors nor"),
         ("swiglu --layers 1 --init whole --save whole", "whole already has a model.safetensors"),
         ("swiglu --layers 1 --bare --init biased", "biased has layers.0.up_proj.bias"),
+        ("swiglu --layers 1 --bare --init shared", "shared has layers.0.mlp.shared_expert_gate.weight"),
+        ("swiglu --layers 1 --bare --init gemma", "names the activation gelu_pytorch_tanh"),
+        ("swiglu --layers 1 --init owner/model", "hf download owner/model"),
     ];
     for (flags, cause) in cases {
         is_refused(&mut desk.command(&format!("train {SIZES} --model {flags}")), cause);
