@@ -15,16 +15,11 @@ pub use search::{Ranking, rank_layouts};
 pub use traffic::{Traffic, traffic};
 
 use crate::Result;
-use crate::error::require;
 use crate::model::{Block, Parallelism, Recipe};
 use crate::plan::{Chain, Lanes, Mesh, check_chains};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use time::Timeline;
-
-const MAX_STAGES: usize = 256;
-/// Layers times microbatches.
-const MAX_PASSES: usize = 1 << 17;
 
 /// One stage's first rank.
 #[derive(Clone, Debug, Serialize)]
@@ -56,7 +51,7 @@ pub struct Plan {
 
 impl Plan {
     pub fn new(recipe: &Recipe, hardware: &Hardware) -> Result<Self> {
-        validate(recipe)?;
+        recipe.validate()?;
         let (mesh, fill) = (recipe.mesh(), balanced_fill(recipe));
         let (mut kinds, mut balanced, mut worst) = (Vec::new(), Vec::new(), Vec::new());
         for stage in 0..mesh.pp {
@@ -93,7 +88,7 @@ impl Plan {
 
 /// Checks some of each stage's ranks against each other, and returns how many that was in all.
 pub fn check_sample(recipe: &Recipe) -> Result<usize> {
-    validate(recipe)?;
+    recipe.validate()?;
     let Mesh { tp, pp, dp, ep } = recipe.mesh();
     // The first rank, and the far end of each group that it is in.
     let corners = [0, tp - 1, (ep - 1) * tp * pp, (dp - 1) * tp * pp];
@@ -101,18 +96,6 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
     let ranks = Vec::from_iter(BTreeSet::from_iter(ranks));
     let chains = ranks.iter().map(|&rank| Chain::new(&recipe.lower(rank).program, &ranks));
     check_chains(chains.collect::<Result<_>>()?).map(|()| ranks.len())
-}
-
-fn validate(recipe: &Recipe) -> Result<()> {
-    recipe.validate()?;
-    let Parallelism { pp, microbatches, .. } = recipe.parallelism;
-    require!(pp <= MAX_STAGES, "--pp {pp} is too large to plan: the limit is {MAX_STAGES}");
-    let passes = recipe.model.layers * microbatches;
-    require!(
-        passes <= MAX_PASSES,
-        "--layers x --microbatches is {passes}, too many to plan: the limit is {MAX_PASSES}"
-    );
-    Ok(())
 }
 
 /// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.

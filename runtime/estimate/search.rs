@@ -1,9 +1,10 @@
 //! Ranking the layouts of a number of GPUs.
 
-use super::{Hardware, Plan, validate};
+use super::{Hardware, Memory, Plan};
 use crate::Result;
 use crate::error::require;
 use crate::model::{Parallelism, Recipe};
+use crate::plan::Lanes;
 use rayon::prelude::*;
 use serde::Serialize;
 
@@ -36,7 +37,7 @@ pub fn rank_layouts(recipe: &Recipe, gpus: usize, fixed: bool, hardware: &Hardwa
                 let parallelism = Parallelism { tp, pp, dp, ep, sp: tp > 1, ..recipe.parallelism };
                 let candidate = Recipe { parallelism, ..*recipe };
                 let least = if fixed { Some(candidate) } else { with_first_microbatches(candidate) };
-                match validate(&least.unwrap_or(candidate)) {
+                match least.unwrap_or(candidate).validate() {
                     Ok(()) => candidates.extend(least),
                     Err(error) => refusal = refusal.or(Some(error)),
                 }
@@ -60,7 +61,7 @@ fn with(recipe: Recipe, microbatches: usize) -> Recipe {
 fn with_first_microbatches(recipe: Recipe) -> Option<Recipe> {
     let stages = recipe.parallelism.pp;
     let wanted = if stages == 1 { 0 } else { (MICROBATCHES_PER_STAGE * stages).next_power_of_two().ilog2() };
-    let valid = (0..16).filter(|power| validate(&with(recipe, 1 << power)).is_ok());
+    let valid = (0..16).filter(|power| with(recipe, 1 << power).validate().is_ok());
     valid.min_by_key(|power: &u32| power.abs_diff(wanted)).map(|power| with(recipe, 1 << power))
 }
 
@@ -72,16 +73,23 @@ fn fitted(mut recipe: Recipe, fixed: bool, hardware: &Hardware) -> Option<Plan> 
     {
         return None;
     }
+    // The first stage keeps the most activations, so the others are lowered only once it fits.
     let mut before = u64::MAX;
-    while validate(&recipe).is_ok() {
+    while recipe.validate().is_ok() {
+        let program = recipe.lower(0).program;
         // A valid recipe is refused only for the size of its buffers, which more microbatches may cure.
-        if let Ok(plan) = Plan::new(&recipe, hardware) {
-            let least =
-                plan.kinds.iter().map(|kind| kind.memory.state_bytes + kind.memory.allowance_bytes).max();
-            if plan.fits || least > Some(hardware.memory_bytes) || plan.peak_bytes >= before {
-                return Some(plan).filter(|plan| plan.fits);
+        if let Ok(memory) = Memory::of(&program, &Lanes::new(&program)) {
+            if memory.peak_bytes <= hardware.memory_bytes
+                && let Some(plan) = Plan::new(&recipe, hardware).ok().filter(|plan| plan.fits)
+            {
+                return Some(plan);
             }
-            before = plan.peak_bytes;
+            if memory.state_bytes + memory.allowance_bytes > hardware.memory_bytes
+                || memory.peak_bytes >= before
+            {
+                break;
+            }
+            before = memory.peak_bytes;
         }
         if fixed {
             break;

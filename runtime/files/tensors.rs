@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-/// The format's own limit.
-const MAX_HEADER: usize = 100_000_000;
+/// A quarter of the format's own limit. Parsing a header can take 30 times its size.
+const MAX_HEADER: usize = 25_000_000;
 
 /// An open file whose header agrees with its length.
 pub struct Tensors {

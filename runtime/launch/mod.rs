@@ -26,6 +26,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
 use std::sync::{Arc, OnceLock};
+use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
 /// Tells the user something that is no result, on standard error.
@@ -118,18 +119,27 @@ impl Job {
         items: Vec<I>,
         body: impl Fn(Mailbox, I) -> Result<T> + Sync,
     ) -> Result<T> {
-        let results: Vec<Result<T>> = std::thread::scope(|scope| {
+        // No rank begins unless all of them can.
+        let all_started = OnceLock::new();
+        let results = std::thread::scope(|scope| {
             let start = |(mailbox, item): (Mailbox, I)| {
-                let body = &body;
-                scope.spawn(move || mailbox.supervise(|| body(mailbox.clone(), item)))
+                let (body, all_started) = (&body, &all_started);
+                std::thread::Builder::new().spawn_scoped(scope, move || match all_started.wait() {
+                    true => mailbox.supervise(|| body(mailbox.clone(), item)),
+                    false => Err(error!(Cancelled, "another rank did not start")),
+                })
             };
-            let threads: Vec<_> =
+            let threads: std::io::Result<Vec<_>> =
                 Mailbox::for_world(self.world, self.timeout).into_iter().zip(items).map(start).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap_or_else(|_| Err(error!(Failed, "it panicked"))))
-                .collect()
+            all_started.get_or_init(|| threads.is_ok());
+            let join = |thread: ScopedJoinHandle<_>| {
+                thread.join().unwrap_or_else(|_| Err(error!(Failed, "it panicked")))
+            };
+            threads.map(|threads| Vec::from_iter(threads.into_iter().map(join)))
         });
+        let results: Vec<Result<T>> = results.map_err(|cause| {
+            error!(Unavailable, "this host's limits do not allow {} threads, one a rank: {cause}", self.world)
+        })?;
         let failures =
             results.iter().enumerate().filter_map(|(rank, result)| Some((rank, result.as_ref().err()?)));
         match failures.min_by_key(|(_, error)| error.kind() == ErrorKind::Cancelled) {

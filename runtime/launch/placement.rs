@@ -194,11 +194,20 @@ impl Placement {
         system.refresh_memory();
         let limit =
             system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-        let (needed, there) = (gib(on_host), gib(system.available_memory().min(limit)));
+        let cap = if self.venue == Venue::Cpu { address_space() } else { u64::MAX };
+        let (needed, there) = (gib(on_host), gib(system.available_memory().min(limit).min(cap)));
         require!(
             needed <= there,
             "these sizes do not fit in memory: they need {needed:.1} GiB, and the host has {there:.1} free"
         );
         Ok(())
     }
+}
+
+/// The bytes that `ulimit -v` allows this process.
+fn address_space() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: u64::MAX, rlim_max: u64::MAX };
+    // SAFETY: it only fills in the struct.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &raw mut limit) };
+    limit.rlim_cur
 }

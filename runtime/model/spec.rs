@@ -7,6 +7,8 @@ use crate::plan::{DType, Mesh};
 use serde::{Deserialize, Serialize};
 
 const MAX_WORLD: usize = 1 << 20;
+const MAX_TP: usize = 256;
+const MAX_STAGES: usize = 256;
 const MAX_LAYERS: usize = 4096;
 const MAX_WIDTH: u64 = 1 << 20;
 const MAX_BATCH: u64 = 1 << 32;
@@ -15,8 +17,11 @@ const MAX_EXPERTS: usize = 256;
 const MAX_TOP_K: usize = 16;
 /// Of a microbatch, counting a token once for each expert that it may be sent to.
 const MAX_ROWS: u64 = 1 << 30;
-/// A rank's layers, times their experts if they have more, times its microbatches.
-const MAX_PASSES: usize = 1 << 16;
+/// These four bound the size of the programs, and so the host's time and memory before a run starts.
+const MAX_STAGE_PASSES: usize = 1 << 14;
+const MAX_STAGE_EXPERTS: usize = 1 << 16;
+const MAX_PASSES: usize = 1 << 17;
+const MAX_ROUTES: usize = 1 << 17;
 
 /// The function `f` of a block `x + f(rmsnorm(x))`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
@@ -242,7 +247,9 @@ impl Recipe {
         self.optimizer.validate()?;
         let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = self.parallelism;
         let (Model { block, layers, hidden, experts, top_k, .. }, batch) = (self.model, self.batch);
-        for (flag, size) in [("--tp", tp), ("--pp", pp), ("--dp", dp), ("--ep", ep), ("--chunks", chunks)] {
+        within("--tp", tp as u64, MAX_TP as u64)?;
+        within("--pp", pp as u64, MAX_STAGES as u64)?;
+        for (flag, size) in [("--dp", dp), ("--ep", ep), ("--chunks", chunks)] {
             within(flag, size as u64, MAX_WORLD as u64)?;
         }
         within("--tp x --pp x --dp", (tp * pp * dp) as u64, MAX_WORLD as u64)?;
@@ -270,12 +277,14 @@ impl Recipe {
             rows <= MAX_ROWS,
             "a microbatch may bring a rank {rows} rows, and the limit is {MAX_ROWS}: raise --microbatches"
         );
-        let passes = layers.div_ceil(pp) * microbatches.max(experts / ep);
-        require!(
-            passes <= MAX_PASSES,
-            "a stage's layers times its microbatches, or its experts, are {passes}, and the limit is {MAX_PASSES}"
-        );
-        Ok(())
+        let held = layers.div_ceil(pp);
+        let products = [
+            ("--layers x --microbatches =", layers * microbatches, MAX_PASSES),
+            ("a stage's layers x --microbatches =", held * microbatches, MAX_STAGE_PASSES),
+            ("a stage's layers x --experts / --ep =", held * experts / ep, MAX_STAGE_EXPERTS),
+            ("a stage's layers x --microbatches x --ep =", held * microbatches * ep, MAX_ROUTES),
+        ];
+        products.into_iter().try_for_each(|(name, size, limit)| within(name, size as u64, limit as u64))
     }
 }
 

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::error::require;
 use crate::launch::{Placement, Venue};
 use crate::model::Recipe;
-use crate::plan::{Arena, Lanes, check};
+use crate::plan::{Arena, Chain, Lanes, check_chains};
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
@@ -19,9 +19,11 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
         "{} ranks are too many for the CPU: the limit is {MAX_THREADS}. `runtime plan` checks larger layouts",
         mesh.world()
     );
-    // The weights and gradients alone refuse most sizes that are far too large, with nothing lowered.
+    // Weights, gradients and the layers' inputs refuse most sizes that are far too large, with nothing lowered.
     let layer: u64 = recipe.model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
-    let least = 8 * layer / (mesh.tp * mesh.ep) as u64 * (recipe.model.layers / mesh.pp) as u64;
+    let rows = recipe.batch / (mesh.dp * mesh.tp * recipe.parallelism.microbatches) as u64;
+    let each = 8 * layer / (mesh.tp * mesh.ep) as u64 + rows * recipe.model.d_model * recipe.dtype.bytes();
+    let least = each.saturating_mul((recipe.model.layers / mesh.pp) as u64);
     placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
 
     // A stage's first rank has the largest of its shares.
@@ -31,8 +33,10 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
     if mesh.world() > MAX_CHECKED {
         return Ok(());
     }
-    let programs: Vec<_> = (0..mesh.world()).map(|rank| recipe.lower(rank).program).collect();
-    check(&programs.iter().collect::<Vec<_>>())
+    let all = Vec::from_iter(0..mesh.world());
+    check_chains(
+        all.iter().map(|&rank| Chain::new(&recipe.lower(rank).program, &all)).collect::<Result<_>>()?,
+    )
 }
 
 /// What a rank holds on its device.

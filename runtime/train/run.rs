@@ -20,7 +20,7 @@ const EXPORT: &str = "model.safetensors";
 const TRACED_STEPS: usize = 3;
 const MAX_STEPS: u64 = 1 << 48;
 /// Their entries fit in a .safetensors header.
-const MAX_TENSORS: usize = 600_000;
+const MAX_TENSORS: usize = 150_000;
 
 /// The files that a run reads and writes.
 #[derive(Clone, Debug, Default)]

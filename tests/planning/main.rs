@@ -1,4 +1,4 @@
-//! `runtime plan`: what it answers, and how that compares with runs.
+//! `runtime plan`: what it answers, and how that compares with runs. Also the limits on sizes.
 
 #[allow(dead_code, unused_macros)]
 #[path = "../training/ranks.rs"]
@@ -8,4 +8,5 @@ mod ranks;
 mod support;
 
 mod answers;
+mod limits;
 mod runs;
