@@ -87,7 +87,15 @@ impl Case {
     /// The float64 model, with its own routing.
     pub fn dense(&self) -> Dense<'_> {
         let Self { recipe, weights, shares, .. } = self;
-        Dense { model: recipe.model, weights, shares, choices: None, store: &|value| value }
+        let exactly = &std::convert::identity;
+        Dense {
+            model: recipe.model,
+            weights,
+            shares,
+            choices: None,
+            store: exactly,
+            store_probability: exactly,
+        }
     }
 }
 

@@ -126,6 +126,18 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
     }
 }
 
+/// The slope of a probability near 1 is a difference of nearly equal numbers, as it is in PyTorch.
+#[test]
+fn the_rounding_of_a_saturated_router_is_no_fault() {
+    let line = "--model moe --bare --layers 2 --d-model 5 --hidden 30 --batch 17 --experts 2 --top-k 1";
+    let cases: Vec<_> = (0..100).map(|seed| Case::random(recipe(&format!("{line} --seed {seed}")))).collect();
+    for (case, mut observed) in cases.iter().zip(observe(Venue::Cpu, &cases.iter().collect::<Vec<_>>())) {
+        assert_eq!(case.judge(&observed).mismatches(), [""; 0], "seed {}", case.recipe.seed);
+        router(&mut observed).iter_mut().for_each(|value| *value *= 1.01);
+        assert_eq!(case.judge(&observed).mismatches().len(), 1, "seed {}", case.recipe.seed);
+    }
+}
+
 #[test]
 fn a_run_that_leaves_out_the_balance_loss_has_wrong_router_gradients() {
     let [meant, run] = ["0.01", "0"].map(|balance| {
