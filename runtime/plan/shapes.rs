@@ -95,7 +95,7 @@ impl Gemm<Mat> {
         }
         for (b, sink) in &self.parts {
             require!(
-                stacks_outputs || ((b.rows + self.gap) % groups == 0 && self.spacing(b) >= self.gap),
+                stacks_outputs || ((b.rows + self.gap).is_multiple_of(groups) && self.spacing(b) >= self.gap),
                 "{} rows are not {groups} equal weights",
                 b.rows
             );
