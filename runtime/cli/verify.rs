@@ -45,11 +45,9 @@ fn report(verdict: &Verdict) -> Result<()> {
     let mismatches = verdict.mismatches();
     mismatches.iter().take(SHOWN).for_each(|mismatch| say(format_args!("mismatch     {mismatch}\n")));
     if let Some(first) = mismatches.first() {
-        return Err(error!(
-            Failed,
-            "the step differs from the float64 model in {} ways: {first}",
-            mismatches.len()
-        ));
+        let more =
+            if mismatches.len() > 1 { format!(", and {} more", mismatches.len() - 1) } else { String::new() };
+        return Err(error!(Failed, "the step differs from the float64 model: {first}{more}"));
     }
     let (all, untested) = (gradients.len(), verdict.unproved());
     if untested > 0 {

@@ -150,11 +150,17 @@ impl Case {
             ));
         }
         let figure = |place: usize| [f64::from(observed.metrics[place])];
+        let (mut norm, pick_norm) =
+            between("gradient norm", &figure(metric::NORM), 0.0, Box::new(|pass| vec![pass.norm()]));
+        // The norm is a sum of squares in f32, and those of tiny gradients underflow.
+        let count: usize = exact.gradients.values().map(|gradient| gradient.values.len()).sum();
+        let lost = (count as f64 * f64::from(f32::MIN_POSITIVE)).sqrt();
+        norm.bound = norm.bound.max(if norm.absolute { lost } else { lost / exact.norm() });
         trials.extend([
             between("output", &observed.output.values, 0.0, Box::new(|pass| pass.output.values.clone())),
             between("loss", &figure(metric::LOSS), 0.0, Box::new(|pass| vec![pass.loss])),
             between("balance loss", &figure(metric::BALANCE), 0.0, Box::new(|pass| vec![pass.balance])),
-            between("gradient norm", &figure(metric::NORM), 0.0, Box::new(|pass| vec![pass.norm()])),
+            (norm, pick_norm),
         ]);
         for (layer, (logits, choices)) in exact.logits.iter().zip(&observed.choices).enumerate() {
             let pick = Box::new(move |pass: &Pass| pass.logits[layer].values.clone());

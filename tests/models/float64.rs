@@ -139,6 +139,15 @@ fn the_rounding_of_a_saturated_router_is_no_fault() {
 }
 
 #[test]
+fn gradients_whose_squares_underflow_are_no_fault() {
+    let case =
+        Case::random(recipe("--model swiglu --bare --layers 6 --d-model 6 --hidden 4 --batch 12 --seed 556"));
+    let observed = observe(Venue::Cpu, &[&case]).remove(0);
+    assert_eq!(observed.metrics[metric::NORM], 0.0);
+    assert_eq!(case.judge(&observed).mismatches(), [""; 0]);
+}
+
+#[test]
 fn a_run_that_leaves_out_the_balance_loss_has_wrong_router_gradients() {
     let [meant, run] = ["0.01", "0"].map(|balance| {
         Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dp 2 --ep 2 --balance {balance}")))
