@@ -2,6 +2,7 @@
 
 mod support;
 
+use std::iter::once;
 use std::sync::mpsc::channel;
 use support::float64::assert_close;
 use support::race::{Entrant, Heat, Races, entrant};
@@ -42,31 +43,40 @@ fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]
 }
 
 /// An entrant, and the loss and gradient norm of each of its first steps.
-type Checked = (Entrant<'static>, Vec<f64>);
+type Checked<'a> = (Entrant<'a>, &'a [f64]);
 
-fn ours(name: &str, recipe: Recipe) -> Checked {
-    let (tell, figures) = channel();
-    let crew = Crew::start(recipe.mesh().world(), move |rank, desk| {
-        let training = recipe.lower(rank.rank());
-        let mut executor = rank.load(&training.program, &[])?;
-        Start::Fresh.upload(&mut *executor, &training, &recipe.model)?;
-        rank.barrier()?;
-        executor.run(CHECKED_STEPS, &mut |step| {
-            if rank.rank() == 0 {
-                tell.send([metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place]))).unwrap();
-            }
-        })?;
-        desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
-    });
-    (entrant(name, move |steps| crew.time(0, steps)), figures.try_iter().flatten().collect())
+struct Ours(Crew, Vec<f64>);
+
+impl Ours {
+    fn start(recipe: Recipe) -> Self {
+        let (tell, figures) = channel();
+        let crew = Crew::start(recipe.mesh().world(), move |rank, desk| {
+            let training = recipe.lower(rank.rank());
+            let mut executor = rank.load(&training.program, &[])?;
+            Start::Fresh.upload(&mut *executor, &training, &recipe.model)?;
+            rank.barrier()?;
+            executor.run(CHECKED_STEPS, &mut |step| {
+                if rank.rank() == 0 {
+                    tell.send([metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place])))
+                        .unwrap();
+                }
+            })?;
+            desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
+        });
+        Self(crew, figures.try_iter().flatten().collect())
+    }
+
+    fn entrant(&self, name: &str) -> Checked<'_> {
+        (entrant(name, |steps| self.0.time(0, steps)), &self.1)
+    }
 }
 
 /// A race of entrants whose first steps agree.
-fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat<'static> {
-    let (first, mut worst) = (checked[0].1.clone(), 0.0f64);
+fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat {
+    let (first, mut worst) = (checked[0].1, 0.0f64);
     for ((name, _), figures) in &checked[1..] {
-        assert_close(&format!("losses and norms against {name}"), &first, figures, 0.02, 0.0);
-        worst = first.iter().zip(figures).fold(worst, |worst, (a, b)| worst.max((a / b - 1.0).abs()));
+        assert_close(&format!("losses and norms against {name}"), first, figures, 0.02, 0.0);
+        worst = first.iter().zip(*figures).fold(worst, |worst, (a, b)| worst.max((a / b - 1.0).abs()));
     }
     Heat {
         entrants: checked.into_iter().map(|(entrant, _)| entrant).collect(),
@@ -75,32 +85,22 @@ fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat<'static> {
     }
 }
 
-/// Each peer is a name and a kind of model in the script. They compile while we load.
-fn against_pytorch(
-    recipe: Recipe,
-    peers: &[(&str, &str)],
-    version: &std::cell::OnceCell<String>,
-) -> Heat<'static> {
-    let Model { layers, d_model, hidden, experts, top_k, .. } = recipe.model;
-    let start = |&(_, kind): &(&str, &str)| {
-        let torch = Torch::spawn(PEER)?;
-        torch
-            .send(&format!("{kind} {layers} {d_model} {hidden} {experts} {top_k} {}", recipe.batch))
-            .map(|()| torch)
-    };
-    let started: Vec<_> = peers.iter().map(start).collect();
-    let mut checked = vec![ours("ours", recipe)];
-    for ((name, _), torch) in peers.iter().zip(started) {
-        match torch.and_then(|torch| Ok((torch.receive()?, torch.ask("version")?, torch))) {
-            Ok((figures, its_version, torch)) => {
-                version.get_or_init(|| its_version);
-                let figures = figures.split(' ').map(|figure| figure.parse().unwrap()).collect();
-                checked.push((entrant(*name, move |steps| torch.microseconds(steps)), figures));
-            }
-            Err(why) => println!("{name} is skipped: {why}"),
-        }
+/// PyTorch with one kind of model from the script, which it starts to compile at once.
+struct Peer(&'static str, Result<Torch, String>);
+
+impl Peer {
+    fn start(name: &'static str, kind: &str, recipe: Recipe) -> Self {
+        let Model { layers, d_model, hidden, experts, top_k, .. } = recipe.model;
+        let request = format!("{kind} {layers} {d_model} {hidden} {experts} {top_k} {}", recipe.batch);
+        Self(name, Torch::spawn(PEER).and_then(|torch| torch.send(&request).map(|()| torch)))
     }
-    heat(recipe, checked)
+
+    /// Waits until it has taken its first steps and left the GPU alone.
+    fn ready(&self) -> Option<(&'static str, &Torch, Vec<f64>)> {
+        let answer = self.1.as_ref().map_err(String::clone).and_then(|torch| Ok((torch, torch.receive()?)));
+        let (torch, figures) = answer.inspect_err(|why| println!("{} is skipped: {why}", self.0)).ok()?;
+        Some((self.0, torch, figures.split(' ').map(|figure| figure.parse().unwrap()).collect()))
+    }
 }
 
 fn main() -> warpweave::Result<()> {
@@ -110,22 +110,34 @@ fn main() -> warpweave::Result<()> {
         );
         return Ok(());
     }
-    let (gpu, mut races, version) = (Gpu::open(0)?, Races::new(1200), Default::default());
+    let (gpu, mut races) = (Gpu::open(0)?, Races::new(1000));
     let (dense, experts) = (recipe(Block::Swiglu, 4, 11008, [1, 1]), recipe(Block::Moe, 2, 2752, [8, 2]));
     let parallelism = Parallelism { tp: 2, pp: 2, sp: true, microbatches: 8, ..Parallelism::ALONE };
-    races.race("sharded", "the SwiGLU blocks as tp 2 x pp 2, --sp, 8 microbatches", || {
-        heat(dense, vec![ours("ours", Recipe { parallelism, ..dense }), ours("ours on one rank", dense)])
-    });
+    let peers = [
+        Peer::start("torch.compile", "dense", dense),
+        Peer::start("torch.compile, grouped product", "grouped", experts),
+        Peer::start("torch.compile, loop over experts", "loop", experts),
+    ];
+    let [alone, routed, sharded] = [dense, experts, Recipe { parallelism, ..dense }].map(Ours::start);
+    let ready = peers.each_ref().map(Peer::ready);
+    let version = ready.iter().flatten().find_map(|(_, torch, _)| torch.ask("version").ok());
+    let against = |peers: std::ops::Range<usize>| {
+        ready[peers]
+            .iter()
+            .flatten()
+            .map(|(name, torch, figures)| (entrant(*name, |steps| torch.microseconds(steps)), &figures[..]))
+    };
+
     races.race("dense", "four SwiGLU blocks, 4096 x 11008", || {
-        against_pytorch(dense, &[("torch.compile", "dense")], &version)
+        heat(dense, once(alone.entrant("ours")).chain(against(0..1)).collect())
     });
     races.race("experts", "two blocks of eight experts, 4096 x 2752, top 2", || {
-        let peers =
-            [("torch.compile, grouped product", "grouped"), ("torch.compile, loop over experts", "loop")];
-        against_pytorch(experts, &peers, &version)
+        heat(experts, once(routed.entrant("ours")).chain(against(1..3)).collect())
     });
-    let (name, cuda, torch) =
-        (&gpu.properties.name, cuda_version()?, version.get().map_or("none", |version| version));
+    races.race("sharded", "the SwiGLU blocks as tp 2 x pp 2, --sp, 8 microbatches", || {
+        heat(dense, vec![sharded.entrant("ours"), alone.entrant("ours on one rank")])
+    });
+    let (name, cuda, torch) = (&gpu.properties.name, cuda_version()?, version.as_deref().unwrap_or("none"));
     races.report(
         "models",
         &format!(

@@ -1,8 +1,11 @@
 //! The `runtime` command.
 
+use warpweave::launch::{QUEUES, Seat};
+
 fn main() -> std::process::ExitCode {
-    // Ranks that share a GPU deadlock when their streams share a hardware queue, and the default is 8 queues.
-    // SAFETY: there is no other thread yet.
-    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    if !Seat::find().is_ok_and(|seat| seat.is_some_and(|seat| seat.world > 1)) {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var(QUEUES, "32") };
+    }
     warpweave::cli::main()
 }

@@ -186,7 +186,9 @@ def main() -> None:
                 print("ok", trainer.microseconds(int(words[0])))
             else:
                 trainer = Trainer(request, *map(int, words))
-                print("ok", *map(trainer.figures, range(CHECKED_STEPS)))
+                figures = [trainer.figures(step) for step in range(CHECKED_STEPS)]
+                torch.cuda.empty_cache()
+                print("ok", *figures)
         except (RuntimeError, AttributeError) as error:
             print("error", str(error).splitlines()[0])
 

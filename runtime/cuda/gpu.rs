@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::error;
 use cudarc::driver::{CudaContext, sys};
 use gpu_kernels::table::{Target, Variant};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -40,10 +40,16 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Takes a GPU's primary context.
+    /// Takes a GPU's primary context. It can take a second to make, so it is kept until the process ends.
     pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        static OPEN: Mutex<BTreeMap<usize, Arc<Gpu>>> = Mutex::new(BTreeMap::new());
         super::driver::gpu_count()?;
-        Self::with_context(CudaContext::new(ordinal).map_err(|error| failure("making a context", error))?)
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(gpu) = open.get(&ordinal) {
+            return gpu.bind().map(|()| gpu.clone());
+        }
+        let context = CudaContext::new(ordinal).map_err(|error| failure("making a context", error))?;
+        Ok(open.entry(ordinal).or_insert(Self::with_context(context)?).clone())
     }
 
     pub fn with_context(context: Arc<CudaContext>) -> Result<Arc<Self>> {

@@ -91,10 +91,8 @@ impl<'r> Communicator<'r> {
         let gpu = &rank.share.gpu;
         let stream = gpu.context().new_stream().map_err(|error| failure("making a stream", error))?;
         if matches!(rank.peers, Peers::Threads(_)) {
-            let queues = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS")
-                .ok()
-                .and_then(|value| value.parse().ok())
-                .unwrap_or(8);
+            let queues =
+                std::env::var(crate::launch::QUEUES).ok().and_then(|value| value.parse().ok()).unwrap_or(8);
             require!(
                 3 * world <= queues,
                 "{world} ranks on one GPU need CUDA_DEVICE_MAX_CONNECTIONS={} or more, and it goes up to 32",

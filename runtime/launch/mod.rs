@@ -29,6 +29,10 @@ use std::sync::{Arc, OnceLock};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
+/// The driver's variable for how many hardware queues a context has. Ranks that are threads deadlock when their streams
+/// share one, and the default is 8. A rank with a process of its own needs no more, and starts sooner without them.
+pub const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+
 /// Tells the user something that is no result, on standard error.
 pub(crate) fn note(text: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("note: {text}\n").as_bytes());

@@ -116,6 +116,7 @@ impl Placement {
                     format!("{world} processes taking turns on {gpus} x {name}, {how}"),
                 )
             }
+            _ if world == 1 => (Venue::SharedGpu, format!("one {name}")),
             _ => (
                 Venue::SharedGpu,
                 format!(

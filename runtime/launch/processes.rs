@@ -67,7 +67,7 @@ fn start(job: &Job) -> Result<Children> {
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
         command.args(&job.arguments).stdin(Stdio::null());
         command.env(seat::RANK, rank.to_string()).env(seat::WORLD_SIZE, job.world.to_string());
-        command.env(seat::PARENT, &name);
+        command.env(seat::PARENT, &name).env_remove(super::QUEUES);
         signals::hold_requests(end_with_parent(&mut command));
         children.0.push(command.spawn().map_err(failed)?);
     }

@@ -7,6 +7,7 @@
 use super::ring::Order;
 use super::{BOX, HopperGemm, OUTBOX_BYTES, OUTBOX_OFFSET};
 use crate::element::{Bf16, Element, F32};
+use crate::matrix::DType;
 use crate::pointwise::{Function, Output};
 use crate::ptx::*;
 
@@ -38,19 +39,20 @@ impl Strip {
         (parameter.gemm().part(part).output, col.into())
     }
 
-    /// Brings what the epilogue will read into L2.
+    /// Brings what a slab's epilogue will read into L2. Half the warp takes each input, or each half of one in f32.
     #[inline(always)]
-    pub unsafe fn prefetch_inputs<const N: u32>(&self, parameter: Parameter<HopperGemm>) {
-        let Output { function, out, .. } = parameter.read().gemm.parts[0].output;
-        if function.inputs() == 0 || out.dtype != crate::matrix::DType::Bf16 {
-            return;
-        }
-        for pair in 0..N.div_ceil(2 * BOX) {
-            let (output, col) = self.slab(parameter, 2 * pair + lane() / 16);
-            for input in output.inputs {
-                if lane() % 16 < self.rows && col < input.cols {
-                    prefetch(Bf16::at(&input, (self.row + lane() % 16).into(), col));
-                }
+    pub unsafe fn prefetch_inputs(&self, parameter: Parameter<HopperGemm>, slab: u32) {
+        let ((output, col), half) = (self.slab(parameter, slab), lane() / 16);
+        let (row, wide) = (u64::from(self.row + lane() % 16), output.out.dtype == DType::F32);
+        let input = if half == 1 && !wide { output.inputs[1] } else { output.inputs[0] };
+        let col = if wide { col + u64::from(32 * half) } else { col };
+        if lane() % 16 < self.rows && col < input.cols {
+            let (line, mut offset) =
+                (if wide { F32::at(&input, row, col) } else { Bf16::at(&input, row, col) }, 0);
+            let room = ((input.cols - col).min(64) as u32 * if wide { 4 } else { 2 }).min(128);
+            while offset < room {
+                prefetch(line + u64::from(offset));
+                offset += parameter.read().pace.stride;
             }
         }
     }
@@ -148,6 +150,12 @@ impl<const N: u32> Outbox<N> {
             }
             self.piece += 2;
         } else {
+            if self.piece.is_multiple_of(4)
+                && (1..=slab + 1).contains(&self.parameter.read().pace.early_slabs)
+                && slab + 1 < N / BOX
+            {
+                self.strip.prefetch_inputs(self.parameter, slab + 1);
+            }
             if exists(row) {
                 let (values, row) = (load_shared(self.at(slab, row, chunk)), u64::from(self.strip.row + row));
                 let (bias, inputs) =
