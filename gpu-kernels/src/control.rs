@@ -135,7 +135,7 @@ impl Independent for Decide {
     }
 
     #[inline(always)]
-    fn work(&self, cells: &mut impl Cells, _: u64) {
+    fn work<C: Cells>(&self, cells: &mut C, _: u64) {
         let step = u64::from(cells.word(&self.step, 0, 1)) << 32 | u64::from(cells.word(&self.step, 0, 0));
         let total = |place| cells.number(&self.totals, 0, place);
         let (loss, balance, norm) = (total(total::LOSS), total(total::BALANCE), sqrt(total(total::SQUARES)));
@@ -190,7 +190,7 @@ impl Independent for Shares {
     }
 
     #[inline(always)]
-    fn work(&self, cells: &mut impl Cells, layer: u64) {
+    fn work<C: Cells>(&self, cells: &mut C, layer: u64) {
         if cells.number(&self.orders, 0, order::UPDATE) != 0.0 {
             let experts = 0..self.shares.cols;
             let sum =

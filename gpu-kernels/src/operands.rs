@@ -66,7 +66,7 @@ pub trait Independent: Copy {
     fn threads(&self) -> u64;
 
     /// What one of them does.
-    fn work(&self, cells: &mut impl Cells, thread: u64);
+    fn work<C: Cells>(&self, cells: &mut C, thread: u64);
 }
 
 #[cfg(target_arch = "nvptx64")]

@@ -22,8 +22,6 @@ pub struct Dense<'a> {
     pub choices: Option<&'a [Choices]>,
     /// Applied to every activation and its gradient. Rounding here shows how much of an error is the format's.
     pub store: &'a dyn Fn(f64) -> f64,
-    /// Likewise for the router's probabilities, which a run holds in f32 whatever its type.
-    pub store_probability: &'a dyn Fn(f64) -> f64,
 }
 
 /// The results of a forward and a backward pass.
@@ -176,13 +174,9 @@ impl<'a> Dense<'a> {
             None => (0..rows).map(|row| ranking(logits.row(row))[..top_k].to_vec()).collect(),
         };
         let everyone: Vec<usize> = (0..experts).collect();
-        let probabilities = softmax(&logits, |_| &everyone).map(self.store_probability);
+        let probabilities = softmax(&logits, |_| &everyone);
         // Renormalising over the chosen is a softmax over them alone.
-        let mixture = if top_k == 1 {
-            probabilities.clone()
-        } else {
-            softmax(&logits, |row| &choices[row]).map(self.store_probability)
-        };
+        let mixture = if top_k == 1 { probabilities.clone() } else { softmax(&logits, |row| &choices[row]) };
         // The balance loss is linear in the probabilities, with this slope for each expert.
         let scale = f64::from(balance) * experts as f64 / rows as f64;
         let slopes: Vec<f64> = self.shares.row(layer).iter().map(|share| scale * share).collect();

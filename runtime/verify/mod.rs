@@ -87,15 +87,7 @@ impl Case {
     /// The float64 model, with its own routing.
     pub fn dense(&self) -> Dense<'_> {
         let Self { recipe, weights, shares, .. } = self;
-        let exactly = &std::convert::identity;
-        Dense {
-            model: recipe.model,
-            weights,
-            shares,
-            choices: None,
-            store: exactly,
-            store_probability: exactly,
-        }
+        Dense { model: recipe.model, weights, shares, choices: None, store: &|value| value }
     }
 }
 

@@ -94,10 +94,8 @@ impl Case {
             if trials.iter().all(|(comparison, _)| comparison.holds() || !comparison.error.is_finite()) {
                 break;
             }
-            let to = |dtype| move |value: f64| f64::from(round(dtype, (value * shift) as f32)) / shift;
-            let rounding =
-                Dense { store: &to(self.recipe.dtype), store_probability: &to(DType::F32), ..dense };
-            let rounded = rounding.pass(&self.inputs, &self.targets);
+            let store = |value: f64| f64::from(round(self.recipe.dtype, (value * shift) as f32)) / shift;
+            let rounded = Dense { store: &store, ..dense }.pass(&self.inputs, &self.targets);
             for (comparison, pick) in trials.iter_mut().filter(|(comparison, _)| !comparison.holds()) {
                 let expected = pick(&exact);
                 let scale = if comparison.absolute { 1.0 } else { largest(&expected) };

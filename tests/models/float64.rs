@@ -126,9 +126,9 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
     }
 }
 
-/// The slope of a probability near 1 is a difference of nearly equal numbers, as it is in PyTorch.
+/// Taken as `p * (1 - p)`, the slope of a probability near 1 would be a difference of nearly equal numbers.
 #[test]
-fn the_rounding_of_a_saturated_router_is_no_fault() {
+fn a_saturated_router_keeps_the_digits_of_its_gradient() {
     let line = "--model moe --bare --layers 2 --d-model 5 --hidden 30 --batch 17 --experts 2 --top-k 1";
     let cases: Vec<_> = (0..100).map(|seed| Case::random(recipe(&format!("{line} --seed {seed}")))).collect();
     for (case, mut observed) in cases.iter().zip(observe(Venue::Cpu, &cases.iter().collect::<Vec<_>>())) {

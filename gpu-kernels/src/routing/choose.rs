@@ -92,7 +92,7 @@ impl Independent for Route {
     }
 
     #[inline(always)]
-    fn work(&self, cells: &mut impl Cells, token: u64) {
+    fn work<C: Cells>(&self, cells: &mut C, token: u64) {
         let (softmax, k) = (Softmax::new(cells, &self.scores, &self.shares, token), self.choices.cols);
         cells.set_number(&self.balance, token, 0, self.coefficient * softmax.mean_share);
         let ahead = |(a, first): (f32, u64), (b, second): (f32, u64)| a > b || (a == b && first < second);
@@ -125,24 +125,37 @@ impl Independent for RouteBackward {
     }
 
     #[inline(always)]
-    fn work(&self, cells: &mut impl Cells, token: u64) {
+    fn work<C: Cells>(&self, cells: &mut C, token: u64) {
         let (softmax, k) = (Softmax::new(cells, &self.scores, &self.shares, token), self.choices.cols);
-        let mut mean = 0.0;
-        for place in 0..k {
-            mean = fma(
-                cells.number(&self.weights, token, place),
-                cells.number(&self.gradient, token, place),
-                mean,
-            );
-        }
+        let chosen = |cells: &C, place| u64::from(cells.word(&self.choices, token, place));
+        let odds = |cells: &C, expert| softmax.odds(cells.number(&self.scores, token, expert));
+        // Where one probability is nearly 1, `1 - p` and the like would cancel. So all is taken relative to the best.
+        let (best, mut others, mut mean_above) = (chosen(cells, 0), 0.0, 0.0);
+        let above =
+            |cells: &C, expert| cells.number(&self.shares, 0, expert) - cells.number(&self.shares, 0, best);
         for expert in 0..self.scores.cols {
-            let probability = softmax.odds(cells.number(&self.scores, token, expert)) / softmax.total;
-            let above_mean = cells.number(&self.shares, 0, expert) - softmax.mean_share;
-            let mut sum = probability * (self.coefficient * above_mean - if k == 1 { mean } else { 0.0 });
-            for place in 0..k {
-                if u64::from(cells.word(&self.choices, token, place)) == expert {
-                    let own = cells.number(&self.gradient, token, place) - if k == 1 { 0.0 } else { mean };
-                    sum = fma(cells.number(&self.weights, token, place), own, sum);
+            let probability = if expert == best { 0.0 } else { odds(cells, expert) / softmax.total };
+            (others, mean_above) = (others + probability, fma(probability, above(cells, expert), mean_above));
+        }
+        let weight = |cells: &C, place| cells.number(&self.weights, token, place);
+        let slope = |cells: &C, place| cells.number(&self.gradient, token, place);
+        for expert in 0..self.scores.cols {
+            let probability = odds(cells, expert) / softmax.total;
+            let mut sum = probability * self.coefficient * (above(cells, expert) - mean_above);
+            if k == 1 {
+                sum = fma(
+                    weight(cells, 0) * slope(cells, 0),
+                    if expert == best { others } else { -probability },
+                    sum,
+                );
+            }
+            for place in (0..k).filter(|&place| chosen(cells, place) == expert) {
+                for other in 0..k {
+                    sum = fma(
+                        weight(cells, place) * weight(cells, other),
+                        slope(cells, place) - slope(cells, other),
+                        sum,
+                    );
                 }
             }
             cells.set_number(&self.out, token, expert, sum);

@@ -41,7 +41,7 @@ impl Independent for Regroup {
     }
 
     #[inline(always)]
-    fn work(&self, cells: &mut impl Cells, thread: u64) {
+    fn work<C: Cells>(&self, cells: &mut C, thread: u64) {
         let (members, held, me) = (self.all_counts.rows, self.counts.cols.max(1), u64::from(self.me));
         let (member, expert, sharer) = (thread / SHARERS / held, thread / SHARERS % held, thread % SHARERS);
         // Rows from some members for some experts.
