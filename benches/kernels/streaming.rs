@@ -131,7 +131,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                 })
             });
             (
-                Kernel::Unpack { input: x, index, weights: Some(weights), out },
+                Kernel::Unpack { input: x, index, weights: Some(weights), addend: None, out },
                 out,
                 zipped(first, second, |a, b| a + b),
             )

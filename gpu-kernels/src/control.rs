@@ -58,7 +58,7 @@ pub enum State {
     Running,
     /// The update was made, and some rank had asked to stop.
     Stopped,
-    /// The loss or a gradient was not finite, and no update was made.
+    /// The loss or a gradient was not finite, and no update is ordered.
     NonFinite,
     /// An earlier step ended the run.
     Halted,

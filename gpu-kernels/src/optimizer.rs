@@ -4,7 +4,7 @@ use crate::control::order;
 use crate::math::{fma, reciprocal, sqrt};
 use crate::matrix::Mat;
 use crate::operands::{Cells, operands};
-use crate::sweep::Sweep;
+use crate::sweep::{Sweep, THREADS};
 use crate::watch::Watch;
 
 /// Vectors that a thread takes.
@@ -64,6 +64,11 @@ operands! {
 }
 
 impl AdamW {
+    /// How many partial sums of its gradient's squares it leaves, for a row of whole vectors: one for each warp.
+    pub const fn partial_sums(length: u64) -> u64 {
+        length.div_ceil(4 * DEPTH as u64 * THREADS as u64) * (THREADS / 32) as u64
+    }
+
     /// This step's function from a weight, its two means and its gradient to the new weight and means.
     /// It is `None` if the step makes no update.
     #[inline(always)]
@@ -97,13 +102,15 @@ pub struct AdamWLaunch {
     pub watch: Watch,
     /// Likewise.
     pub sweep: Sweep,
+    /// The address of its [`AdamW::partial_sums`], or 0.
+    pub squares: u64,
 }
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
     use crate::element::{Bf16, Element, F32};
-    use crate::ptx::{Parameter, block, load_f32, load_u32};
+    use crate::ptx::{Parameter, block, lane, load_f32, load_u32, store_f32, thread, warp_sum};
 
     #[inline(always)]
     unsafe fn plain<const N: usize>(args: &Sgd) {
@@ -136,12 +143,14 @@ pub(crate) mod device {
         let AdamW { gradient, master, first, second, .. } = &args.operands;
         let rule = args.operands.rule(&crate::operands::device::Global);
         let Some(rule) = rule.filter(|_| load_u32(args.watch.status) == 0) else { return };
+        let mut squares = 0.0;
         args.sweep.visit::<DEPTH, _>(
             block(),
             #[inline(always)]
             |row, col| [master, first, second, gradient].map(|mat| F32::fetch::<N>(mat, row, col)),
             #[inline(always)]
             |row, col, old| {
+                squares = F32::widen::<N>(old[3]).iter().fold(squares, |sum, &g| fma(g, g, sum));
                 let new: [[f32; 3]; N] = core::array::from_fn(|i| rule(old.map(|raw| F32::get(&raw, i))));
                 F32::put(master, row, col, new.map(|new| new[0]));
                 F32::put(first, row, col, new.map(|new| new[1]));
@@ -151,6 +160,11 @@ pub(crate) mod device {
                 }
             },
         );
+        let squares = warp_sum(squares);
+        if args.squares != 0 && lane() == 0 {
+            let warp = u64::from(block()) * u64::from(THREADS / 32) + u64::from(thread() / 32);
+            store_f32(args.squares + 4 * warp, squares);
+        }
     }
 
     #[inline(always)]

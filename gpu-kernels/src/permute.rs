@@ -20,6 +20,8 @@ pub struct Permute {
     pub index: Mat,
     /// f32, shaped like the index, or absent for 1. Only `unpack` reads it.
     pub weights: Mat,
+    /// Absent, or what `unpack` adds to its rounded sums.
+    pub addend: Mat,
     /// The chosen rows.
     pub out: Mat,
     /// The address of a `u32` from which row on `pack` leaves the output alone, or 0.
@@ -31,7 +33,7 @@ pub struct Permute {
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Element, F32, for_element};
+    use crate::element::{Element, F32, add, for_element};
     use crate::ptx::{self, Parameter, Raw, block, fma, load_f32, load_u32, thread};
 
     /// Starts loading `C` sources, from the `first` on, of each of a thread's vectors.
@@ -93,6 +95,11 @@ pub(crate) mod device {
                     sums[turn] = core::array::from_fn(|i| fma(weight, T::get(&row, i), sums[turn][i]));
                 }
             }
+        }
+        if args.addend.is_present() {
+            let fetched =
+                places.map(|place| place.map_or([0; 4], |(row, col)| T::fetch::<N>(&args.addend, row, col)));
+            sums = core::array::from_fn(|turn| add(T::round(sums[turn]), T::widen(fetched[turn])));
         }
         for turn in 0..DEPTH {
             if let Some((row, col)) = places[turn] {

@@ -179,7 +179,7 @@ fn not_finite(run: &Run, step: u64) -> Error {
     });
     error!(
         Failed,
-        "the loss or a gradient is not finite at step {step}{}. It made no update, and any checkpoint is as it was",
+        "the loss or a gradient is not finite at step {step}{}. Any checkpoint is as it was",
         rows.unwrap_or_default()
     )
 }

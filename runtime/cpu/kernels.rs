@@ -51,7 +51,9 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
                 }
             }
         }
-        Kernel::Unpack { input, index, weights, out } => unpack(memory, input, index, weights.as_ref(), out),
+        Kernel::Unpack { input, index, weights, addend, out } => {
+            unpack(memory, input, index, [*weights, *addend], out)
+        }
         Kernel::Sgd { master, gradient, rounded, rate, scale } => {
             let (step, mut weights) = (-memory.read(rate)[0] * scale, memory.read(master));
             weights
@@ -82,7 +84,7 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
         Kernel::Spread(kernel) => rows::spread(memory, kernel),
         Kernel::Decide(kernel) => each(memory, kernel),
         Kernel::Shares(kernel) => each(memory, kernel),
-        Kernel::AdamW(kernel, rounded) => adamw(memory, kernel, rounded.as_ref()),
+        Kernel::AdamW { operands, rounded, squares } => adamw(memory, operands, rounded.as_ref(), *squares),
     }
     Ok(())
 }
@@ -91,11 +93,19 @@ fn each(memory: &mut Memory, kernel: &impl Independent) {
     (0..kernel.threads()).for_each(|thread| kernel.work(memory, thread));
 }
 
-fn adamw(memory: &mut Memory, kernel: &AdamW, rounded: Option<&Mat>) {
+fn adamw(memory: &mut Memory, kernel: &AdamW, rounded: Option<&Mat>, squares: Option<Mat>) {
     let Some(rule) = kernel.rule(memory) else { return };
     let state = [kernel.master, kernel.first, kernel.second];
     let [mut weights, mut firsts, mut seconds] = state.map(|mat| memory.read(&mat));
-    for (i, gradient) in memory.read(&kernel.gradient).into_iter().enumerate() {
+    let gradients = memory.read(&kernel.gradient);
+    if let Some(squares) = squares {
+        let mut sums = vec![0.0; squares.cols as usize];
+        for (sum, run) in sums.iter_mut().zip(gradients.chunks(256)) {
+            *sum = run.iter().map(|&gradient| f64::from(gradient).powi(2)).sum::<f64>() as f32;
+        }
+        memory.write(&squares, &sums);
+    }
+    for (i, gradient) in gradients.into_iter().enumerate() {
         [weights[i], firsts[i], seconds[i]] = rule([weights[i], firsts[i], seconds[i], gradient]);
     }
     state
@@ -142,8 +152,8 @@ pub(super) fn deliver(memory: &mut Memory, out: &Mat, accumulate: bool, sums: &[
     memory.write(out, &results.collect::<Vec<_>>());
 }
 
-fn unpack(memory: &mut Memory, input: &Mat, index: &Mat, weights: Option<&Mat>, out: &Mat) {
-    let (sources, weights) = (memory.indices(index), weights.map(|weights| memory.read(weights)));
+fn unpack(memory: &mut Memory, input: &Mat, index: &Mat, [weights, addend]: [Option<Mat>; 2], out: &Mat) {
+    let (sources, weights) = (memory.indices(index), weights.map(|weights| memory.read(&weights)));
     for row in 0..out.rows {
         let mut sums = vec![0.0; out.cols as usize];
         for choice in (row * index.cols..(row + 1) * index.cols).map(|choice| choice as usize) {
@@ -153,6 +163,8 @@ fn unpack(memory: &mut Memory, input: &Mat, index: &Mat, weights: Option<&Mat>, 
                 sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = weight.mul_add(value, *sum));
             }
         }
+        let added = addend.map_or(Vec::new(), |addend| memory.read(&addend.slice_rows(row, 1)));
+        sums.iter_mut().zip(added).for_each(|(sum, value)| *sum = round(out.dtype, *sum) + value);
         memory.write(&out.slice_rows(row, 1), &sums);
     }
 }

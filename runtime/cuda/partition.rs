@@ -79,7 +79,10 @@ fn split(gpu: &Gpu, ranks: u32) -> Result<Vec<sys::CUdevResource>> {
         let mut whole = std::mem::zeroed();
         let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
         cu!(cuDeviceGetDevResource(gpu.context().cu_device(), &raw mut whole, kind))?;
-        for size in (1..=total / ranks).rev() {
+        // Groups that keep to the GPU's processing clusters come in eights, and there may be fewer than 16 of them.
+        let anyhow = sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
+        let sizes = |flags| (1..=total / ranks).rev().map(move |size| (flags, size));
+        for (flags, size) in sizes(0).chain(sizes(anyhow)) {
             let (mut groups, mut count) = (vec![std::mem::zeroed(); ranks as usize], ranks);
             let rest = std::ptr::null_mut();
             let split = cu!(cuDevSmResourceSplitByCount(
@@ -87,7 +90,7 @@ fn split(gpu: &Gpu, ranks: u32) -> Result<Vec<sys::CUdevResource>> {
                 &raw mut count,
                 &raw const whole,
                 rest,
-                0,
+                flags,
                 size
             ));
             if split.is_ok() && count == ranks {

@@ -51,9 +51,6 @@ impl CudaRank {
             }
         };
         let op = program.ops.get(index as usize)?;
-        if error.kind() != ErrorKind::Timeout {
-            return Some(error.clone().within(op));
-        }
         let collective = op.collective()?;
         let (group, (sends, receives)) = (collective.group, collective.messages());
         let partners =
@@ -65,6 +62,10 @@ impl CudaRank {
             ref ranks if ranks.len() <= 8 => format!("one of ranks {ranks:?}"),
             _ => "another rank".into(),
         };
-        Some(error!(Timeout, "{op}: waited {:?} for {whom}", self.launcher.timeout))
+        Some(match error.kind() {
+            ErrorKind::Timeout => error!(Timeout, "{op}: waited {:?} for {whom}", self.launcher.timeout),
+            // Any rank's exit breaks NCCL's connections, so its error may be about a third rank.
+            _ => error.clone().within(format_args!("{op}: waiting for {whom}")),
+        })
     }
 }

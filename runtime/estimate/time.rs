@@ -134,7 +134,7 @@ impl Costs<'_> {
             Kernel::Pack { limit: Some(_), .. } => self.fill * self.streaming(kernel),
             // These read the state that they write.
             Kernel::Sgd { master, .. } => self.streaming(kernel) + self.moving(master),
-            Kernel::AdamW(adamw, _) => self.streaming(kernel) + 3.0 * self.moving(&adamw.master),
+            Kernel::AdamW { operands, .. } => self.streaming(kernel) + 3.0 * self.moving(&operands.master),
             _ => self.streaming(kernel),
         }
     }

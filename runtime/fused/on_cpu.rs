@@ -18,7 +18,7 @@ pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> 
     });
     let (tag, empty, apart) = (step.tag, step.finish(), reference.apart());
     let program = |work: &[Work<_>]| Program {
-        ops: work.iter().map(|work| Op { work: work.clone(), tag, in_line: false }).collect(),
+        ops: work.iter().map(|work| Op::new(work.clone(), tag)).collect(),
         ..empty.clone()
     };
     let [collective, product] = if fused.gathers() { [0, 1] } else { [1, 0] };

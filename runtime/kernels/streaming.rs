@@ -92,6 +92,7 @@ impl Kernels {
                 input: packed.bind(call)?,
                 index: index.bind(call)?,
                 weights,
+                addend: None,
                 out: y.bind(call)?,
             })
         })

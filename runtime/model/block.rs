@@ -1,14 +1,14 @@
 //! One block of a recipe's model on one rank: its parameters, and the layers that use them.
 
 use super::activation::Gelu;
-use super::bucket::Bucket;
+use super::bucket::{Bucket, Storage};
 use super::experts::{Experts, Router};
 use super::layer::{Layer, Sequence};
 use super::linear::{Linear, SwiGlu};
 use super::parallel::{Flow, Parallel};
 use super::parameter::{Operand, Sharding};
 use super::residual::Residual;
-use super::{Block, Recipe, Weight};
+use super::{Block, OptimizerKind, Recipe, Weight};
 use crate::plan::{Axis, Builder};
 
 pub struct Parameters {
@@ -42,10 +42,12 @@ impl Parameters {
             (named(&["router.weight"], Sharding::Whole), BOTH, BOTH),
             (named(&["down_proj.bias", "norm.weight"], Sharding::Whole), BOTH, between_blocks),
         ];
+        let has_moments = recipe.optimizer.kind == OptimizerKind::Adamw;
+        let storage = Storage { dtype: recipe.dtype, grain: recipe.grain(), has_moments };
         let present = kinds.into_iter().filter(|(shards, ..)| !shards.is_empty());
         Self {
             buckets: present
-                .map(|(shards, holders, sums)| Bucket::new(step, recipe, shards, holders, sums))
+                .map(|(shards, holders, sums)| Bucket::new(step, storage, shards, holders, sums))
                 .collect(),
         }
     }

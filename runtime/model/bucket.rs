@@ -1,10 +1,20 @@
 //! Parameters that lie end to end, so that one collective sums their gradients and one kernel updates them.
 
 use super::parameter::{Operand, Sharding, share};
-use super::{OptimizerKind, Parameter, Recipe, Weight};
+use super::{Optimizer, Parameter, Weight};
 use crate::plan::{Axis, Builder, DType, Kernel, Mat, Operation, View};
 use gpu_kernels::control::order;
 use gpu_kernels::optimizer::AdamW;
+
+/// What all of a model's buckets have in common.
+#[derive(Clone, Copy)]
+pub struct Storage {
+    /// Of the values that the layers multiply by.
+    pub dtype: DType,
+    /// Shards are cut at multiples of this.
+    pub grain: u64,
+    pub has_moments: bool,
+}
 
 pub struct Bucket {
     pub parameters: Vec<Parameter>,
@@ -22,23 +32,22 @@ pub struct Bucket {
 impl Bucket {
     pub fn new(
         step: &mut Builder,
-        recipe: &Recipe,
+        storage: Storage,
         shards: Vec<(Weight, Sharding)>,
         holders: &'static [Axis],
         sums: &'static [Axis],
     ) -> Self {
         let tp = step.group(Axis::Tp);
         let cuts: Vec<_> =
-            shards.iter().map(|(weight, sharding)| sharding.cut(weight, tp, recipe.grain())).collect();
+            shards.iter().map(|(weight, sharding)| sharding.cut(weight, tp, storage.grain)).collect();
         let length = cuts.iter().map(|(_, [rows, cols])| rows * cols).sum();
         let mut row = |dtype| {
             let view = step.temporary(dtype, 1, length);
             step.keep(view)
         };
         let (master, gradient) = (row(DType::F32), row(DType::F32));
-        let value = if recipe.dtype == DType::F32 { master } else { row(recipe.dtype) };
-        let moments =
-            (recipe.optimizer.kind == OptimizerKind::Adamw).then(|| [row(DType::F32), row(DType::F32)]);
+        let value = if storage.dtype == DType::F32 { master } else { row(storage.dtype) };
+        let moments = storage.has_moments.then(|| [row(DType::F32), row(DType::F32)]);
 
         let (owner, mut end) = (holders.iter().all(|&axis| step.group(axis).me == 0), 0);
         let parameter = |((weight, _), (origin, [rows, cols])): ((Weight, _), (_, [u64; 2]))| {
@@ -98,19 +107,40 @@ impl Bucket {
         });
     }
 
-    pub fn update(&self, step: &mut Builder, recipe: &Recipe, orders: View) {
+    /// Emits `weight -= rate * scale * gradient`.
+    pub fn descend(&self, step: &mut Builder, rate: View, scale: f32) {
         let Self { master, gradient, .. } = *self;
-        let (rounded, optimizer) = ((self.value != master).then_some(self.value), recipe.optimizer);
-        step.kernel(match self.moments {
-            None => {
-                Kernel::Sgd { master, gradient, rounded, rate: orders.cols(order::SGD_RATE, 1), scale: 1.0 }
-            }
-            Some([first, second]) => {
-                let (betas, epsilon, weight_decay) =
-                    (optimizer.betas, optimizer.epsilon, optimizer.weight_decay);
-                let adamw = AdamW { gradient, orders, master, first, second, betas, epsilon, weight_decay };
-                Kernel::AdamW(adamw, rounded)
-            }
-        });
+        step.kernel(Kernel::Sgd { master, gradient, rounded: self.rounded(), rate, scale });
+    }
+
+    /// Whether its update can sum the gradient's squares on the way.
+    pub fn measures_in_update(&self) -> bool {
+        self.moments.is_some() && self.gradient.mat.cols.is_multiple_of(4)
+    }
+
+    /// Emits the update that a step's [`order`]s ask for. If it `measures`, the first holder gets a row whose sum is
+    /// that of the gradient's squares.
+    pub fn update(
+        &self,
+        step: &mut Builder,
+        optimizer: Optimizer,
+        orders: View,
+        measures: bool,
+    ) -> Option<View> {
+        let Some([first, second]) = self.moments else {
+            self.descend(step, orders.cols(order::SGD_RATE, 1), 1.0);
+            return None;
+        };
+        let Self { master, gradient, .. } = *self;
+        let Optimizer { betas, epsilon, weight_decay, .. } = optimizer;
+        let operands = AdamW { gradient, orders, master, first, second, betas, epsilon, weight_decay };
+        let squares = (measures && self.parameters[0].owner)
+            .then(|| step.temporary(DType::F32, 1, AdamW::partial_sums(gradient.mat.cols)));
+        step.kernel(Kernel::AdamW { operands, rounded: self.rounded(), squares });
+        squares
+    }
+
+    fn rounded(&self) -> Option<View> {
+        (self.value != self.master).then_some(self.value)
     }
 }

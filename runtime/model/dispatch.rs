@@ -91,6 +91,7 @@ impl Routing for Fixed {
                 input: packed,
                 index: self.row_of_token,
                 weights: None,
+                addend: None,
                 out: tokens,
             });
         }

@@ -5,7 +5,7 @@ use super::dispatch::{Combine, Dispatch, Routed};
 use super::layer::{Layer, Sequence};
 use super::linear::{Linear, SwiGlu};
 use super::parameter::Operand;
-use crate::plan::{Axis, Builder, DType, Function, Kernel, Over, Sink, View, padded_rows};
+use crate::plan::{Axis, Builder, DType, Kernel, Over, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::choose::{Route, RouteBackward};
 use gpu_kernels::routing::{sort::Sort, spread::Spread};
@@ -110,7 +110,13 @@ impl Layer for Experts {
         step.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
         self.rows = self.inner.forward(step, sorted);
         let (y, weights) = (step.like(x), Some(route.weights));
-        step.kernel(Kernel::Unpack { input: self.rows, index: sort.row_of_choice, weights, out: y });
+        step.kernel(Kernel::Unpack {
+            input: self.rows,
+            index: sort.row_of_choice,
+            weights,
+            addend: None,
+            out: y,
+        });
         y
     }
 
@@ -126,8 +132,7 @@ impl Layer for Experts {
             out,
             weight_gradient,
         }));
-        let (input, through_experts) = (self.inner.input_gradient(step, out), step.like(dy));
-        step.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, out: through_experts });
+        let input = self.inner.input_gradient(step, out);
 
         let (gradient, out) =
             (weight_gradient, step.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols));
@@ -140,8 +145,8 @@ impl Layer for Experts {
             out,
             coefficient,
         }));
-        let (input, dx) = (self.router.input_gradient(step, out), step.like(dy));
-        step.kernel(Kernel::Pointwise { input, sink: Sink::new(Function::Add, dx, &[through_experts]) });
+        let (addend, dx) = (Some(self.router.input_gradient(step, out)), step.like(dy));
+        step.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
         dx
     }
 

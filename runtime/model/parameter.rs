@@ -1,6 +1,6 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
-use crate::plan::{Axis, Builder, DType, Group, Kernel, Operation, Phase, View};
+use crate::plan::{Group, View};
 use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
@@ -141,7 +141,7 @@ pub struct Parameter {
     pub master: View,
     /// What the layers multiply by: the master, or its bf16 copy.
     pub value: View,
-    /// In f32. A recipe's step leaves it summed over the replicas, and not clipped.
+    /// In f32. A step leaves it summed over the replicas, and not clipped.
     pub gradient: View,
     /// AdamW's first and second moments, in f32. The host writes them before the first step, as it does the values.
     pub moments: Option<[View; 2]>,
@@ -150,16 +150,6 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    /// A parameter in buffers of its own.
-    pub(super) fn new(step: &mut Builder, weight: Weight, sharding: Sharding, dtype: DType) -> Self {
-        let (origin, [rows, cols]) = sharding.cut(&weight, step.group(Axis::Tp), 1);
-        let master = step.temporary(DType::F32, rows, cols);
-        let value = if dtype == DType::F32 { master } else { step.temporary(dtype, rows, cols) };
-        let (master, value, gradient) = (step.keep(master), step.keep(value), step.like(master));
-        let owner = step.group(Axis::Dp).me == 0;
-        Self { weight, origin, master, value, gradient, moments: None, owner }
-    }
-
     pub(super) fn operand(&self) -> Operand {
         Operand { value: self.value, gradient: self.gradient }
     }
@@ -176,23 +166,5 @@ impl Parameter {
             let start = (row * width + first_col) as usize;
             start..start + shard.cols as usize
         })
-    }
-
-    /// Emits the sum of the replicas' gradients, and a step down their mean.
-    pub(super) fn update(&self, step: &mut Builder, rate: View) {
-        let (replicas, gradient) = (step.group(Axis::Dp).size, self.gradient);
-        if replicas > 1 {
-            step.tag.phase = Phase::DpGradient;
-            step.collective(Axis::Dp, Operation::AllReduce { input: gradient, out: gradient });
-        }
-        step.tag.phase = Phase::Update;
-        let rounded = (self.value != self.master).then_some(self.value);
-        step.kernel(Kernel::Sgd {
-            master: self.master,
-            gradient,
-            rounded,
-            rate,
-            scale: 1.0 / replicas as f32,
-        });
     }
 }

@@ -1,6 +1,7 @@
 //! A preset's step on one rank.
 
 use super::activation::Gelu;
+use super::bucket::{Bucket, Storage};
 use super::dispatch::{Combine, Dispatch, Fixed};
 use super::layer::Sequence;
 use super::linear::Linear;
@@ -16,6 +17,8 @@ pub const LOSS: usize = 0;
 /// The metric that holds the sum of the input's gradient, where the model computes one.
 pub const INPUT_GRADIENT_SUM: usize = 1;
 const METRICS: u64 = 2;
+/// Up to this many gradients, one sum of both weights' is quicker than a sum for each.
+const JOINT_ELEMENTS: u64 = 1 << 19;
 
 /// A program, and the views in it that the host cares about.
 #[derive(Clone)]
@@ -27,25 +30,29 @@ pub struct Lowered {
 }
 
 impl Preset {
-    /// A rank's step of SGD on the mean squared error. `transport_permutes` is false for NCCL.
-    pub fn training(&self, rank: usize, transport_permutes: bool) -> Lowered {
+    /// A rank's step of SGD on the mean squared error. `own_transport` is false for NCCL.
+    pub fn training(&self, rank: usize, own_transport: bool) -> Lowered {
         let microbatches = if self.mode == Mode::Pp { self.microbatches } else { 1 };
-        let (mut step, mut part) = Part::new(self, rank, Some(microbatches), transport_permutes);
+        let (mut step, mut part) = Part::new(self, rank, Some(microbatches), own_transport);
         let rate: f32 = if matches!(self.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
         let rate = step.initialised(DType::F32, 1, 1, move || rate.to_le_bytes().into());
         let schedule = Schedule::new(ScheduleKind::Gpipe, self.mesh().pp, 1, microbatches as usize);
         Pipeline::lower(&mut part, &mut step, schedule);
-        for (layer, parameter) in &part.parameters {
-            step.tag = Tag { phase: Phase::Update, layer: Some(*layer), microbatch: None };
-            parameter.update(&mut step, rate);
+        let scale = 1.0 / step.group(Axis::Dp).size as f32;
+        for (layer, bucket) in &part.buckets {
+            step.tag = Tag { phase: Phase::DpGradient, layer: *layer, microbatch: None };
+            bucket.sum(&mut step);
+            step.stands_for(bucket.parameters.len());
+            step.tag.phase = Phase::Update;
+            bucket.descend(&mut step, rate, scale);
         }
         let result = part.input_gradient;
         part.finish(step, result)
     }
 
     /// A rank's forward pass on the check's input.
-    pub fn evaluation(&self, rank: usize, transport_permutes: bool) -> Lowered {
-        let (mut step, mut part) = Part::new(self, rank, None, transport_permutes);
+    pub fn evaluation(&self, rank: usize, own_transport: bool) -> Lowered {
+        let (mut step, mut part) = Part::new(self, rank, None, own_transport);
         let output = Pipeline::lower(&mut part, &mut step, Schedule::forward_only(self.mesh().pp));
         part.finish(step, output)
     }
@@ -57,42 +64,54 @@ struct Part<'a> {
     /// `None` in an evaluation.
     microbatches: Option<u64>,
     seed: u64,
-    /// Each with its layer's place.
-    parameters: Vec<(usize, Parameter)>,
+    /// Each with its layer's place, if it has one layer.
+    buckets: Vec<(Option<usize>, Bucket)>,
     routing: Option<Fixed>,
     input_gradient: Option<View>,
 }
 
 impl<'a> Part<'a> {
-    fn new(preset: &'a Preset, rank: usize, microbatches: Option<u64>, permutes: bool) -> (Builder, Self) {
+    fn new(
+        preset: &'a Preset,
+        rank: usize,
+        microbatches: Option<u64>,
+        own_transport: bool,
+    ) -> (Builder, Self) {
         let (mut step, member) = (Builder::new(preset.mesh(), rank, METRICS), rank % 2);
         let shards = match preset.mode {
             Mode::TpAr | Mode::TpSp => vec![(0, 0, Sharding::Rows), (2, 1, Sharding::Columns)],
             Mode::Pp => vec![(0, member, Sharding::Whole)],
             Mode::EpBalanced | Mode::EpSkewed => vec![(1, member, Sharding::Whole)],
         };
-        let parameter = |(layer, index, sharding): (usize, usize, _)| {
-            (layer, Parameter::new(&mut step, preset.weights()[index].clone(), sharding, preset.dtype))
+        let storage = Storage { dtype: preset.dtype, grain: 1, has_moments: false };
+        let bucket = |shards: &[(usize, usize, Sharding)]| {
+            let weights =
+                shards.iter().map(|&(_, index, sharding)| (preset.weights()[index].clone(), sharding));
+            let bucket = Bucket::new(&mut step, storage, weights.collect(), &[Axis::Dp], &[Axis::Dp]);
+            ((shards.len() == 1).then_some(shards[0].0), bucket)
         };
-        let parameters = shards.into_iter().map(parameter).collect();
+        // A rank's two shards are of one size, and together as large as one weight.
+        let together = own_transport && preset.d_model * preset.hidden <= JOINT_ELEMENTS;
+        let buckets = shards.chunks(if together { 2 } else { 1 }).map(bucket).collect();
         let routing = preset
             .mode
             .has_experts()
-            .then(|| Fixed::new(&mut step, Axis::Tp, &preset.expert_counts(), permutes));
+            .then(|| Fixed::new(&mut step, Axis::Tp, &preset.expert_counts(), own_transport));
         let seed = preset.input_seeds(rank)[usize::from(microbatches.is_none())];
-        (step, Self { preset, microbatches, seed, parameters, routing, input_gradient: None })
+        (step, Self { preset, microbatches, seed, buckets, routing, input_gradient: None })
     }
 
     fn finish(self, mut step: Builder, result: Option<View>) -> Lowered {
         let result = result.map(|view| step.keep(view));
-        let parameters = self.parameters.into_iter().map(|(_, parameter)| parameter).collect();
+        let parameters = self.buckets.into_iter().flat_map(|(_, bucket)| bucket.parameters).collect();
         Lowered { program: step.finish().without_dead_ops(), parameters, result }
     }
 }
 
 impl Stage for Part<'_> {
     fn blocks(&mut self, step: &mut Builder, _chunk: usize, _microbatch: usize) -> Blocks {
-        let linear = |index: usize| Linear::new(self.parameters[index].1.operand());
+        let parameters: Vec<_> = self.buckets.iter().flat_map(|(_, bucket)| &bucket.parameters).collect();
+        let linear = |index: usize| Linear::new(parameters[index].operand());
         let (layers, halves) = (Sequence::numbered(), vec![self.preset.batch / 2; 2]);
         let mlp = || Sequence::numbered().then(linear(0)).then(Gelu::default());
         let across = |forward, backward| Parallel { axis: Axis::Tp, forward, backward };

@@ -6,7 +6,7 @@ use super::parameter::share;
 use super::pipeline::{Blocks, Pipeline, Stage};
 use super::teacher::{self, Teacher};
 use super::{Block, Parameter, Recipe, Schedule, Source, metric};
-use crate::plan::{Axis, Builder, DType, Group, Kernel, Mat, Operation, Phase, Program, Tag, View};
+use crate::plan::{Axis, Builder, DType, Group, Kernel, Mat, Operation, Over, Phase, Program, Tag, View};
 use gpu_kernels::control::{Decide, Shares, order, total};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -170,29 +170,63 @@ impl<'a> Part<'a> {
         }
     }
 
-    /// Emits the one sum over the world, the decision that follows from it, and the updates.
+    /// Emits the updates, the one sum over the world, and the decision that follows from it.
+    ///
+    /// Only clipping needs the norm before the updates. Without it AdamW takes the norm on its way, which saves reading
+    /// the gradients twice. A step that is not finite then spoils the weights, but nothing is saved after one.
     fn update(&self, step: &mut Builder) {
         let tag = |layer| Tag { phase: Phase::Update, layer, microbatch: None };
-        let buckets = || {
-            self.blocks
-                .iter()
-                .flat_map(|(&layer, block)| block.buckets.iter().map(move |bucket| (layer, bucket)))
-        };
         // The last layers' sums over the replicas ended first.
-        for (index, (layer, bucket)) in buckets().rev().enumerate() {
+        let blocks = self.blocks.iter().rev();
+        let buckets: Vec<_> = blocks
+            .flat_map(|(&layer, block)| block.buckets.iter().map(move |bucket| (layer, bucket)))
+            .collect();
+        let (optimizer, squares) = (self.recipe.optimizer, self.totals.cols(total::SQUARES, 1));
+        let (early, late): (Vec<_>, Vec<_>) = buckets
+            .into_iter()
+            .partition(|(_, bucket)| optimizer.clip.is_none() && bucket.measures_in_update());
+
+        let mut accumulate = false;
+        if !early.is_empty() {
+            step.tag = tag(None);
+            let all_well =
+                step.initialised(DType::F32, 1, total::COUNT, || vec![0; 4 * total::COUNT as usize]);
+            let orders = self.decide(step, all_well);
+            for (layer, bucket) in early {
+                step.tag = tag(Some(layer));
+                if let Some(input) = bucket.update(step, optimizer, orders, true) {
+                    let accumulate = std::mem::replace(&mut accumulate, true);
+                    step.kernel(Kernel::Sum { input, over: Over::All, out: squares, accumulate });
+                }
+            }
+        }
+        for &(layer, bucket) in &late {
             step.tag = tag(Some(layer));
-            bucket.measure(step, self.totals.cols(total::SQUARES, 1), index > 0);
+            bucket.measure(step, squares, std::mem::replace(&mut accumulate, true));
         }
 
         step.tag = tag(None);
-        let (mut all, optimizer) = (self.totals, self.recipe.optimizer);
+        let mut all = self.totals;
         if step.group(Axis::World).size > 1 {
             all = step.like(all);
             step.collective(Axis::World, Operation::AllReduce { input: self.totals, out: all });
         }
-        let orders = step.temporary(DType::F32, 1, order::COUNT);
+        let orders = self.decide(step, all.cols(0, total::COUNT));
+        if let Some(shares @ View { mat: Mat { rows, cols, .. }, .. }) = self.shares {
+            let counts = all.cols(total::COUNT, rows * cols).shaped(rows, cols);
+            step.kernel(Kernel::Shares(Shares { counts, orders, shares }));
+        }
+        for (layer, bucket) in late {
+            step.tag = tag(Some(layer));
+            bucket.update(step, optimizer, orders, false);
+        }
+    }
+
+    /// Emits the metrics that follow from some totals, and returns the [`order`]s.
+    fn decide(&self, step: &mut Builder, totals: View) -> View {
+        let (optimizer, orders) = (self.recipe.optimizer, step.temporary(DType::F32, 1, order::COUNT));
         step.kernel(Kernel::Decide(Decide {
-            totals: all.cols(0, total::COUNT),
+            totals,
             step: step.step(),
             metrics: step.metrics(),
             orders,
@@ -202,14 +236,7 @@ impl<'a> Part<'a> {
             clip: optimizer.clip.unwrap_or(f32::INFINITY),
             betas: optimizer.betas,
         }));
-        if let Some(shares @ View { mat: Mat { rows, cols, .. }, .. }) = self.shares {
-            let counts = all.cols(total::COUNT, rows * cols).shaped(rows, cols);
-            step.kernel(Kernel::Shares(Shares { counts, orders, shares }));
-        }
-        for (layer, bucket) in buckets() {
-            step.tag = tag(Some(layer));
-            bucket.update(step, self.recipe, orders);
-        }
+        orders
     }
 }
 

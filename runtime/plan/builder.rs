@@ -104,12 +104,17 @@ impl Builder {
     }
 
     pub fn kernel(&mut self, kernel: Kernel<View>) {
-        self.program.ops.push(Op { work: Work::Kernel(kernel), tag: self.tag, in_line: false });
+        self.program.ops.push(Op::new(Work::Kernel(kernel), self.tag));
     }
 
     pub fn collective(&mut self, axis: Axis, operation: Operation<View>) {
         let work = Work::Collective(Collective { group: self.group(axis), operation });
-        self.program.ops.push(Op { work, tag: self.tag, in_line: false });
+        self.program.ops.push(Op::new(work, self.tag));
+    }
+
+    /// Sets the last op's [`Op::stands_for`].
+    pub fn stands_for(&mut self, collectives: usize) {
+        self.program.ops.last_mut().into_iter().for_each(|op| op.stands_for = collectives);
     }
 
     /// The program as it was written.

@@ -138,11 +138,12 @@ pub enum Kernel<M> {
         limit: Option<M>,
         out: M,
     },
-    /// `out[r] = sum over j of weights[r, j] * input[index[r, j]]`, likewise.
+    /// `out[r] = sum over j of weights[r, j] * input[index[r, j]]`, likewise, and then plus the addend.
     Unpack {
         input: M,
         index: M,
         weights: Option<M>,
+        addend: Option<M>,
         out: M,
     },
     /// `master -= rate * scale * gradient`, with a copy in `rounded`.
@@ -169,8 +170,12 @@ pub enum Kernel<M> {
     Spread(Spread<M>),
     Decide(Decide<M>),
     Shares(Shares<M>),
-    /// With the new weights' bf16 copy, if there is one.
-    AdamW(AdamW<M>, Option<M>),
+    /// `rounded` takes the new weights in bf16. `squares` takes [`AdamW::partial_sums`], unless there is no update.
+    AdamW {
+        operands: AdamW<M>,
+        rounded: Option<M>,
+        squares: Option<M>,
+    },
 }
 
 impl<M: Copy> Kernel<M> {
@@ -199,10 +204,11 @@ impl<M: Copy> Kernel<M> {
                 limit: limit.map(|m| f(m, Read)),
                 out: f(out, Write),
             },
-            Self::Unpack { input, index, weights, out } => Kernel::Unpack {
+            Self::Unpack { input, index, weights, addend, out } => Kernel::Unpack {
                 input: f(input, Read),
                 index: f(index, Read),
                 weights: weights.map(|m| f(m, Read)),
+                addend: addend.map(|m| f(m, Read)),
                 out: f(out, Write),
             },
             Self::Sgd { master, gradient, rounded, rate, scale } => Kernel::Sgd {
@@ -225,7 +231,11 @@ impl<M: Copy> Kernel<M> {
             Self::Spread(kernel) => Kernel::Spread(kernel.map(f)),
             Self::Decide(kernel) => Kernel::Decide(kernel.map(f)),
             Self::Shares(kernel) => Kernel::Shares(kernel.map(f)),
-            Self::AdamW(kernel, rounded) => Kernel::AdamW(kernel.map(&mut f), rounded.map(|m| f(m, Write))),
+            Self::AdamW { operands, rounded, squares } => Kernel::AdamW {
+                operands: operands.map(&mut f),
+                rounded: rounded.map(|m| f(m, Write)),
+                squares: squares.map(|m| f(m, Write)),
+            },
         }
     }
 
@@ -255,7 +265,7 @@ impl<M: Copy> Kernel<M> {
             Self::Spread(_) => "unpack backward",
             Self::Decide(_) => "decide",
             Self::Shares(_) => "update shares",
-            Self::AdamW(..) => "AdamW",
+            Self::AdamW { .. } => "AdamW",
         }
     }
 }

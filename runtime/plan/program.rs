@@ -128,9 +128,15 @@ pub struct Op {
     pub tag: Tag,
     /// Whether a collective runs on the compute lane.
     pub in_line: bool,
+    /// How many of the model's collectives it does at once. They are of one size, and the log has a row for each.
+    pub stands_for: usize,
 }
 
 impl Op {
+    pub fn new(work: Work<View>, tag: Tag) -> Self {
+        Self { work, tag, in_line: false, stands_for: 1 }
+    }
+
     /// Every view that it touches.
     pub fn accesses(&self) -> Vec<(View, Access)> {
         let mut accesses = Vec::new();

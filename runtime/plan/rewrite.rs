@@ -1,14 +1,14 @@
 //! Rewrites that make a step shorter and keep its results.
 
-use super::{Access, Function, Fused, Kernel, Op, Program, Work};
+use super::{Access, Function, Fused, Kernel, Op, Program, Sink, Work};
 
 /// Up to this size a collective takes about as long as handing it to the other lane and back.
 const IN_LINE_BYTES: u64 = 2 << 20;
 
 impl Program {
-    /// Turns each pointwise op that follows a product into its epilogue.
+    /// Turns each pointwise op that follows a product into its epilogue, and likewise a sum that follows an unpack.
     pub fn fused(self) -> Self {
-        self.merge_neighbours(absorb)
+        self.merge_neighbours(absorb).merge_neighbours(add_while_unpacking)
     }
 
     /// For our own transports: fuses products with the collectives next to them, and keeps those and the small
@@ -108,7 +108,26 @@ fn absorb(product: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> 
             .all(|out| touched.iter().all(|(v, _)| v.buffer != out.buffer));
     if fits {
         let second = if keep { Some(*input) } else { sink.second };
-        *plain = super::Sink { bias: plain.bias.or(sink.bias), second, ..sink.clone() };
+        *plain = Sink { bias: plain.bias.or(sink.bias), second, ..sink.clone() };
+    }
+    fits
+}
+
+fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let (
+        Work::Kernel(Kernel::Unpack { input: rows, addend: addend @ None, out, .. }),
+        Work::Kernel(Kernel::Pointwise { input, sink }),
+    ) = (&mut unpack.work, &next.work)
+    else {
+        return false;
+    };
+    let Some(other) = sink.inputs[0].filter(|other| other.buffer != out.buffer) else { return false };
+    let fits = *sink == Sink::new(Function::Add, sink.out, &[other])
+        && (input, sink.out.mat.dtype) == (out, out.mat.dtype)
+        && sink.out.buffer != rows.buffer
+        && !needed_later(out.buffer);
+    if fits {
+        (*addend, *out) = (Some(other), sink.out);
     }
     fits
 }

@@ -161,7 +161,8 @@ impl Kernel<Mat> {
                 expect_list("index", index, DType::U32, out.rows)?;
                 expect("output", out, input.dtype, out.rows, input.cols)
             }
-            Self::Unpack { input, index, weights, out } => {
+            Self::Unpack { input, index, weights, addend, out } => {
+                expect_like("addend", addend.as_ref(), out)?;
                 expect_float("input", input)?;
                 expect("index", index, DType::U32, out.rows, index.cols)?;
                 expect_like("matrix of weights", weights.as_ref(), &Mat { dtype: DType::F32, ..*index })?;
@@ -187,7 +188,9 @@ impl Kernel<Mat> {
             Self::Spread(kernel) => training_shapes::spread(kernel),
             Self::Decide(kernel) => training_shapes::decide(kernel),
             Self::Shares(kernel) => training_shapes::shares(kernel),
-            Self::AdamW(kernel, rounded) => training_shapes::adamw(kernel, rounded.as_ref()),
+            Self::AdamW { operands, rounded, squares } => {
+                training_shapes::adamw(operands, rounded.as_ref(), squares.as_ref())
+            }
         }
     }
 }

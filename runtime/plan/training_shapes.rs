@@ -134,12 +134,18 @@ pub fn shares(kernel: &Shares) -> Result<()> {
     orders(&kernel.orders)
 }
 
-pub fn adamw(kernel: &AdamW, rounded: Option<&Mat>) -> Result<()> {
+pub fn adamw(kernel: &AdamW, rounded: Option<&Mat>, squares: Option<&Mat>) -> Result<()> {
     let AdamW { gradient, master, first, second, .. } = kernel;
     let mats =
         [("weight", master), ("gradient", gradient), ("first moment", first), ("second moment", second)];
     like(&Mat { dtype: DType::F32, ..*master }, &mats)?;
     rounded
         .map_or(Ok(()), |rounded| expect("rounded copy", rounded, DType::Bf16, master.rows, master.cols))?;
+    if let Some(squares) = squares {
+        let whole =
+            [master, gradient, first, second].into_iter().chain(rounded).all(|mat| mat.splits_into(4));
+        require!(master.rows == 1 && whole, "squares are summed only along one row of whole vectors");
+        expect("row of squares", squares, DType::F32, 1, AdamW::partial_sums(master.cols))?;
+    }
     orders(&kernel.orders)
 }

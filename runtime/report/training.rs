@@ -98,18 +98,19 @@ impl<'a> TrainingReport<'a> {
     fn step_operations(&self, rank: usize) -> Vec<OperationRow<'a>> {
         let row = |op: &Op| {
             let collective = op.collective()?;
-            Some(OperationRow {
+            let row = OperationRow {
                 rank,
                 config: self.config,
                 iteration: 0,
                 phase: op.tag.phase.name(),
                 operation: collective.name(),
                 group: collective.group.to_string(),
-                payload_bytes: collective.payload_bytes(),
+                payload_bytes: collective.payload_bytes() / op.stands_for as u64,
                 note: note(op, &collective),
-            })
+            };
+            Some(vec![row; op.stands_for])
         };
-        self.training.steps[rank].program.ops.iter().filter_map(row).collect()
+        self.training.steps[rank].program.ops.iter().filter_map(row).flatten().collect()
     }
 
     fn operations(&self, rank: usize) -> impl Iterator<Item = OperationRow<'a>> {

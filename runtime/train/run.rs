@@ -66,7 +66,7 @@ pub enum Ending {
     Finished(u64),
     /// A signal asked for it.
     Stopped(u64),
-    /// That step made no update, and nothing was saved after it.
+    /// Nothing was saved from that step on.
     NonFinite(u64),
 }
 

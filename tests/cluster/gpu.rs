@@ -99,7 +99,7 @@ fn train_until(signal: i32) {
 }
 
 /// No launcher is there to end the others, so each must end itself.
-fn the_others_exit_after(signal: i32, parts: &[&str]) {
+fn the_others_exit_after(signal: i32, parts: &[&str], some_rank_says: &str) {
     if role().is_some() {
         return train_until(signal);
     }
@@ -122,6 +122,7 @@ fn the_others_exit_after(signal: i32, parts: &[&str]) {
         );
     }
     assert!(parts.iter().all(|part| outputs[0].contains(part)), "no {parts:?} in: {}", outputs[0]);
+    assert!(outputs.iter().any(|output| output.contains(some_rank_says)), "{outputs:?}");
     drop(victim);
     the_gpu_runs_the_next_job();
 }
@@ -129,13 +130,15 @@ fn the_others_exit_after(signal: i32, parts: &[&str]) {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_rank_killed_at_step_3_ends_the_others() {
-    the_others_exit_after(libc::SIGKILL, &[]);
+    the_others_exit_after(libc::SIGKILL, &["for rank 1"], "rank 1's process has ended");
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_rank_stopped_at_step_3_ends_the_others() {
-    the_others_exit_after(libc::SIGSTOP, &["in pp0 (", "microbatch", "waited 6s for rank 1", "is stopped"]);
+    // Whichever rank's time runs out first, its exit ends the others' waits.
+    let parts = ["in pp0 (", "microbatch", "for rank 1", "rank 1's process is stopped"];
+    the_others_exit_after(libc::SIGSTOP, &parts, "waited 6s for rank");
 }
 
 /// Two processes replay a captured all-reduce. With `fails`, rank 1 then meets an error while rank 0 goes on.

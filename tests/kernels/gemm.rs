@@ -2,7 +2,7 @@
 
 use crate::float64::{LAYOUTS, assert_close, operand_shapes, product, relative_error};
 use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
-use gpu_kernels::gemm::wgmma::{Pace, Pairing};
+use gpu_kernels::gemm::wgmma::Pairing;
 use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS};
 use warpweave::cuda::launcher::Tuning;
 use warpweave::plan::{DType, Function, Gemm, Kernel, Layout, Sink, View};
@@ -44,11 +44,8 @@ fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
                 pairing,
                 shares,
                 band: Some(2),
-                // Each way of pacing the epilogue meets each width.
-                pace: pairing.map(|pairing| {
-                    let (rest, early_slabs) = [(0, 4), (1, 0), (3, 1)][pairing as usize];
-                    Pace { rest, early_slabs, stride: 64 }
-                }),
+                // Each rest meets each width.
+                rest: pairing.map(|pairing| [0, 1, 3][pairing as usize]),
                 force_mma: false,
             }));
         }

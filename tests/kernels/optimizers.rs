@@ -8,6 +8,7 @@ use warpweave::plan::{DType, Kernel, View};
 on_both!(
     sgd_updates_the_master_and_its_copy,
     adamw_matches_float64,
+    adamw_sums_the_gradients_squares_on_its_way,
     the_rate_warms_up_and_decays,
     a_stop_makes_its_update_and_a_non_finite_step_does_not,
 );
@@ -64,7 +65,7 @@ fn adamw_matches_float64(rig: &mut Rig) {
             (adamw(rig, shape, orders), (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)));
         let [g, w, m, v] =
             [kernel.gradient, kernel.master, kernel.first, kernel.second].map(|view| rig.read(view));
-        rig.run(Kernel::AdamW(kernel, rounded));
+        rig.run(Kernel::AdamW { operands: kernel, rounded, squares: None });
 
         let ([b1, b2], all) = (BETAS.map(f64::from), || 0..g.len());
         let first = |i: usize| b1 * m[i] + (1.0 - b1) * g[i] / 4.000001;
@@ -75,6 +76,21 @@ fn adamw_matches_float64(rig: &mut Rig) {
         assert_near(rig, kernel.master, all().map(|i| w[i] - 0.125 * (0.25 * w[i] + change(i))));
         rounded.into_iter().for_each(|rounded| assert_rounded(rig, rounded, rig.read(kernel.master)));
     });
+}
+
+fn adamw_sums_the_gradients_squares_on_its_way(rig: &mut Rig) {
+    let orders = decide(rig, 0, [0.0; 4], [0, 0]).orders;
+    for length in [4, 300, 2048, 2052, 70_000] {
+        let (gradient, squares) =
+            (rig.integers(DType::F32, [1, length]), rig.list(DType::F32, AdamW::partial_sums(length)));
+        let (operands, rounded) =
+            (AdamW { gradient, ..adamw(rig, [1, length], orders) }, rig.list(DType::Bf16, length));
+        rig.run(Kernel::AdamW { operands, rounded: Some(rounded), squares: Some(squares) });
+        assert_eq!(
+            rig.read(squares).iter().sum::<f64>(),
+            rig.read(gradient).iter().map(|g| g * g).sum::<f64>()
+        );
+    }
 }
 
 fn the_rate_warms_up_and_decays(rig: &mut Rig) {
@@ -99,7 +115,7 @@ fn a_stop_makes_its_update_and_a_non_finite_step_does_not(rig: &mut Rig) {
             let (orders, counts) = (decision.orders, rig.given(DType::F32, [1, 2], &[6.0, 2.0]));
             let (update, shares) = (adamw(rig, [5, 8], orders), rig.dense(DType::F32, [1, 2], 0.5));
             let before = rig.read(update.master);
-            rig.run(Kernel::AdamW(update, None));
+            rig.run(Kernel::AdamW { operands: update, rounded: None, squares: None });
             rig.run(Kernel::Shares(Shares { counts, orders, shares }));
             assert_eq!(rig.read(update.master) != before, state == State::Stopped, "{state:?}");
             assert_rounded(rig, shares, if state == State::Stopped { [0.75, 0.25] } else { [0.5; 2] });

@@ -238,7 +238,7 @@ impl Rig {
         } else {
             let total = used.iter().fold(0, |end, &buffer| {
                 bases[buffer] = end;
-                end + before[buffer].len() as u64
+                (end + before[buffer].len() as u64).next_multiple_of(16)
             });
             let mut memory = Memory::new(total).unwrap();
             used.iter().for_each(|&b| {

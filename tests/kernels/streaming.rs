@@ -145,11 +145,15 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
         for weights in [None, Some(rig.integers(DType::F32, [count, 3]))] {
             let (out, factors) =
                 (rig.blank(dtype, [count, cols]), weights.map_or(vec![1.0; sources.len()], |w| rig.read(w)));
-            rig.run(Kernel::Unpack { input, index, weights, out });
+            rig.run(Kernel::Unpack { input, index, weights, addend: None, out });
             let combined = |(row, col)| {
                 (3 * row..3 * row + 3).map(|choice| factors[choice as usize] * element(choice, col)).sum()
             };
             assert_rounded(rig, out, places().map(combined));
+
+            let (addend, sums) = (rig.integers(dtype, [count, cols]), rig.read(out));
+            rig.run(Kernel::Unpack { input, index, weights, addend: Some(addend), out });
+            assert_rounded(rig, out, sums.iter().zip(rig.read(addend)).map(|(sum, value)| sum + value));
         }
     });
 }

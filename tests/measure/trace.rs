@@ -48,7 +48,7 @@ fn a_models_trace_has_its_last_three_steps() {
     let arguments = "--model swiglu --d-model 8 --hidden 8 --pp 2 --microbatches 2 --steps 5 --trace t.json";
     succeeds(runtime(&format!("train --device cpu {arguments}")).current_dir(&folder));
     let trace: Trace = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
-    for (rank, layers) in [(0, [0, 1]), (1, [2, 3])] {
+    for (rank, layers) in [(0, [1, 0]), (1, [3, 2])] {
         let updates = trace.spans().filter(|span| span.rank == rank && span.name == "AdamW");
         let mut found: Vec<_> = updates.map(|span| (span.args.iteration, span.args.layer.unwrap())).collect();
         found.dedup();

@@ -8,7 +8,7 @@ use crate::plan::{DType, Layout};
 use gpu_kernels::gemm::Gemm;
 use gpu_kernels::gemm::mma::TILINGS;
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
-use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Pace, Pairing, TILE_ROWS};
+use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Pairing, TILE_ROWS};
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
 
@@ -25,7 +25,8 @@ pub struct Tuning {
     /// How many shares the last wave's tiles are split into.
     pub shares: Option<u32>,
     pub band: Option<u32>,
-    pub pace: Option<Pace>,
+    /// See [`HopperGemm::rest`].
+    pub rest: Option<u32>,
 }
 
 impl Tuning {

@@ -9,7 +9,7 @@ use crate::plan::{DType, Function, Fused, Gemm, Layout, Mat, Sink};
 use cudarc::driver::sys;
 use gpu_kernels::fused::{FusedGemm, TILE_COLS};
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
-use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Pace, Pairing, Slabs, TILE_ROWS, TensorMap};
+use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Pairing, Slabs, TILE_ROWS, TensorMap};
 use gpu_kernels::gemm::{self as device, MAX_PARTS, Part};
 use gpu_kernels::table::Entry;
 
@@ -171,36 +171,17 @@ impl<'a> Product<'a> {
             tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?,
             Slabs::new(&self.problem.widths, self.problem.gated),
         );
-        Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2, pace: self.pace() })
+        Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2, rest: self.rest() })
     }
 
-    fn pace(&self) -> Pace {
-        let (steps, reads) =
-            (self.problem.base.k / BOX, |(_, sink): &&(Mat, Sink<Mat>)| sink.function.inputs() > 0);
-        let early_slabs = match (reads(&self.parts[0]), self.parts[0].1.out.dtype) {
-            (false, _) => 0,
-            (true, DType::Bf16) if steps >= 32 => 1,
-            (true, DType::F32) if steps > 32 => 0,
-            (true, _) => 4,
-        };
-        let rest = if self.parts.iter().any(reads) { [0, 1, 3][(steps as usize / 32).min(2)] } else { 0 };
-        if let Ok(text) = std::env::var("PACE") {
-            // TEMPORARY
-            let v: Vec<u32> = text.split(',').map(|v| v.parse().unwrap()).collect();
-            let f32_ = self.parts[0].1.out.dtype == DType::F32;
-            return Pace {
-                rest: rest.min(v[0]),
-                early_slabs: if !reads(&self.parts[0]) {
-                    0
-                } else if f32_ {
-                    v[2]
-                } else {
-                    v[1]
-                },
-                stride: v[3],
-            };
-        }
-        self.problem.tuning.pace.unwrap_or(Pace { rest, early_slabs, stride: 64 })
+    /// An epilogue that reads spreads its 16 pieces over the next tile's steps.
+    fn rest(&self) -> u32 {
+        let reads = self.parts.iter().any(|(_, sink)| sink.function.inputs() > 0);
+        self.problem.tuning.rest.unwrap_or(match self.problem.base.k / BOX {
+            64.. if reads => 3,
+            32.. if reads => 1,
+            _ => 0,
+        })
     }
 
     fn on_clusters<A: 'static>(

@@ -85,15 +85,24 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             launcher.launch(
                 table::pack,
                 sweep.patches,
-                permute::Permute { input, index, weights: Mat::default(), out, limit, sweep },
+                permute::Permute {
+                    input,
+                    index,
+                    weights: Mat::default(),
+                    addend: Mat::default(),
+                    out,
+                    limit,
+                    sweep,
+                },
             )
         }
-        Kernel::Unpack { input, index, weights, out } => {
-            let (sweep, weights) = (sweep(&[out, input], permute::DEPTH)?, weights.unwrap_or_default());
+        Kernel::Unpack { input, index, weights, addend, out } => {
+            let [weights, addend] = [weights, addend].map(Option::unwrap_or_default);
+            let sweep = sweep(&[out, input, addend], permute::DEPTH)?;
             launcher.launch(
                 table::unpack,
                 sweep.patches,
-                permute::Permute { input, index, weights, out, limit: 0, sweep },
+                permute::Permute { input, index, weights, addend, out, limit: 0, sweep },
             )
         }
         Kernel::Sgd { master, gradient, rounded, rate, scale } => {
@@ -129,7 +138,7 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
         }
         Kernel::Decide(kernel) => each(launcher, table::decide, kernel),
         Kernel::Shares(kernel) => each(launcher, table::update_shares, kernel),
-        Kernel::AdamW(adamw, rounded) => {
+        Kernel::AdamW { operands: adamw, rounded, squares } => {
             let mats @ [master, first, second, gradient, rounded] =
                 flat([adamw.master, adamw.first, adamw.second, adamw.gradient, rounded.unwrap_or_default()]);
             let operands = optimizer::AdamW { master, first, second, gradient, ..adamw };
@@ -137,7 +146,13 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             launcher.launch(
                 table::adamw,
                 sweep.patches,
-                optimizer::AdamWLaunch { operands, rounded, watch, sweep },
+                optimizer::AdamWLaunch {
+                    operands,
+                    rounded,
+                    watch,
+                    sweep,
+                    squares: squares.unwrap_or_default().address,
+                },
             )
         }
     }

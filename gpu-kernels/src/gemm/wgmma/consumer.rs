@@ -2,7 +2,7 @@
 
 use super::outbox::{Outbox, Strip};
 use super::ring::{Order, Ring, WHOLE};
-use super::{BOX, BOX_BYTES, CONSUMER_WARPS, Link};
+use super::{BOX_BYTES, CONSUMER_WARPS, Link};
 use crate::gemm::Gemm;
 use crate::matrix::DType;
 use crate::ptx::*;
@@ -34,9 +34,7 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         let steps = if warp_any(!arrived) { 0 } else { order.steps };
         let strip = Strip::of(&order, warp);
         if steps > 0 {
-            for slab in 0..args.pace.early_slabs.min(N / BOX) {
-                strip.prefetch_inputs(parameter.afresh(), slab);
-            }
+            strip.prefetch_inputs(parameter.afresh(), 0);
             let mut previous = ring;
             for step in 0..steps {
                 ring.wait_until_full(&watch);
@@ -55,7 +53,7 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
                 previous.empty().arrive_in_blocks(if step > 0 { blocks } else { 0 });
                 previous = ring;
                 ring.advance();
-                if !outbox.is_empty() && step & args.pace.rest == warp / 4 * args.pace.rest.div_ceil(2) {
+                if !outbox.is_empty() && step & args.rest == warp / 4 * args.rest.div_ceil(2) {
                     outbox.send_piece();
                     if outbox.is_empty() {
                         link.stored(warp, tiles);

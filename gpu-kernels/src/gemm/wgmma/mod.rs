@@ -127,22 +127,9 @@ pub struct HopperGemm {
     pub pairing: Pairing,
     /// Bytes of A in a stage: two boxes, or one short box where A has few rows.
     pub a_bytes: u32,
-    /// The epilogue's timing.
-    pub pace: Pace,
-}
-
-/// When an epilogue reads its inputs. It changes no result.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Pace {
-    /// Steps between pieces: 0, 1 or 3. While one warpgroup waits for a piece's inputs, the other keeps the tensor
-    /// cores busy.
+    /// Steps between the epilogue's pieces: 0, 1 or 3. The warpgroups take their pieces at different steps, so while one
+    /// waits for a piece's inputs the other keeps the tensor cores busy.
     pub rest: u32,
-    /// How many slabs' inputs are brought into L2 as their tile starts. If any are, each of the others follows a slab
-    /// ahead of its use, because a long tile would push it out again.
-    pub early_slabs: u32,
-    /// Bytes between prefetches along a row.
-    pub stride: u32,
 }
 
 #[cfg(target_arch = "nvptx64")]

@@ -39,21 +39,18 @@ impl Strip {
         (parameter.gemm().part(part).output, col.into())
     }
 
-    /// Brings what a slab's epilogue will read into L2. Half the warp takes each input, or each half of one in f32.
+    /// Brings what a slab's epilogue will read into L2, with half the warp for each input. It is for one slab ahead:
+    /// fetching a whole tile's as it starts is slower, and so is fetching f32 sums that are to be added to.
     #[inline(always)]
     pub unsafe fn prefetch_inputs(&self, parameter: Parameter<HopperGemm>, slab: u32) {
-        let ((output, col), half) = (self.slab(parameter, slab), lane() / 16);
-        let (row, wide) = (u64::from(self.row + lane() % 16), output.out.dtype == DType::F32);
-        let input = if half == 1 && !wide { output.inputs[1] } else { output.inputs[0] };
-        let col = if wide { col + u64::from(32 * half) } else { col };
+        let Output { function, out, .. } = parameter.read().gemm.parts[0].output;
+        if function.inputs() == 0 || out.dtype != DType::Bf16 {
+            return;
+        }
+        let (output, col) = self.slab(parameter, slab);
+        let input = if lane() < 16 { output.inputs[0] } else { output.inputs[1] };
         if lane() % 16 < self.rows && col < input.cols {
-            let (line, mut offset) =
-                (if wide { F32::at(&input, row, col) } else { Bf16::at(&input, row, col) }, 0);
-            let room = ((input.cols - col).min(64) as u32 * if wide { 4 } else { 2 }).min(128);
-            while offset < room {
-                prefetch(line + u64::from(offset));
-                offset += parameter.read().pace.stride;
-            }
+            prefetch(Bf16::at(&input, (self.row + lane() % 16).into(), col));
         }
     }
 
@@ -150,10 +147,7 @@ impl<const N: u32> Outbox<N> {
             }
             self.piece += 2;
         } else {
-            if self.piece.is_multiple_of(4)
-                && (1..=slab + 1).contains(&self.parameter.read().pace.early_slabs)
-                && slab + 1 < N / BOX
-            {
+            if self.piece.is_multiple_of(4) && slab + 1 < N / BOX {
                 self.strip.prefetch_inputs(self.parameter, slab + 1);
             }
             if exists(row) {
