@@ -285,11 +285,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         Times are microseconds, and ratios are the fused time over the other: medians of 10 interleaved samples on normal \
         random data, after the results were checked.\nThe floor is the larger of cuBLAS alone and the transfer alone. \
         In the modelled set-up the transfer's time is modelled, at 370 GB/s.\n\n\
-        A call costs the host {gather:.1} us (all-gather) or {scatter:.1} us (reduce-scatter), the median of 200.\n{}",
+        A call costs the host {gather:.1} us (all-gather) or {scatter:.1} us (reduce-scatter), the median of 200.\n{}{}",
         gpus,
         Properties::of(0)?.name,
         cuda_version()?,
         env!("CARGO_PKG_VERSION"),
+        races.failures(),
         table(&lines)
     );
     println!("\n{text}");
@@ -298,14 +299,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     // A run of some of the cases does not replace the table of all.
     let whole = cases().all(|(case, world)| lines.iter().any(|line| line.case == label(case, world)));
-    let Some(path) =
-        std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(whole.then(|| "results".into()))
-    else {
-        return Ok(());
-    };
-    let folder = Folder::open(&path)?;
-    folder
-        .write("fused_ag_linear.md", |file| writeln!(file, "{text}\n![The ratios](fused_ag_linear.svg)"))?;
-    folder.write_csv("fused_ag_linear.csv", &lines)?;
-    if lines.is_empty() { Ok(()) } else { chart(&lines, &path.join("fused_ag_linear.svg")) }
+    let path = std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(whole.then(|| "results".into()));
+    if let Some(path) = path.filter(|_| !lines.is_empty()) {
+        let folder = Folder::open(&path)?;
+        folder.write("fused_ag_linear.md", |file| {
+            writeln!(file, "{text}\n![The ratios](fused_ag_linear.svg)")
+        })?;
+        folder.write_csv("fused_ag_linear.csv", &lines)?;
+        chart(&lines, &path.join("fused_ag_linear.svg"))?;
+    }
+    races.finish();
+    Ok(())
 }

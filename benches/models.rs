@@ -149,5 +149,6 @@ fn main() -> warpweave::Result<()> {
             env!("CARGO_PKG_VERSION")
         ),
     );
+    races.finish();
     Ok(())
 }

@@ -86,5 +86,6 @@ fn main() -> warpweave::Result<()> {
         into bf16. PyTorch replays\nboth replicas' rows through the unsharded model as a CUDA graph.\n\n\
         Speed-up is the peer's time over ours, the median of 10 interleaved samples. Rates are TFLOP/s.";
     races.report("training", &format!("{}\n\n{method}", track.describe()));
+    races.finish();
     Ok(())
 }

@@ -23,5 +23,6 @@ fn main() -> warpweave::Result<()> {
     let method = "Speed-up is the peer's time over ours: the median of 10 interleaved samples, each a run of CUDA graph \
         replays on normal random data.\nRates are TFLOP/s for products (M x N x K) and TB/s otherwise.";
     races.report("kernels", &format!("{}\n\n{method}", track.describe()));
+    races.finish();
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use criterion::{Criterion, SamplingMode};
 use std::fmt::Write;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use warpweave::report::Folder;
 use warpweave::statistics::{geometric_mean, quantile};
@@ -41,6 +42,7 @@ pub struct Row {
 pub struct Races {
     criterion: Criterion,
     pub rows: Vec<Row>,
+    failed: Vec<String>,
 }
 
 impl Races {
@@ -51,11 +53,37 @@ impl Races {
             .nresamples(1001)
             .warm_up_time(Duration::from_millis(milliseconds / 3))
             .measurement_time(Duration::from_millis(milliseconds));
-        Self { criterion: criterion.configure_from_args(), rows: Vec::new() }
+        Self { criterion: criterion.configure_from_args(), rows: Vec::new(), failed: Vec::new() }
     }
 
-    /// Runs a race, unless the command line filters it out.
+    /// Runs a race, unless the command line filters it out. One that fails does not cost the others their results.
     pub fn race<'a>(&mut self, group: &str, case: &str, set_up: impl Fn() -> Heat<'a>) {
+        let first = self.rows.len();
+        if catch_unwind(AssertUnwindSafe(|| self.run(group, case, set_up))).is_err() {
+            self.failed.push(format!("{group}/{case}"));
+        }
+        for Row { peer, ours_us, peer_us, speedup, our_rate, note, .. } in &self.rows[first..] {
+            println!(
+                "{group}/{case}: {speedup} of {peer}; {ours_us} us and {peer_us} us; rate {our_rate}; {note}"
+            );
+        }
+    }
+
+    /// A line for a result file, if any race failed.
+    pub fn failures(&self) -> String {
+        if self.failed.is_empty() {
+            String::new()
+        } else {
+            format!("\nFailed: {}.\n", self.failed.join("; "))
+        }
+    }
+
+    /// Ends the benchmark, with an error if a race failed.
+    pub fn finish(self) {
+        assert!(self.failed.is_empty(), "{}", self.failures());
+    }
+
+    fn run<'a>(&mut self, group: &str, case: &str, set_up: impl Fn() -> Heat<'a>) {
         let (mut heat, mut samples) = (None, Vec::<Vec<f64>>::new());
         self.criterion.benchmark_group(group).sampling_mode(SamplingMode::Flat).bench_function(
             case,
@@ -95,7 +123,7 @@ impl Races {
 
     /// Prints the tables. With `WARPWEAVE_RESULTS` set, it also writes `NAME.md` and `NAME.csv` in that folder.
     pub fn report(&self, name: &str, preamble: &str) {
-        let mut text = format!("# `cargo bench --bench {name}`\n\n{preamble}\n");
+        let mut text = format!("# `cargo bench --bench {name}`\n\n{preamble}\n{}", self.failures());
         for rows in self.rows.chunk_by(|a, b| a.group == b.group) {
             write!(text, "\n## {}\n\n", rows[0].group).unwrap();
             text += "| Case | Peer | Ours, us | Peer, us | Speed-up | Our rate | Note |\n| --- | --- | ---: | ---: | ---: | ---: | --- |\n";

@@ -1,7 +1,7 @@
 //! Ranks that run on threads of their own, and do what the benchmark's thread asks.
 
 use std::sync::Mutex;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use warpweave::Result;
@@ -34,12 +34,26 @@ impl Desk {
         let mut answer = 0.0;
         loop {
             let slowest = rank.share_value(&answer)?.into_iter().fold(0.0, f64::max);
-            let request = (rank.rank() == 0).then(|| {
-                self.answers.send(slowest).ok()?;
-                self.requests.lock().unwrap().recv().ok()
-            });
-            let Some((what, times)) = rank.share_value(&request.flatten())?[0] else { return Ok(()) };
+            if rank.rank() == 0 {
+                let _ = self.answers.send(slowest);
+            }
+            let Some((what, times)) = self.next(rank)? else { return Ok(()) };
             answer = time(what, times)?;
+        }
+    }
+
+    /// The ranks meet every second, since a request may come long after their timeout: PyTorch compiles for a minute.
+    fn next(&self, rank: &dyn Rank) -> Result<Option<Request>> {
+        loop {
+            let news = (rank.rank() == 0).then(|| {
+                match self.requests.lock().unwrap().recv_timeout(Duration::from_secs(1)) {
+                    Err(RecvTimeoutError::Timeout) => None,
+                    received => Some(received.into_iter().collect::<Vec<Request>>()),
+                }
+            });
+            if let Some(requests) = &rank.share_value(&news.flatten())?[0] {
+                return Ok(requests.first().copied());
+            }
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The two ways to run a fused op: one kernel over peer memory, or pieces on two lanes over any transport.
 
-use super::CudaRank;
 use super::driver::cu;
 use super::launcher::{Launch, Launcher};
 use super::memory::DeviceMemory;
 use super::stream::{Event, Stream};
 use super::transport::{Action, Link};
 use super::window::Window;
+use super::{CudaRank, Share};
 use crate::Result;
 use crate::error::{error, require};
 use crate::executor::Rank;
@@ -47,9 +47,9 @@ impl FusedWindows {
     }
 
     /// Every word of every window must start as the same number.
-    pub fn new(rank: &CudaRank, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
-        let (stream, next) = (rank.stream(), addresses[(me + 1) % addresses.len()]);
-        let counters = DeviceMemory::filled(&rank.share.gpu, stream, plan.counter_bytes(), 0)?;
+    pub fn new(share: &Share, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
+        let (stream, next) = (&share.lanes[0], addresses[(me + 1) % addresses.len()]);
+        let counters = DeviceMemory::filled(&share.gpu, stream, plan.counter_bytes(), 0)?;
         let (bytes, mut link_speed) = (plan.slot_bytes.min(16 << 20), 0.0);
         let (start, end) = (Event::timed()?, Event::timed()?);
         for _ in 0..3 {
@@ -141,7 +141,7 @@ impl Workspace {
             Way::Pieces { link: rank.link(group)?, inbox }
         } else {
             let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
-            let windows = FusedWindows::new(rank, plan, window.addresses.clone(), group.me)?;
+            let windows = FusedWindows::new(&rank.share, plan, window.addresses.clone(), group.me)?;
             // Measuring the link wrote to this rank's window, so no peer may use it before now.
             rank.barrier()?;
             Way::OneKernel { windows, _window: window }

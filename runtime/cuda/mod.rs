@@ -18,7 +18,7 @@ mod reach;
 mod stall;
 pub mod stream;
 pub mod transport;
-mod window;
+pub mod window;
 
 pub use asynchronous::CudaQueues;
 pub use gpu::{Gpu, ptx};

@@ -46,7 +46,7 @@ impl Link {
         collective.validate()?;
         match &**self {
             Self::Peer(group) => {
-                Ok(group.prepare(launcher, collective, op)?.into_iter().map(Action::Launch).collect())
+                Ok(group.windows.prepare(launcher, collective, op)?.into_iter().map(Action::Launch).collect())
             }
             Self::Nccl(_) => Ok(vec![Action::Nccl(self.clone(), collective.clone())]),
         }

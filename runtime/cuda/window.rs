@@ -100,8 +100,8 @@ impl Mapping {
 
 /// A group's collectives over peer memory.
 pub struct PeerGroup {
-    window: Window,
-    channels: Channels,
+    pub windows: PeerWindows,
+    _window: Window,
 }
 
 impl PeerGroup {
@@ -110,9 +110,19 @@ impl PeerGroup {
         // Blocks wait for their counterparts, so all of them must fit on a rank's share at once.
         let channels =
             Channels { members: group.size as u32, blocks: rank.share.multiprocessors.min(MAX_BLOCKS) };
-        Ok(Self { window: Window::open(rank, group, channels.bytes(), rank.first_count)?, channels })
+        let window = Window::open(rank, group, channels.bytes(), rank.first_count)?;
+        Ok(Self { windows: PeerWindows { channels, addresses: window.addresses.clone() }, _window: window })
     }
+}
 
+/// A group's windows, as the collectives' kernels use them.
+pub struct PeerWindows {
+    pub channels: Channels,
+    /// By member.
+    pub addresses: Vec<u64>,
+}
+
+impl PeerWindows {
     /// A collective's launches, in order.
     pub fn prepare(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Vec<Launch>> {
         let group = collective.group;
@@ -151,7 +161,7 @@ impl PeerGroup {
         let mut launches = Vec::new();
         for (quick, entry) in [(true, table::peer_quick), (false, bulk)] {
             let mut routes = [Route::default(); MAX_MEMBERS];
-            routes.iter_mut().zip(&self.window.addresses).for_each(|(route, &window)| route.window = window);
+            routes.iter_mut().zip(&self.addresses).for_each(|(route, &window)| route.window = window);
             let wanted = |transfer: &&Transfer<Mat>| is_quick(transfer) == quick;
             sends.iter().filter(wanted).for_each(|send| routes[send.member].send = self.span(send));
             receives

@@ -75,7 +75,7 @@ impl StandIn {
         };
         let this = Self {
             case,
-            windows: FusedWindows::new(rank, plan, addresses, 0)?,
+            windows: FusedWindows::new(&rank.share, plan, addresses, 0)?,
             budget: budget.min(rank.share.multiprocessors - 2),
             table,
             pacer: pacer.into(),

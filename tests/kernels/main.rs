@@ -13,6 +13,7 @@ mod api;
 mod float64;
 mod gemm;
 mod huge;
+mod in_turn;
 mod norm;
 mod optimizers;
 mod rig;

@@ -1,0 +1,271 @@
+//! The kernels that wait for others, run one at a time on one stream. So they pass where kernels cannot overlap, as
+//! under memcheck, and each matrix and window is an allocation of its own for it to watch.
+
+use crate::rig::Device;
+use gpu_kernels::fused::pacer::Pacer;
+use gpu_kernels::journal::{EndStep, Sleep, Stamp, entry};
+use gpu_kernels::peer::Channels;
+use gpu_kernels::table;
+use gpu_kernels::watch::Expired;
+use std::time::Duration;
+use warpweave::cuda::fused::{FusedWindows, Omit};
+use warpweave::cuda::launcher::{Launch, Launcher};
+use warpweave::cuda::memory::DeviceMemory;
+use warpweave::cuda::window::PeerWindows;
+use warpweave::plan::DType::{self, Bf16, F16, F32, U32};
+use warpweave::plan::{Axis, Collective, Fused, Gemm, Layout, Mat, Mesh, Operation, Sink, Transfer};
+use warpweave::values::{decode, encode};
+
+const RANKS: [usize; 3] = [0, 1, 2];
+
+/// Numbers from -1 to 1 that differ by seed and place. The sums here are exact in every type.
+fn pattern(seed: usize, count: u64) -> Vec<f32> {
+    let mut random = rand_mt::Mt::new(seed as u32);
+    (0..count).map(|_| (random.next_u32() % 3) as f32 - 1.0).collect()
+}
+
+fn added(terms: [Vec<f32>; 3]) -> Vec<f32> {
+    (0..terms[0].len()).map(|index| terms.iter().map(|term| term[index]).sum()).collect()
+}
+
+/// A rank's rows of a whole matrix.
+fn share(whole: &[f32], counts: [u64; 3], cols: u64, rank: usize) -> Vec<f32> {
+    whole[(counts[..rank].iter().sum::<u64>() * cols) as usize..][..(counts[rank] * cols) as usize].to_vec()
+}
+
+fn collective(rank: usize, operation: Operation<Mat>) -> Collective<Mat> {
+    Collective { group: Mesh::new(3, 1, 1).group(Axis::Tp, rank), operation }
+}
+
+struct Stage {
+    memories: Vec<DeviceMemory>,
+    device: Device,
+}
+
+impl Stage {
+    fn open() -> Self {
+        Self { memories: Vec::new(), device: Device::open() }
+    }
+
+    fn filled(&mut self, bytes: u64, word: u32) -> u64 {
+        let share = &self.device.share;
+        self.memories
+            .push_mut(DeviceMemory::filled(&share.gpu, &share.lanes[0], bytes, word).unwrap())
+            .address
+    }
+
+    fn holding(&mut self, bytes: &[u8]) -> u64 {
+        let address = self.filled(bytes.len() as u64, 0);
+        self.memories.last().unwrap().write(&self.device.share.lanes[0], address, bytes).unwrap();
+        address
+    }
+
+    fn given(&mut self, dtype: DType, cols: u64, values: &[f32]) -> Mat {
+        Mat::dense(self.holding(&encode(dtype, values)), dtype, values.len() as u64 / cols, cols)
+    }
+
+    /// A matrix of NaN.
+    fn blank(&mut self, dtype: DType, rows: u64, cols: u64) -> Mat {
+        Mat::dense(self.filled(rows * cols * dtype.bytes(), u32::MAX), dtype, rows, cols)
+    }
+
+    fn bytes(&self, address: u64, count: u64) -> Vec<u8> {
+        let memory = self.memories.iter().find(|memory| memory.address == address).unwrap();
+        memory.read(&self.device.share.lanes[0], address, count).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_holds(&self, mat: Mat, expected: &[f32]) {
+        let actual = decode(mat.dtype, &self.bytes(mat.address, mat.extent()));
+        let wrong = actual.iter().zip(expected).position(|(actual, expected)| actual != expected);
+        assert_eq!((actual.len(), wrong), (expected.len(), None), "{mat:?}");
+    }
+
+    fn run(&self, launcher: &Launcher, launches: &[Launch]) -> Option<Expired> {
+        let stream = &self.device.share.lanes[0];
+        // SAFETY: the stage holds the memory, and `expired` waits for the stream.
+        launches.iter().for_each(|launch| unsafe { launch.enqueue(stream) }.unwrap());
+        launcher.expired(stream).unwrap()
+    }
+
+    /// The other ranks send and soon give up waiting. Then `last` finds their messages, and must end with the values
+    /// that `part` gives beside its operation and output.
+    fn arrive_last(
+        &mut self,
+        last: usize,
+        part: impl Fn(&mut Self, usize) -> (Operation<Mat>, Mat, Vec<f32>),
+    ) {
+        self.memories.clear();
+        let channels = Channels { members: 3, blocks: 4 };
+        let windows =
+            PeerWindows { channels, addresses: RANKS.map(|_| self.filled(channels.bytes(), 0)).into() };
+        for rank in [(last + 1) % 3, (last + 2) % 3, last] {
+            let ((operation, out, expected), share) = (part(self, rank), &self.device.share);
+            let launcher = Launcher::new(&share.gpu, &share.lanes[0], 1, Duration::from_millis(10)).unwrap();
+            let collective = collective(rank, operation);
+            collective.validate().unwrap();
+            let expired = self.run(&launcher, &windows.prepare(&launcher, &collective, 0).unwrap());
+            if rank == last {
+                assert_eq!(expired, None, "{collective:?}");
+                self.assert_holds(out, &expected);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
+    let mut stage = Stage::open();
+    // The first two take the quick protocol. Every message fits in one round.
+    for (last, dtype, cols, counts) in [
+        (0, Bf16, 165, [3, 0, 4]),
+        (1, F16, 8, [5, 5, 5]),
+        (2, Bf16, 33, [701, 0, 900]),
+        (1, F32, 32, [500, 600, 700]),
+    ] {
+        let rows: u64 = counts.iter().sum();
+        let sums = added(RANKS.map(|rank| pattern(rank, rows * cols)));
+        stage.arrive_last(last, |stage, rank| {
+            let (input, out) =
+                (stage.given(dtype, cols, &pattern(rank, rows * cols)), stage.blank(dtype, rows, cols));
+            (Operation::AllReduce { input, out }, out, sums.clone())
+        });
+        stage.arrive_last(last, |stage, rank| {
+            let input = stage.given(dtype, cols, &pattern(rank, rows * cols));
+            let out = stage.blank(dtype, counts[rank], cols);
+            (
+                Operation::ReduceScatter { input, out, counts: counts.into() },
+                out,
+                share(&sums, counts, cols, rank),
+            )
+        });
+        stage.arrive_last(last, |stage, rank| {
+            let input = stage.given(dtype, cols, &share(&sums, counts, cols, rank));
+            let out = stage.blank(dtype, rows, cols);
+            (Operation::AllGather { input, out, counts: counts.into() }, out, sums.clone())
+        });
+    }
+
+    // Round a ring, rows 1 and 2 of the sender: chosen by an index, or routed by an extent.
+    for (cols, routed) in [(5, false), (8200, false), (5, true), (8200, true)] {
+        stage.arrive_last(0, |stage, rank| {
+            let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
+            let (data, out) = (stage.given(F32, cols, &pattern(rank, 3 * cols)), stage.blank(F32, 2, cols));
+            let [sends, receives] =
+                [(next, data, [1.0, 2.0]), (previous, out, [0.0, 1.0 + f32::from(routed)])].map(
+                    |(member, data, numbers)| {
+                        let (rows, extent) = (stage.given(U32, 1, &numbers), stage.given(U32, 2, &numbers));
+                        vec![Transfer {
+                            member,
+                            data,
+                            rows: (!routed).then_some(rows),
+                            extent: routed.then_some(extent),
+                        }]
+                    },
+                );
+            (
+                Operation::Exchange { sends, receives },
+                out,
+                pattern(previous, 3 * cols)[cols as usize..].to_vec(),
+            )
+        });
+    }
+}
+
+const N: u64 = 264;
+const K: u64 = 72;
+
+fn product(layout: Layout, a: &[f32], b: &[f32]) -> Vec<f32> {
+    let at = |n: u64, k: u64| b[if layout == Layout::Forward { n * K + k } else { k * N + n } as usize];
+    let row =
+        |row: &[f32]| (0..N).map(|n| (0..).zip(row).map(|(k, a)| a * at(n, k)).sum()).collect::<Vec<f32>>();
+    a.chunks(K as usize).flat_map(row).collect()
+}
+
+/// With their waits left out, one round of fused kernels fills the windows, the next copies out of them, and a third
+/// finds all its operands in place.
+fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 3]) {
+    stage.memories.clear();
+    let rows: u64 = counts.iter().sum();
+    let input = |rank| pattern(if gathers { 0 } else { rank }, rows * K);
+    let products = RANKS.map(|rank| product(layout, &input(rank), &pattern(10 + rank, N * K)));
+    let parts = RANKS.map(|rank| {
+        let b = stage.given(Bf16, if layout == Layout::Forward { K } else { N }, &pattern(10 + rank, N * K));
+        let (out, each) = (stage.blank(Bf16, rows, N), counts.into());
+        let (a, operation, result, expected) = if gathers {
+            let own = stage.given(Bf16, K, &share(&input(rank), counts, K, rank));
+            let all = stage.blank(Bf16, rows, K);
+            (all, Operation::AllGather { input: own, out: all, counts: each }, out, products[rank].clone())
+        } else {
+            let (a, own) = (stage.given(Bf16, K, &input(rank)), stage.blank(Bf16, counts[rank], N));
+            let sums = share(&added(products.clone()), counts, N, rank);
+            (a, Operation::ReduceScatter { input: out, out: own, counts: each }, own, sums)
+        };
+        let gemm = Gemm::new(layout, a, b, Sink::store(out));
+        (Fused { collective: collective(rank, operation), gemm }, result, expected)
+    });
+
+    let plan = FusedWindows::plan(3, parts[0].0.capacity()).unwrap();
+    let addresses = RANKS.map(|_| stage.filled(plan.slot(3), 0));
+    let windows =
+        RANKS.map(|rank| FusedWindows::new(&stage.device.share, plan, addresses.into(), rank).unwrap());
+    let launcher = &stage.device.launcher;
+    for (windows, (fused, ..)) in windows.iter().zip(&parts).cycle().take(9) {
+        fused.validate().unwrap();
+        assert_eq!(stage.run(launcher, &[windows.launch(launcher, fused, 0, 4, Omit::Waits).unwrap()]), None);
+    }
+    parts.iter().for_each(|(_, result, expected)| stage.assert_holds(*result, expected));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn fused_kernels_are_exact_on_uneven_rows() {
+    let mut stage = Stage::open();
+    for (gathers, counts) in [true, false].into_iter().flat_map(|g| [(g, [129, 0, 300]), (g, [1, 63, 7])]) {
+        for layout in [Layout::Forward, Layout::InputGradient] {
+            three_rounds(&mut stage, gathers, layout, counts);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
+    let mut stage = Stage::open();
+    let (raised, flags) = (stage.filled(4, 1), stage.filled(4 * 70, 0));
+    let items: Vec<u64> = (0..70).flat_map(|index| [raised, flags + 4 * index]).collect();
+    let items = stage.holding(bytemuck::cast_slice(&items));
+    let (step, stamps, metrics) =
+        (stage.holding(&3u64.to_le_bytes()), stage.filled(16, 0), stage.filled(4, 9));
+    let words = entry::STAMPS + 3;
+    let (ring, launcher) = (stage.filled(2 * 8 * words, 0), &stage.device.launcher);
+    let watch = launcher.watch(0);
+    let end = EndStep {
+        step,
+        status: watch.status,
+        stamps,
+        metrics,
+        ring,
+        stamp_count: 2,
+        metric_count: 1,
+        entries: 2,
+    };
+    let pacer = Pacer { items, count: 70, picoseconds: 10_000_000, first_round: 1, rounds: 1, watch };
+    let launches = [
+        launcher.launch(table::stamp, 1, Stamp { to: stamps }),
+        launcher.launch(table::pace_flags, 1, pacer),
+        launcher.launch(table::stamp, 1, Stamp { to: stamps + 8 }),
+        launcher.launch(table::sleep, 1, Sleep { cycles: 3_000_000, watch }),
+        launcher.launch(table::end_step, 1, end),
+    ];
+    assert_eq!(stage.run(launcher, &launches.map(Result::unwrap)), None);
+
+    stage.assert_holds(Mat::dense(flags, U32, 1, 70), &[1.0; 70]);
+    let ring: Vec<u64> = bytemuck::pod_collect_to_vec(&stage.bytes(ring, 2 * 8 * words));
+    let word = |index: u64| ring[(words + index) as usize];
+    assert_eq!([entry::DONE, entry::STATUS, entry::STAMPS + 2].map(word), [4, 0, 9]);
+    // 70 items of 10 us, and then 3,000,000 cycles at under 3 GHz.
+    let [start, paced, end] = [entry::STAMPS, entry::STAMPS + 1, entry::END].map(word);
+    assert!(paced - start >= 700_000 && end - paced >= 1_000_000, "{start} {paced} {end}");
+}
