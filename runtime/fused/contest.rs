@@ -246,6 +246,12 @@ impl<'r> Contest<'r> {
         self.enqueue(actions, 1).and_then(|()| self.finish())
     }
 
+    /// [`Self::run`] for actions that wait for the other ranks, none of which may still be in another call of the driver.
+    fn run_together(&self, what: &str, actions: &[Action]) -> Result<()> {
+        self.rank.barrier().map_err(|error| error.within(format_args!("before {what}")))?;
+        self.run(actions).map_err(|error| error.within(what))
+    }
+
     /// The microseconds of one iteration on this rank. For the modelled link's transfer, they are the model's.
     pub fn time(&self, method: Method, warmups: u32, iterations: u32) -> Result<f64> {
         if (method, self.case.set_up) == (Method::CommsLowerBound, SetUp::Modelled) {
@@ -253,7 +259,7 @@ impl<'r> Contest<'r> {
         }
         let (actions, start, end) =
             (self.methods[method as usize].as_ref().map_err(Clone::clone)?, Event::timed()?, Event::timed()?);
-        self.rank.barrier()?;
+        self.rank.barrier().map_err(|error| error.within(format_args!("before {}", method.name())))?;
         if let (Method::Fused, Others::StandIn(stand_in)) = (method, &self.others) {
             stand_in.pace(self.rank, warmups + iterations)?;
         }
@@ -261,7 +267,7 @@ impl<'r> Contest<'r> {
         start.record(self.rank.stream())?;
         self.enqueue(actions, iterations)?;
         end.record(self.rank.stream())?;
-        self.finish()?;
+        self.finish().map_err(|error| error.within(method.name()))?;
         Ok(end.microseconds_since(&start)? / f64::from(iterations))
     }
 
@@ -294,8 +300,7 @@ impl<'r> Contest<'r> {
         };
         // Loads the kernel that compares, while none is waiting.
         self.norm(pairs[0].0, None)?;
-        self.rank.barrier()?;
-        self.run(&unfused)?;
+        self.run_together("the unfused form", &unfused)?;
         match &self.others {
             _ if fused.gathers() => compared.push((fused.gemm.a, other.gemm.a)),
             Others::StandIn(stand_in) => {
@@ -320,7 +325,7 @@ impl<'r> Contest<'r> {
         }
 
         if self.cublas.is_ok() {
-            self.run(&self.apart(Engine::Cublas)?)?;
+            self.run_together("the collective and cuBLAS", &self.apart(Engine::Cublas)?)?;
         }
         let agreement = |&(ours, theirs): &(Mat, Mat)| {
             let error = self
