@@ -134,7 +134,7 @@ class Trainer:
         self.parameters = [w for block in self.blocks for w in block.parameters]
         self.optimizer, self.shape = torch.optim.AdamW(self.parameters, RATE, fused=True), (batch, d_model)
         shapes = enumerate([(TEACHER_WIDTH, d_model), (d_model, TEACHER_WIDTH)])
-        self.teacher = [(normal(TEACHER_SEED, draw, rows, cols) / cols**0.5).bfloat16() for draw, (rows, cols) in shapes]
+        self.teacher = [(normal(TEACHER_SEED, n, rows, cols) / cols**0.5).bfloat16() for n, (rows, cols) in shapes]
         self.forward: Forward = looping() if kind == "loop" else {"dense": dense, "grouped": grouped}[kind]
         if kind == "loop":
             self.error = torch.compile(self.error)  # type: ignore[method-assign]
