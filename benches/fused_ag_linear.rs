@@ -15,7 +15,7 @@ use support::race::{Heat, Races, entrant};
 use support::ranks::Crew;
 use warpweave::cuda::driver::{Properties, cuda_version, gpu_count};
 use warpweave::fused::{Case, Contest, Method, Scenario, SetUp, Step};
-use warpweave::report::Folder;
+use warpweave::report::{Folder, spelled};
 use warpweave::statistics::{geometric_mean, quantile};
 use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
 
@@ -62,10 +62,6 @@ impl Line {
     fn headline(&self) -> f64 {
         self.over_floor.or(self.over_unfused).unwrap_or(f64::NAN)
     }
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().unwrap().get_name().into()
 }
 
 fn heat(case: Case) -> Heat<'static> {
@@ -241,7 +237,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             Scenario::value_variants().iter().flat_map(ends).map(move |case| (case, world))
         })
     };
-    let label = |(scenario, step), world| format!("{} {} x{world}", name(scenario), name(step));
+    let label = |(scenario, step), world| format!("{} {} x{world}", spelled(scenario), spelled(step));
     if gpus == 0 {
         println!(
             "There is no GPU, so this runs scaled-down cases at 2 ranks on the CPU, and writes no results."

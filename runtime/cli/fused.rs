@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::require;
 use crate::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
 use crate::launch::{Placement, Venue};
-use crate::report::Folder;
+use crate::report::{Folder, spelled};
 use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 use serde_json::json;
@@ -68,10 +68,6 @@ struct Row<'a> {
     times_meaningful: u8,
 }
 
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map_or(String::new(), |value| value.get_name().into())
-}
-
 impl Flags {
     pub fn run(self) -> Result<()> {
         let mut case = Case::new(self.scenario, self.step, self.set_up, self.world_size)?;
@@ -85,7 +81,7 @@ impl Flags {
         require!(
             case.set_up == SetUp::Ranks || placement.venue == Venue::SharedGpu,
             "--set-up {} needs a GPU and peer memory",
-            name(self.set_up)
+            spelled(self.set_up)
         );
         if placement.venue == Venue::Cpu {
             case = case.scaled_down();
@@ -133,7 +129,7 @@ impl Flags {
                 "a GPU each".into()
             }
             (SetUp::Ranks, _) => "shared".into(),
-            (other, _) => name(other),
+            (other, _) => spelled(other),
         }
     }
 
@@ -167,8 +163,8 @@ impl Flags {
                 None => String::new(),
             };
             Row {
-                scenario: name(self.scenario),
-                step: name(self.step),
+                scenario: spelled(self.scenario),
+                step: spelled(self.step),
                 world_size: self.world_size,
                 set_up: self.set_up_name(placement),
                 method: name_of_method,

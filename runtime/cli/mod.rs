@@ -73,3 +73,8 @@ pub fn main() -> ExitCode {
         |()| ExitCode::SUCCESS,
     )
 }
+
+fn figure(text: &str) -> Result<f64, &'static str> {
+    let figure = text.parse().ok().filter(|figure| (0.001..=1e6).contains(figure));
+    figure.ok_or("it must be a number from 0.001 to 1000000")
+}

@@ -4,6 +4,7 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
 use crate::plan::DType;
+use crate::report::spelled;
 use crate::train::Files;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
@@ -312,8 +313,4 @@ pub(super) fn describe(recipe: &Recipe) -> String {
         recipe.batch,
         when(microbatches > 1, format!(" in {microbatches} microbatches")),
     )
-}
-
-fn spelled(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -1,6 +1,6 @@
 //! The flags that say where ranks run, which every command with ranks has.
 
-use super::Cli;
+use super::{Cli, figure};
 use crate::Result;
 use crate::error::require;
 use crate::launch::{Device, Job, Placement, Seat, Transport, Venue};
@@ -26,8 +26,7 @@ pub struct PlacementFlags {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e6).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("it must be a number from 0.001 to 1000000")
+    figure(text).map(Duration::from_secs_f64)
 }
 
 /// The number of ranks that a launcher started, or else `default`.

@@ -1,6 +1,6 @@
 //! `runtime plan`.
 
-use super::{ModelFlags, PlacementFlags, say};
+use super::{ModelFlags, PlacementFlags, figure, say};
 use crate::Result;
 use crate::error::require;
 use crate::estimate::{Hardware, Plan, check_sample, rank_layouts};
@@ -47,13 +47,6 @@ struct HardwareFlags {
     /// Each GPU's bandwidth to other nodes [default: 50]
     #[arg(long, value_name = "GB/S", value_parser = figure)]
     network_bandwidth: Option<f64>,
-}
-
-fn figure(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|figure| (0.001..=1e6).contains(figure))
-        .ok_or("it must be a number from 0.001 to 1000000")
 }
 
 impl HardwareFlags {

@@ -7,6 +7,7 @@ use crate::error::error;
 use crate::executor::Rank;
 use crate::launch::{Job, Seat};
 use crate::plan::{Axis, Builder, DType, Mesh, Operation};
+use crate::statistics::quantile;
 use gpu_kernels::peer::MAX_MEMBERS;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -113,13 +114,12 @@ fn memlock(ranks: &[Host]) -> Finding {
 /// That of an all-reduce over the world, counted as nccl-tests counts it.
 fn bandwidth(rank: &CudaRank, world: usize, shared: bool) -> Result<Finding> {
     let mib: u64 = if shared { 4 } else { 256 };
-    let mut step = Builder::new(Mesh { tp: world, pp: 1, dp: 1, ep: 1 }, rank.rank(), 1);
+    let mut step = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
     let data = step.initialised(DType::F32, mib, 1 << 18, move || vec![0; (mib << 20) as usize]);
     step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
     let (program, mut times) = (step.finish(), Vec::new());
     rank.load(&program, &[])?.run(5, &mut |step| times.push(step.device_us))?;
-    times.sort_by(f64::total_cmp);
-    let (us, moved) = (times[times.len() / 2], (mib << 20) as f64 * 2.0 * (world - 1) as f64 / world as f64);
+    let (us, moved) = (quantile(&times, 0.5), (mib << 20) as f64 * 2.0 * (world - 1) as f64 / world as f64);
     let caveat = if shared { ". The ranks take turns on a GPU, so this says nothing of a link" } else { "" };
     let text = format!("{:.2} GB/s on the bus, in an all-reduce of {mib} MiB{caveat}", moved / us / 1e3);
     Ok(State::Ok.of("bandwidth", text))
@@ -140,19 +140,15 @@ fn peer_memory(rank: &CudaRank, job: &Job, ranks: &[Host]) -> Result<Finding> {
         );
     };
     rank.always_check_peer_memory();
-    Ok(
-        if rank
-            .uses_peer_memory(Mesh { tp, pp: 1, dp: job.world / tp, ep: 1 }.group(Axis::Tp, rank.rank()))?
-        {
-            let what =
-                if rank.launcher.runs_wgmma() { "collectives and fused operations" } else { "collectives" };
-            State::Ok.of(TOPIC, format_args!("groups of {tp} processes: the {what} give NCCL's results"))
-        } else {
-            let text =
-                format!("not every {tp} consecutive ranks reach each other's GPUs, so they fuse over NCCL");
-            State::Warning.of(TOPIC, text)
-        },
-    )
+    Ok(if rank.uses_peer_memory(Mesh::new(tp, 1, job.world / tp).group(Axis::Tp, rank.rank()))? {
+        let what =
+            if rank.launcher.runs_wgmma() { "collectives and fused operations" } else { "collectives" };
+        State::Ok.of(TOPIC, format_args!("groups of {tp} processes: the {what} give NCCL's results"))
+    } else {
+        let text =
+            format!("not every {tp} consecutive ranks reach each other's GPUs, so they fuse over NCCL");
+        State::Warning.of(TOPIC, text)
+    })
 }
 
 #[cfg(test)]

@@ -26,8 +26,7 @@ fn product(x: &[f32], w: &[f32]) -> Vec<f32> {
 /// Multiplies a matrix that differs by rank, sums the products over the world, and compares every element.
 pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
     // Inputs repeat every five ranks.
-    let (me, mut step) =
-        (rank.rank() % 5, Builder::new(Mesh { tp: world, pp: 1, dp: 1, ep: 1 }, rank.rank(), 1));
+    let (me, mut step) = (rank.rank() % 5, Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1));
     let [x, w] = [me, 0]
         .map(|seed| step.initialised(DType::Bf16, SIDE, SIDE, move || encode(DType::Bf16, &operand(seed))));
     let [own, sum] = [(); 2].map(|()| step.temporary(DType::F32, SIDE, SIDE));

@@ -16,7 +16,7 @@ pub use traffic::{Traffic, traffic};
 
 use crate::Result;
 use crate::model::{Block, Parallelism, Recipe};
-use crate::plan::{Chain, Lanes, Mesh, check_chains};
+use crate::plan::{Lanes, Mesh};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use time::Timeline;
@@ -94,8 +94,7 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
     let corners = [0, tp - 1, (ep - 1) * tp * pp, (dp - 1) * tp * pp];
     let ranks = (0..pp).flat_map(|stage| corners.map(|corner| corner + stage * tp));
     let ranks = Vec::from_iter(BTreeSet::from_iter(ranks));
-    let chains = ranks.iter().map(|&rank| Chain::new(&recipe.lower(rank).program, &ranks));
-    check_chains(chains.collect::<Result<_>>()?).map(|()| ranks.len())
+    recipe.check(&ranks).map(|()| ranks.len())
 }
 
 /// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.

@@ -68,7 +68,7 @@ fn with_first_microbatches(recipe: Recipe) -> Option<Recipe> {
 fn fitted(mut recipe: Recipe, fixed: bool, hardware: &Hardware) -> Option<Plan> {
     // The master weights and their gradients alone rule out most meshes, with nothing lowered.
     let (Parallelism { tp, pp, ep, .. }, model) = (recipe.parallelism, recipe.model);
-    let layer: u64 = model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
+    let layer = model.layer_elements();
     if (8 * layer / (tp * ep) as u64).saturating_mul(model.layers.div_ceil(pp) as u64) > hardware.memory_bytes
     {
         return None;

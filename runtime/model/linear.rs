@@ -2,7 +2,7 @@
 
 use super::layer::Layer;
 use super::parameter::Operand;
-use crate::plan::{Builder, Function, Gemm, Kernel, Layout, Over, Sink, View};
+use crate::plan::{Builder, Function, Gemm, Kernel, Layout, Sink, View};
 
 #[derive(Default)]
 pub struct Linear {
@@ -63,12 +63,7 @@ impl Layer for Linear {
         let sink = if accumulate { Sink::accumulate(dw) } else { Sink::store(dw) };
         self.product(step, Layout::WeightGradient, self.dy, self.x, sink);
         if let Some(bias) = self.bias {
-            step.kernel(Kernel::Sum {
-                input: self.dy,
-                over: Over::EachColumn,
-                out: bias.gradient,
-                accumulate,
-            });
+            bias.bias_gradient(step, self.dy, accumulate);
         }
     }
 }

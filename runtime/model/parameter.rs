@@ -1,6 +1,6 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
-use crate::plan::{Group, View};
+use crate::plan::{Builder, Group, Kernel, Over, View};
 use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
@@ -131,6 +131,13 @@ pub(super) struct Operand {
     pub gradient: View,
 }
 
+impl Operand {
+    /// Emits the gradient of a bias, given that of the rows that it was added to.
+    pub fn bias_gradient(&self, step: &mut Builder, dy: View, accumulate: bool) {
+        step.kernel(Kernel::Sum { input: dy, over: Over::EachColumn, out: self.gradient, accumulate });
+    }
+}
+
 /// One rank's shard of a weight.
 #[derive(Clone, Debug)]
 pub struct Parameter {
@@ -152,11 +159,6 @@ pub struct Parameter {
 impl Parameter {
     pub(super) fn operand(&self) -> Operand {
         Operand { value: self.value, gradient: self.gradient }
-    }
-
-    /// The shard's initial values.
-    pub fn initial(&self) -> Vec<f32> {
-        self.weight.initial_block(self.origin, [self.master.mat.rows, self.master.mat.cols])
     }
 
     /// Where each of the shard's rows lies among the whole weight's elements.

@@ -2,7 +2,7 @@
 
 use super::layer::{Layer, Sequence};
 use super::parameter::Operand;
-use crate::plan::{Builder, DType, Function, Kernel, Over, Sink, View};
+use crate::plan::{Builder, DType, Function, Kernel, Sink, View};
 use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
 
 #[derive(Default)]
@@ -58,12 +58,7 @@ impl Layer for Residual {
     fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
         self.inner.weight_gradient(step, accumulate);
         if let Some(bias) = self.bias {
-            step.kernel(Kernel::Sum {
-                input: self.dy,
-                over: Over::EachColumn,
-                out: bias.gradient,
-                accumulate,
-            });
+            bias.bias_gradient(step, self.dy, accumulate);
         }
         if let Some((gain, _)) = self.norm {
             step.kernel(Kernel::NormWeightGradient(NormWeightGradient {

@@ -4,6 +4,7 @@ use super::{Fill, Weight};
 use crate::Result;
 use crate::error::require;
 use crate::plan::{DType, Mesh};
+use gpu_kernels::routing::MAX_EXPERTS;
 use serde::{Deserialize, Serialize};
 
 const MAX_WORLD: usize = 1 << 20;
@@ -13,7 +14,6 @@ const MAX_LAYERS: usize = 4096;
 const MAX_WIDTH: u64 = 1 << 20;
 const MAX_BATCH: u64 = 1 << 32;
 const MAX_MICROBATCHES: usize = 4096;
-const MAX_EXPERTS: usize = 256;
 const MAX_TOP_K: usize = 16;
 /// Of a microbatch, counting a token once for each expert that it may be sent to.
 const MAX_ROWS: u64 = 1 << 30;
@@ -94,6 +94,11 @@ impl Model {
         weights
     }
 
+    /// The elements of one block's weights.
+    pub fn layer_elements(&self) -> u64 {
+        self.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum()
+    }
+
     /// The whole model's weights.
     pub fn weights(&self, seed: u64) -> Vec<Weight> {
         (0..self.layers).flat_map(|layer| self.layer_weights(layer, seed)).collect()
@@ -113,7 +118,7 @@ impl Model {
         within("--layers", self.layers as u64, MAX_LAYERS as u64)?;
         within("--d-model", self.d_model, MAX_WIDTH)?;
         within("--hidden", self.hidden, MAX_WIDTH)?;
-        within("--experts", self.experts as u64, MAX_EXPERTS as u64)?;
+        within("--experts", self.experts as u64, MAX_EXPERTS.into())?;
         within("--top-k", self.top_k as u64, MAX_TOP_K as u64)?;
         let Self { experts, top_k, .. } = *self;
         require!(top_k <= experts, "--top-k {top_k} is more than the {experts} of --experts");

@@ -6,7 +6,10 @@ use super::parameter::share;
 use super::pipeline::{Blocks, Pipeline, Stage};
 use super::teacher::{self, Teacher};
 use super::{Block, Parameter, Recipe, Schedule, Source, metric};
-use crate::plan::{Axis, Builder, DType, Group, Kernel, Mat, Operation, Over, Phase, Program, Tag, View};
+use crate::Result;
+use crate::plan::{
+    Axis, Builder, Chain, DType, Group, Kernel, Mat, Operation, Over, Phase, Program, Tag, View, check_chains,
+};
 use gpu_kernels::control::{Decide, Shares, order, total};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -59,6 +62,13 @@ impl Recipe {
         let buckets = blocks.into_values().flat_map(|block| block.buckets);
         let parameters = buckets.flat_map(|bucket| bucket.parameters).collect();
         Training { program: program.small_collectives_in_line(), parameters, feeds, shares, outputs, choices }
+    }
+
+    /// Checks the programs of these ranks, which are in order, against each other.
+    pub fn check(&self, ranks: &[usize]) -> Result<()> {
+        check_chains(
+            ranks.iter().map(|&rank| Chain::new(&self.lower(rank).program, ranks)).collect::<Result<_>>()?,
+        )
     }
 
     /// The layers of one of a stage's chunks.

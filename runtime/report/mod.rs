@@ -14,3 +14,8 @@ pub use row::{Row, groups, medians, numbers};
 pub use suite::SuiteReport;
 pub use trace::Trace;
 pub use training::TrainingReport;
+
+/// A flag's value, as the command line spells it.
+pub fn spelled(value: impl clap::ValueEnum) -> String {
+    value.to_possible_value().map_or(String::new(), |value| value.get_name().into())
+}

@@ -1,8 +1,8 @@
 //! What `runtime plan` prints.
 
+use super::spelled;
 use crate::estimate::{CUDA_ALLOWANCE, Kind, NCCL_ALLOWANCE, Plan, Ranking};
 use crate::model::{Parallelism, ScheduleKind};
-use clap::ValueEnum;
 use std::fmt;
 
 /// Of a ranking's layouts, the table has this many.
@@ -18,14 +18,13 @@ fn time(seconds: f64) -> String {
 
 /// The flags that ask for a layout.
 fn flags(Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches }: Parallelism) -> String {
-    let name = schedule.to_possible_value().map_or(String::new(), |value| value.get_name().into());
     let flags = [
         (true, format!("--tp {tp}")),
         (sp, "--sp".into()),
         (true, format!("--pp {pp} --dp {dp}")),
         (ep > 1, format!("--ep {ep}")),
         (true, format!("--microbatches {microbatches}")),
-        (schedule != Parallelism::ALONE.schedule, format!("--schedule {name}")),
+        (schedule != Parallelism::ALONE.schedule, format!("--schedule {}", spelled(schedule))),
         (schedule == ScheduleKind::Interleaved, format!("--chunks {chunks}")),
     ];
     flags.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect::<Vec<_>>().join(" ")

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::error::require;
 use crate::launch::{Placement, Venue};
 use crate::model::Recipe;
-use crate::plan::{Arena, Chain, Lanes, check_chains};
+use crate::plan::{Arena, DType, Lanes, Program};
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
@@ -20,33 +20,30 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
         mesh.world()
     );
     // Weights, gradients and the layers' inputs refuse most sizes that are far too large, with nothing lowered.
-    let layer: u64 = recipe.model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
+    let layer = recipe.model.layer_elements();
     let rows = recipe.batch / (mesh.dp * mesh.tp * recipe.parallelism.microbatches) as u64;
     let each = 8 * layer / (mesh.tp * mesh.ep) as u64 + rows * recipe.model.d_model * recipe.dtype.bytes();
     let least = each.saturating_mul((recipe.model.layers / mesh.pp) as u64);
     placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
 
     // A stage's first rank has the largest of its shares.
-    let stages: Vec<u64> = (0..mesh.pp).map(|stage| bytes(recipe, stage * mesh.tp, venue)).collect();
+    let bytes = |stage| device_bytes(&recipe.lower(stage * mesh.tp).program, recipe.dtype, venue);
+    let stages: Vec<u64> = (0..mesh.pp).map(bytes).collect();
     let ranks: Vec<u64> = (0..mesh.world()).map(|rank| stages[rank / mesh.tp % mesh.pp]).collect();
     placement.check_memory(&ranks, host_bytes)?;
     if mesh.world() > MAX_CHECKED {
         return Ok(());
     }
-    let all = Vec::from_iter(0..mesh.world());
-    check_chains(
-        all.iter().map(|&rank| Chain::new(&recipe.lower(rank).program, &all)).collect::<Result<_>>()?,
-    )
+    recipe.check(&Vec::from_iter(0..mesh.world()))
 }
 
-/// What a rank holds on its device.
-fn bytes(recipe: &Recipe, rank: usize, venue: Venue) -> u64 {
-    let program = recipe.lower(rank).program;
+/// What a rank holds on its device, for a program whose activations are of this type.
+pub(super) fn device_bytes(program: &Program, dtype: DType, venue: Venue) -> u64 {
     let beside = if venue == Venue::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
-        3 * 4 / recipe.dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
+        3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
     } else {
         program.feed.map_or(0, |staged| staged.mat.extent())
     };
-    Arena::new(&program, &Lanes::new(&program)).bytes + beside
+    Arena::new(program, &Lanes::new(program)).bytes + beside
 }

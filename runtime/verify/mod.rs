@@ -78,7 +78,7 @@ impl Case {
     /// An upper estimate of the memory that a case and its verdict take.
     pub fn host_bytes(recipe: &Recipe) -> u64 {
         let model = recipe.model;
-        let weights: u64 = model.layer_weights(0, 0).iter().map(|weight| weight.rows * weight.cols).sum();
+        let weights = model.layer_elements();
         let row = (5 * model.hidden + 4 * model.d_model) * model.top_k as u64 + 4 * model.d_model;
         let layer = 4.0 * weights as f64 + recipe.batch as f64 * (row + 8 * model.experts as u64) as f64;
         (8.0 * layer * (model.layers + 1) as f64).min(2f64.powi(43)) as u64

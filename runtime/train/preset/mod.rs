@@ -8,12 +8,13 @@ pub use reference::Agreement;
 pub use save::save;
 pub use weights::Weights;
 
+use super::programs::device_bytes;
 use crate::Result;
 use crate::error::require;
 use crate::executor::{Executor, Rank, Step};
 use crate::launch::{Placement, Venue};
 use crate::model::{INPUT_GRADIENT_SUM, LOSS, Lowered, Preset, WORLD};
-use crate::plan::{Arena, Axis, Lanes, Op, check};
+use crate::plan::{Axis, Op, check};
 use crate::values::decode;
 use serde::{Deserialize, Serialize};
 use std::hash::{DefaultHasher, Hasher};
@@ -128,18 +129,9 @@ impl Training {
 
     /// Refuses sizes that do not fit.
     pub fn check_memory(&self, placement: &Placement) -> Result<()> {
-        let arena = |lowered: &Lowered| Arena::new(&lowered.program, &Lanes::new(&lowered.program)).bytes;
-        let largest =
-            |lowered: &Lowered| lowered.program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0);
-        // The CPU's kernels work on f32 copies of up to three operands.
-        let working = |lowered| {
-            if placement.venue == Venue::Cpu {
-                3 * 4 / self.settings.preset.dtype.bytes() * largest(lowered)
-            } else {
-                0
-            }
-        };
-        let arenas: Vec<u64> = self.steps.iter().map(|lowered| arena(lowered) + working(lowered)).collect();
+        let bytes =
+            |lowered: &Lowered| device_bytes(&lowered.program, self.settings.preset.dtype, placement.venue);
+        let arenas: Vec<u64> = self.steps.iter().map(bytes).collect();
         let stamps = self.timed(0).len() as u64;
         placement
             .check_memory(&arenas, 3 * self.weights.bytes() + self.settings.cycles * (4096 + 256 * stamps))
