@@ -2,7 +2,7 @@
 
 use crate::fused::{FusedGemm, pacer};
 use crate::gemm::mma::TILINGS;
-use crate::gemm::{Gemm, Layout, wgmma};
+use crate::gemm::{Gemm, Layout, thin, wgmma};
 use crate::routing::{choose, regroup, sort, spread};
 use crate::rows::ByRow;
 use crate::{control, journal, norm, optimizer, peer, permute, pointwise, random, reduce, sweep};
@@ -102,6 +102,7 @@ const fn mma_block(tiling: usize) -> Block {
 
 const HOPPER: Block =
     Block { threads: wgmma::THREADS, shared_bytes: wgmma::SHARED_BYTES, resident: 1, waits_itself: true };
+const THIN: Block = Block { threads: thin::THREADS, shared_bytes: 0, resident: 4, waits_itself: true };
 const REDUCING: Block = Block { shared_bytes: reduce::SHARED_BYTES, ..streaming(4) };
 const PEER: Block =
     Block { threads: peer::THREADS, shared_bytes: peer::SHARED_BYTES, resident: 1, waits_itself: false };
@@ -147,6 +148,8 @@ table! {
         mma_f32_forward_32x32(Gemm), mma_block(3), mma_gemm::<3, false, false>;
         mma_f32_dgrad_32x32(Gemm), mma_block(3), mma_gemm::<3, false, true>;
         mma_f32_wgrad_64x32(Gemm), mma_block(4), mma_gemm::<4, true, true>;
+        f32_forward_few_rows(thin::Thin), THIN, thin::device::few_rows;
+        f32_wgrad_short_sums(thin::Thin), THIN, thin::device::short_sums;
 
         pointwise_any(pointwise::Pointwise), streaming(4), pointwise::device::pointwise;
         cast(pointwise::Pointwise), streaming(8), pointwise::device::cast;

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::executor::Rank;
 use crate::plan::{Fused, Group, Kernel, Lane, Layout, Mat, Piece, Work};
-use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, WindowPlan};
+use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, UNLIMITED, WindowPlan};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::peer::MAX_MEMBERS;
 use gpu_kernels::table;
@@ -19,6 +19,9 @@ use std::rc::Rc;
 
 /// The most rows on a rank, and the widest, that a workspace can be made for.
 const MAX_SIDE: u64 = 1 << 22;
+
+/// The speed in GB/s from which a link can serve all idle warps.
+const FAST_LINK: f64 = 100.0;
 
 /// What a benchmark may leave out, to see what it costs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,30 +53,16 @@ impl FusedWindows {
     pub fn new(share: &Share, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
         let (stream, next) = (&share.lanes[0], addresses[(me + 1) % addresses.len()]);
         let counters = DeviceMemory::filled(&share.gpu, stream, plan.counter_bytes(), 0)?;
-        let (bytes, mut link_speed) = (plan.slot_bytes.min(16 << 20), 0.0);
-        let (start, end) = (Event::timed()?, Event::timed()?);
-        for _ in 0..3 {
-            start.record(stream)?;
-            // SAFETY: both slots are that long, and hold nothing yet.
-            unsafe {
-                cu!(cuMemcpyAsync(
-                    addresses[me] + plan.slot(0),
-                    next + plan.slot(0),
-                    bytes as usize,
-                    stream.raw()
-                ))?
-            };
-            end.record(stream)?;
-            stream.synchronize()?;
-            link_speed = f64::max(link_speed, bytes as f64 / end.microseconds_since(&start)? / 1e3);
-        }
+        let [from, to] = [next, addresses[me]].map(|window| window + plan.slot(0));
+        // SAFETY: both slots are that long, and hold nothing yet.
+        let link_speed = unsafe { link_speed(stream, from, to, plan.slot_bytes.min(16 << 20)) }?;
         Ok(Self { plan, addresses, counters, link_speed })
     }
 
     /// On a link slower than NVLink, enough warps to fill it and no more.
     fn movers(&self, gathers: bool) -> Option<u32> {
         let each = if gathers { 1.3 } else { 1.8 }; // GB/s
-        (self.link_speed < 100.0).then(|| (self.link_speed.max(16.0) / each) as u32)
+        (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 
     /// The one kernel, for a validated op.
@@ -112,11 +101,35 @@ impl FusedWindows {
             own: own.address,
             counters: self.counters.address,
             me: fused.collective.group.me as u32,
-            movers: movers.unwrap_or(u32::MAX / 2),
+            movers: movers.unwrap_or(UNLIMITED),
             waits: (omit == Omit::Nothing).into(),
             copies: (omit != Omit::WaitsAndCopies).into(),
         })
     }
+}
+
+/// The speed of the fastest of many copies, in GB/s. A reading that is too low starves every later call of warps, so
+/// the copies run back to back, where the host's delays do not count, and a slow link gets time to wake up.
+///
+/// # Safety
+/// Both addresses must have `bytes` behind them, which nothing else writes or needs.
+unsafe fn link_speed(stream: &Stream, from: u64, to: u64, bytes: u64) -> Result<f64> {
+    let (ends, mut best) = ((0..8).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?, 0.0);
+    for _ in 0..8 {
+        for end in &ends {
+            // SAFETY: passed on to the caller.
+            unsafe { cu!(cuMemcpyAsync(to, from, bytes as usize, stream.raw()))? };
+            end.record(stream)?;
+        }
+        stream.synchronize()?;
+        for [before, after] in ends.array_windows() {
+            best = f64::max(best, bytes as f64 / after.microseconds_since(before)? / 1e3);
+        }
+        if best >= FAST_LINK {
+            break;
+        }
+    }
+    Ok(best)
 }
 
 enum Way {

@@ -3,7 +3,7 @@
 use crate::float64::{LAYOUTS, assert_close, operand_shapes, product, relative_error};
 use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
 use gpu_kernels::gemm::wgmma::Pairing;
-use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS};
+use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS, f32_forward_few_rows, f32_wgrad_short_sums};
 use warpweave::cuda::launcher::Tuning;
 use warpweave::plan::{DType, Function, Gemm, Kernel, Layout, Sink, View};
 use warpweave::values::round;
@@ -14,6 +14,7 @@ on_both!(
     unaligned_operands_and_empty_sides_are_exact,
     more_tiles_than_multiprocessors_are_exact,
     epilogues_match_float64_and_the_separate_kernels_bits,
+    thin_products_are_exact_with_every_epilogue,
     several_weights_share_an_input,
     a_gate_and_its_other_half_share_a_launch,
     groups_may_be_empty_and_ignore_what_follows_them,
@@ -179,6 +180,24 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
             assert_close(&format!("{function:?} alone"), &rig.read(separate.out), &fused, 0.0, 0.0);
         }
     });
+}
+
+fn thin_products_are_exact_with_every_epilogue(rig: &mut Rig) {
+    rig.placing = Placing::Padded;
+    let few_rows = [[1, 4, 4], [5, 204, 332], [8, 64, 2048]].map(|size| (Layout::Forward, size));
+    let short_sums = [[4, 4, 1], [36, 204, 11], [64, 256, 16]].map(|size| (Layout::WeightGradient, size));
+    for (turn, (layout, size)) in few_rows.into_iter().chain(short_sums).enumerate() {
+        check_exactly(rig, layout, [DType::F32; 2], size);
+        let [a, b] = operand_shapes(layout, size).map(|shape| rig.integers(DType::F32, shape));
+        for function in FUNCTIONS {
+            let sink = rig.sink(function, DType::F32, [size[0], size[1]], turn % 2 == 0);
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, sink.clone())));
+            rig.check_sink(&sink, &exact_product(rig, layout, a, b));
+        }
+    }
+    if rig.device.is_some() {
+        assert_eq!(rig.launched, [f32_forward_few_rows.0.name, f32_wgrad_short_sums.0.name].into());
+    }
 }
 
 fn several_weights_share_an_input(rig: &mut Rig) {

@@ -4,7 +4,7 @@
 //! warps claim pieces from two counters: they *publish* this rank's rows in its window, and *pull* the others'
 //! rows into A, in the order that tiles will need them. A tile starts once its own 128 rows have arrived.
 
-use super::round::{PIECES_PUBLISHED, PIECES_PULLED, copy_vectors};
+use super::round::{IDLE_DEPTH, PIECES_PUBLISHED, PIECES_PULLED, copy_vectors};
 use super::{FusedGemm, Member, around};
 use crate::gemm::schedule::{Tile, Walk};
 use crate::gemm::wgmma::{HopperGemm, Job, Link, TILE_ROWS, TensorMap};
@@ -45,7 +45,12 @@ impl Gather {
         let offset = start + u64::from(16 * lane());
         let count = if args.copies != 0 { end.saturating_sub(offset).div_ceil(512) as u32 } else { 0 };
         let to = args.core.gemm.a.address + u64::from(first_row) * self.row_bytes();
-        copy_vectors(from + offset, [to + offset, if also != 0 { also + offset } else { 0 }], 512, count);
+        copy_vectors::<IDLE_DEPTH>(
+            from + offset,
+            [to + offset, if also != 0 { also + offset } else { 0 }],
+            512,
+            count,
+        );
         warp_is_last(args.counters + args.plan.ready(member, index), self.pieces())
     }
 

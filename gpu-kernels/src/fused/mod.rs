@@ -20,6 +20,9 @@ use crate::peer::MAX_MEMBERS;
 /// Columns in a tile.
 pub const TILE_COLS: u32 = 256;
 
+/// The [`FusedGemm::movers`] of a link that can serve every warp.
+pub const UNLIMITED: u32 = u32::MAX;
+
 /// Where things are in a window.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

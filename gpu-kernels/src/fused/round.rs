@@ -15,7 +15,7 @@ pub const SENDS_BEGUN: u64 = 384;
 pub const SENDS_ENDED: u64 = 512;
 
 /// Vectors that an idle warp's thread has in flight.
-pub const DEPTH: usize = 8;
+pub const IDLE_DEPTH: usize = 8;
 
 impl Parameter<FusedGemm> {
     #[inline(always)]
@@ -92,7 +92,12 @@ impl Parameter<FusedGemm> {
 
 /// Copies `count` vectors that are `step` bytes apart, to one place or, if the second is not 0, two.
 #[inline(always)]
-pub unsafe fn copy_vectors(mut from: u64, [mut to, mut also]: [u64; 2], step: u64, mut count: u32) {
+pub unsafe fn copy_vectors<const DEPTH: usize>(
+    mut from: u64,
+    [mut to, mut also]: [u64; 2],
+    step: u64,
+    mut count: u32,
+) {
     let twice = also != 0;
     while count >= DEPTH as u32 {
         let fetched: [Raw; DEPTH] = core::array::from_fn(|turn| load_once(from + turn as u64 * step));

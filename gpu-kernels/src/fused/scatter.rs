@@ -2,11 +2,11 @@
 //!
 //! Tiles start on the next rank's rows and go round the ring, so this rank's own come last. Consumers store every
 //! tile locally and never wait for a link. The block's idle warps *send* each finished tile to its owner, while it
-//! is still in L2. Then they, and the consumers once those run out of tiles, *sum* the block's own tiles with the
-//! other ranks'.
+//! is still in L2. Then they *sum* the block's own tiles with the other ranks'. Consumers that have run out of tiles
+//! join in with both.
 
-use super::round::{SENDS_BEGUN, SENDS_ENDED, copy_vectors};
-use super::{FusedGemm, TILE_COLS, around};
+use super::round::{IDLE_DEPTH, SENDS_BEGUN, SENDS_ENDED, copy_vectors};
+use super::{FusedGemm, TILE_COLS, UNLIMITED, around};
 use crate::element::{Bf16, Element, add};
 use crate::gemm::schedule::{Tile, Walk};
 use crate::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Job, LINK_OFFSET, Link, TILE_ROWS};
@@ -15,6 +15,9 @@ use crate::watch::NO_PEER;
 
 /// Rows that a warp claims to sum.
 const SUM_ROWS: u32 = 8;
+/// The block's counters of the tiles claimed to send, and of the rows claimed to sum.
+const SENDS_CLAIMED: u32 = CONSUMER_WARPS;
+const SUMS_CLAIMED: u32 = CONSUMER_WARPS + 1;
 
 #[derive(Clone, Copy)]
 pub struct Scatter(pub Parameter<FusedGemm>);
@@ -32,10 +35,16 @@ struct Place {
 }
 
 impl Scatter {
-    /// In shared memory: how many tiles each consumer warp has stored, and then the counter of rows to sum.
+    /// In shared memory: how many tiles each consumer warp has stored, and then the counters of claims.
     #[inline(always)]
     fn word(index: u32) -> u32 {
         shared() + LINK_OFFSET + 4 * index
+    }
+
+    /// The next number from one of those counters.
+    #[inline(always)]
+    unsafe fn claim(counter: u32) -> u32 {
+        broadcast(if lane() == 0 { take_shared_number(Self::word(counter)) } else { 0 })
     }
 
     #[inline(always)]
@@ -81,7 +90,7 @@ impl Scatter {
     #[inline(always)]
     unsafe fn wait_for_the_link(self) -> bool {
         let (args, mut admitted) = (self.0.read(), true);
-        if lane() == 0 && args.movers < 3 * blocks() {
+        if lane() == 0 && args.movers != UNLIMITED {
             let ticket = take_number(args.counters + SENDS_BEGUN);
             admitted = args
                 .core
@@ -104,9 +113,10 @@ impl Scatter {
         2 * (u64::from(row) * u64::from(self.cols()) + u64::from(col))
     }
 
+    /// Claims the block's remote tiles until there are none, with `DEPTH` loads in flight.
     #[inline(always)]
-    unsafe fn send(self, helper: u32, round: u32) -> bool {
-        let (args, end, mut nth) = (self.0.read(), self.remote_tiles(), helper);
+    unsafe fn send<const DEPTH: usize>(self, round: u32) -> bool {
+        let (args, end, mut nth) = (self.0.read(), self.remote_tiles(), Self::claim(SENDS_CLAIMED));
         if nth < end && !self.0.wait_for_windows(round) {
             return false;
         }
@@ -117,7 +127,7 @@ impl Scatter {
             }
             let (window, offset) = (self.0.member(member).window, self.offset(row, col));
             let count = if col < self.cols() && args.copies != 0 { rows } else { 0 };
-            copy_vectors(
+            copy_vectors::<DEPTH>(
                 self.partials(member) + offset,
                 [window + args.plan.slot(args.me) + offset, 0],
                 self.offset(1, 0),
@@ -127,10 +137,10 @@ impl Scatter {
             if rows > 0 && lane() == 0 {
                 release(window + args.plan.ready(args.me, flag), round);
             }
-            if lane() == 0 && args.movers < 3 * blocks() {
+            if lane() == 0 && args.movers != UNLIMITED {
                 take_number(args.counters + SENDS_ENDED);
             }
-            nth += 3;
+            nth = Self::claim(SENDS_CLAIMED);
         }
         true
     }
@@ -141,8 +151,7 @@ impl Scatter {
         const CLAIMS: u32 = TILE_ROWS / SUM_ROWS;
         let (args, first) = (self.0.read(), self.remote_tiles());
         loop {
-            let claim =
-                broadcast(if lane() == 0 { take_shared_number(Self::word(CONSUMER_WARPS)) } else { 0 });
+            let claim = Self::claim(SUMS_CLAIMED);
             let (nth, skipped) = (first + claim / CLAIMS, claim % CLAIMS * SUM_ROWS);
             let Some(place) = self.place(nth) else { return };
             let rows = place.rows.saturating_sub(skipped).min(SUM_ROWS);
@@ -214,16 +223,19 @@ impl Link for Scatter {
     }
 
     #[inline(always)]
-    unsafe fn help(self, helper: u32) {
+    unsafe fn help(self, _helper: u32) {
         let round = self.0.round();
-        if self.send(helper, round) {
+        if self.send::<IDLE_DEPTH>(round) {
             self.sum::<4>(round);
         }
     }
 
     #[inline(always)]
     unsafe fn after_tiles(self) {
-        Self(self.0.afresh()).sum::<16>(self.0.round());
+        let (this, round) = (Self(self.0.afresh()), self.0.round());
+        if this.send::<16>(round) {
+            this.sum::<16>(round);
+        }
     }
 
     #[inline(always)]

@@ -1,8 +1,9 @@
 //! Matrix products, in three parts: the [`schedule`] of tiles, a main loop for each instruction family
-//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::Output`].
+//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::Output`]. The [`thin`]nest f32 products need no tiles.
 
 pub mod mma;
 pub mod schedule;
+pub mod thin;
 pub mod wgmma;
 
 use crate::matrix::Mat;

@@ -31,6 +31,16 @@ pub unsafe fn store(address: u64, bytes: usize, r: Raw) {
     }
 }
 
+/// Loads 16 bytes if it is `wanted`, and is zeros otherwise, with no branch.
+#[inline(always)]
+pub unsafe fn load_if(wanted: bool, address: u64) -> Raw {
+    let mut r = [0; 4];
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p ld.global.v4.b32 {{{}, {}, {}, {}}}, [{}]; }}",
+        in(reg32) u32::from(wanted), inout(reg32) r[0], inout(reg32) r[1], inout(reg32) r[2], inout(reg32) r[3],
+        in(reg64) address);
+    r
+}
+
 /// Stores 16 bytes, if it is `wanted`, with no branch.
 #[inline(always)]
 pub unsafe fn store_if(wanted: bool, address: u64, r: Raw) {

@@ -58,6 +58,12 @@ pub unsafe fn broadcast(value: u32) -> u32 {
     from_lane(0, value)
 }
 
+/// The same value, which ptxas must keep in a register and cannot work out again in a loop. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn kept(value: u32) -> u32 {
+    from_lane(lane(), value)
+}
+
 /// Whether any lane passes `true`. The whole warp calls it.
 #[inline(always)]
 pub unsafe fn warp_any(flag: bool) -> bool {

@@ -22,6 +22,9 @@ pub(super) fn prepare(
     budget: u32,
     tuning: Tuning,
 ) -> Result<Vec<Launch>> {
+    if let Some(launch) = super::thin::prepare(launcher, gemm, tuning) {
+        return Ok(vec![launch?]);
+    }
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, sink)| !sink.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
     let gated = wanted.iter().any(|(_, sink)| sink.function == Function::SwiGlu);

@@ -3,6 +3,7 @@
 mod choice;
 mod gemm;
 mod streaming;
+mod thin;
 
 pub use choice::Tuning;
 

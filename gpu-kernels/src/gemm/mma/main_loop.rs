@@ -14,27 +14,19 @@ struct Pipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bo
     stages: [u32; STAGES as usize],
     /// Whether this step's copies run among its products.
     whole: bool,
-    /// The warp's first row, column and slice.
-    corner: [u32; 3],
+    /// Each operand's [`Operand::origin`].
+    origins: [u32; 2],
 }
 
 impl<const T: usize, const A: bool, const B: bool> Feed for Pipeline<T, A, B> {
     #[inline(always)]
     unsafe fn a(&self, i: usize, slice: usize) -> Raw {
-        Operand::<T, false, A>::fragment(
-            self.stages[0],
-            self.corner[0] + 16 * i as u32,
-            self.corner[2] + slice as u32,
-        )
+        Operand::<T, false, A>::fragment(self.stages[0] + self.origins[0], i as u32, slice as u32)
     }
 
     #[inline(always)]
     unsafe fn b(&self, j: usize, slice: usize) -> Raw {
-        Operand::<T, true, B>::fragment(
-            self.stages[0],
-            self.corner[1] + 16 * j as u32,
-            self.corner[2] + slice as u32,
-        )
+        Operand::<T, true, B>::fragment(self.stages[0] + self.origins[1], j as u32, slice as u32)
     }
 
     #[inline(always)]
@@ -86,7 +78,11 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
     let layer = if tiling.warps[2] > 1 { warp / (down * across) } else { 0 };
     let (steps, whole_steps) = (depth.div_ceil(tiling.step()), a.whole_steps().min(b.whole_steps()));
     let stages = [0, 1, 2].map(|stage| shared() + stage * tiling.stage_bytes());
-    let mut pipeline = Pipeline { a, b, stages, whole: false, corner: [row, col, layer * tiling.slices] };
+    let origins = [
+        Operand::<T, false, A_TRANSPOSED>::origin(row, layer * tiling.slices),
+        Operand::<T, true, B_TRANSPOSED>::origin(col, layer * tiling.slices),
+    ];
+    let mut pipeline = Pipeline { a, b, stages, whole: false, origins };
     // Where the sums are short, some of the warps along `k` have only zeros.
     let rows = if layer * tiling.step() / tiling.warps[2] < depth { rows.saturating_sub(row) } else { 0 };
 

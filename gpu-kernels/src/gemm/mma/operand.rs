@@ -10,6 +10,8 @@ pub struct Operand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
     /// This thread's first chunk of the next step.
     from: u64,
     pitch: u64,
+    /// Where that chunk goes in a stage.
+    to: u32,
     /// What is left of the operand from the tile's corner, and of the tile's sums from the next step.
     outer: u32,
     depth: u32,
@@ -27,21 +29,23 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     const CHUNKS: u32 = if TRANSPOSED { Self::OUTER } else { Self::STEP } * Self::BYTES / 16;
     const ROWS_AT_ONCE: u32 = Self::TILING.threads() / Self::CHUNKS;
 
-    /// `outer` rows or columns from `first_outer` on, between `k_start` and `k_end`.
+    /// `outer` rows or columns from `first_outer` on, between `k_start` and `k_end`. The whole warp calls it.
     #[inline(always)]
-    pub fn new(mat: &Mat, (first_outer, outer): (u32, u32), (k_start, k_end): (u32, u32)) -> Self {
+    pub unsafe fn new(mat: &Mat, (first_outer, outer): (u32, u32), (k_start, k_end): (u32, u32)) -> Self {
         let (row, col) = if TRANSPOSED { (k_start, first_outer) } else { (first_outer, k_start) };
         let pitch = mat.stride * u64::from(Self::BYTES);
         let first = mat.address + u64::from(row) * pitch + u64::from(col) * u64::from(Self::BYTES);
         let from =
             first + u64::from(thread() / Self::CHUNKS) * pitch + u64::from(thread() % Self::CHUNKS * 16);
-        Self { from, pitch, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
+        let to = kept(Self::place(thread() / Self::CHUNKS, thread() % Self::CHUNKS));
+        Self { from, pitch, to, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
     }
 
     /// Where a chunk is in a stage. The swizzle spreads whatever one instruction reads over all the banks.
     #[inline(always)]
     fn place(row: u32, chunk: u32) -> u32 {
         const { assert!(Self::CHUNKS.is_multiple_of(8) && Self::ROWS.is_multiple_of(Self::ROWS_AT_ONCE)) };
+        const { assert!(Self::ROWS_AT_ONCE.is_multiple_of(8), "a thread's rows must be swizzled alike") };
         let swizzle = if TRANSPOSED && Self::BYTES == 4 { row % 4 * 2 } else { row % 8 };
         Self::OFFSET + row * Self::CHUNKS * 16 + (chunk ^ swizzle) * 16
     }
@@ -64,8 +68,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     pub unsafe fn copy_whole(&self, stage: u32, wanted: bool) {
         let (mut from, down) = (self.from, u64::from(Self::ROWS_AT_ONCE) * self.pitch);
         for turn in 0..Self::ROWS / Self::ROWS_AT_ONCE {
-            let row = thread() / Self::CHUNKS + turn * Self::ROWS_AT_ONCE;
-            copy_async_if(wanted, stage + Self::place(row, thread() % Self::CHUNKS), from);
+            copy_async_if(wanted, stage + self.to + turn * Self::ROWS_AT_ONCE * Self::CHUNKS * 16, from);
             from += down;
         }
     }
@@ -104,26 +107,39 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         words
     }
 
-    /// The 16 rows or columns from `outer` on, of one slice: one fragment of A, or two of B. The whole warp calls it.
+    /// Which half of its 16 rows or columns, and which half of its slice, each register of a fragment holds.
     #[inline(always)]
-    pub unsafe fn fragment(stage: u32, outer: u32, slice: u32) -> Raw {
-        // Each register holds a quarter: half of the 16, and half of the slice.
-        let halves =
-            |quarter: u32| if IS_B { (quarter / 2, quarter % 2) } else { (quarter % 2, quarter / 2) };
-        if TRANSPOSED && Self::BYTES == 4 {
-            return core::array::from_fn(|quarter| {
-                let (outer_half, k_half) = halves(quarter as u32);
-                let col = outer + 8 * outer_half + lane() / 4;
-                let in_first_rows = Self::place(lane() % 4, col / 4) + col % 4 * 4;
-                load_shared_u32(stage + in_first_rows + (8 * slice + 4 * k_half) * Self::CHUNKS * 16)
-            });
+    fn halves(quarter: u32) -> (u32, u32) {
+        if IS_B { (quarter / 2, quarter % 2) } else { (quarter % 2, quarter / 2) }
+    }
+
+    /// Where in a stage this lane reads its warp's first fragment, which starts at `outer` in `slice`. The whole
+    /// warp calls it.
+    #[inline(always)]
+    pub unsafe fn origin(outer: u32, slice: u32) -> u32 {
+        let (outer_half, k_half) = Self::halves(lane() / 8 % 4);
+        kept(match (TRANSPOSED, Self::BYTES) {
+            (true, 4) => Self::place(8 * slice + lane() % 4, outer / 4 + lane() / 16) + lane() / 4 % 4 * 4,
+            (true, _) => Self::place(16 * slice + 8 * k_half + lane() % 8, outer / 8 + outer_half),
+            (false, _) => Self::place(outer + 8 * outer_half + lane() % 8, 2 * slice + k_half),
+        })
+    }
+
+    /// A warp's `index`th 16 rows or columns, in one of its slices: one fragment of A, or two of B. `origin` is
+    /// [`Self::origin`] in the stage. The whole warp calls it.
+    ///
+    /// Each address is one exclusive-or and a constant from `origin`, which keeps arithmetic out of the main loop.
+    #[inline(always)]
+    pub unsafe fn fragment(origin: u32, index: u32, slice: u32) -> Raw {
+        let at =
+            |row: u32, chunk: u32| (origin ^ (chunk % 8 * 16)) + (row * Self::CHUNKS + chunk / 8 * 8) * 16;
+        match (TRANSPOSED, Self::BYTES) {
+            (true, 4) => core::array::from_fn(|quarter| {
+                let (outer_half, k_half) = Self::halves(quarter as u32);
+                load_shared_u32(at(8 * slice + 4 * k_half, 4 * index + 2 * outer_half))
+            }),
+            (true, _) => load_matrices(at(16 * slice, 2 * index), true),
+            (false, _) => load_matrices(at(16 * index, 2 * slice), false),
         }
-        let (outer_half, k_half) = halves(lane() / 8 % 4);
-        let place = if TRANSPOSED {
-            Self::place(lane() % 8, outer / 8 + outer_half) + (16 * slice + 8 * k_half) * Self::CHUNKS * 16
-        } else {
-            Self::place(lane() % 8, 2 * slice + k_half) + (outer + 8 * outer_half) * Self::CHUNKS * 16
-        };
-        load_matrices(stage + place, TRANSPOSED)
     }
 }
