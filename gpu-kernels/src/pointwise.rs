@@ -81,7 +81,7 @@ impl Output {
 }
 
 /// Vectors that a thread takes.
-pub const DEPTH: usize = 2;
+pub const DEPTH: usize = 1;
 
 /// The argument of the pointwise kernels.
 #[repr(C)]

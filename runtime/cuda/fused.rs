@@ -61,7 +61,7 @@ impl FusedWindows {
 
     /// On a link slower than NVLink, enough warps to fill it and no more.
     fn movers(&self, gathers: bool) -> Option<u32> {
-        let each = if gathers { 1.3 } else { 1.8 }; // GB/s
+        let each = if gathers { 1.0 } else { 1.8 }; // GB/s
         (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 

@@ -26,7 +26,7 @@ pub struct StandIn {
     case: Case,
     windows: FusedWindows,
     budget: u32,
-    /// What the pacer goes through, then a flag for each peer that the copy engine raises.
+    /// What the pacer goes through, then a flag for each member.
     table: DeviceMemory,
     pacer: Cell<Pacer>,
     /// Where bytes come in while others go out.
@@ -116,8 +116,9 @@ impl StandIn {
         Mat { rows: self.case.world as u64 * self.case.rows, ..self.slot(0, 0) }
     }
 
-    fn copied_flag(&self, peer: usize) -> u64 {
-        self.table.address + 16 * Self::ITEMS + 4 * peer as u64
+    /// Over PCIe a stream raises it: rank 0's as a gather starts, and a peer's when its partial sums have come in.
+    fn stream_flag(&self, member: usize) -> u64 {
+        self.table.address + 16 * Self::ITEMS + 4 * member as u64
     }
 
     /// Each flag that the peers raise in a round, after the one that it must follow.
@@ -125,11 +126,16 @@ impl StandIn {
         let (FusedWindows { plan, addresses, .. }, rows, world) =
             (&self.windows, self.case.rows as u32, self.case.world as u32);
         if self.case.step == Step::Ag {
-            // The peers start when this rank does, which shows in its first flag.
+            // The peers start when this rank does, which shows in its first flag. Over PCIe that is in host memory,
+            // and polling it would take the link from the rows.
+            let started = if self.case.set_up == SetUp::Pcie {
+                self.stream_flag(0)
+            } else {
+                addresses[1] + plan.ready(0, 0)
+            };
             let of_peer = |peer| {
-                (0..rows.div_ceil(TILE_ROWS)).map(move |index| {
-                    [addresses[1] + plan.ready(0, 0), addresses[0] + plan.ready(peer, index)]
-                })
+                (0..rows.div_ceil(TILE_ROWS))
+                    .map(move |index| [started, addresses[0] + plan.ready(peer, index)])
             };
             return Ok((1..world).flat_map(of_peer).collect());
         }
@@ -145,7 +151,7 @@ impl StandIn {
                 let flag = row / TILE_ROWS * schedule.columns + tile.column;
                 let left = addresses[ahead as usize] + plan.ready(0, flag);
                 [
-                    if self.case.set_up == SetUp::Pcie { self.copied_flag(behind as usize) } else { left },
+                    if self.case.set_up == SetUp::Pcie { self.stream_flag(behind as usize) } else { left },
                     addresses[0] + plan.ready(behind, flag),
                 ]
             })
@@ -164,24 +170,25 @@ impl StandIn {
     /// The product's own fused kernel. Over PCIe the copy engine brings in the peers' partial sums beside it.
     pub fn fused(self: &Rc<Self>, rank: &CudaRank, op: &Fused<Mat>, omit: Omit) -> Result<Action> {
         let (this, launch) = (self.clone(), self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?);
-        let delivers = (self.case.set_up, self.case.step) == (SetUp::Pcie, Step::Rs) && omit == Omit::Nothing;
+        let signals = self.case.set_up == SetUp::Pcie && omit == Omit::Nothing;
+        let delivers = signals && self.case.step == Step::Rs;
         Ok(Action::Call(Box::new(move |stream| {
             let pacer = this.pacer.get();
             this.pacer.set(Pacer { first_round: pacer.first_round + 1, ..pacer });
-            if delivers {
-                this.incoming.follow(stream, &this.handover)?;
-            }
             // SAFETY: passed on to the caller of `Action::enqueue`.
             unsafe {
+                let raise = |member, stream: &Stream| {
+                    cu!(cuStreamWriteValue32_v2(stream.raw(), this.stream_flag(member), pacer.first_round, 0))
+                };
+                if delivers {
+                    this.incoming.follow(stream, &this.handover)?;
+                } else if signals {
+                    raise(0, stream)?;
+                }
                 launch.enqueue(stream)?;
                 for peer in (1..this.case.world).rev().filter(|_| delivers) {
                     copy(this.source(peer), this.slot(0, peer), &this.incoming)?;
-                    cu!(cuStreamWriteValue32_v2(
-                        this.incoming.raw(),
-                        this.copied_flag(peer),
-                        pacer.first_round,
-                        0
-                    ))?;
+                    raise(peer, &this.incoming)?;
                 }
             }
             Ok(())

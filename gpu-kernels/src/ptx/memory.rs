@@ -91,6 +91,12 @@ pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
 
+/// Drops an aligned line of 128 bytes from L2 without writing it back. Its content is then undefined.
+#[inline(always)]
+pub unsafe fn discard(address: u64) {
+    asm!("discard.global.L2 [{}], 128;", in(reg64) address);
+}
+
 /// If it is `wanted`, stores two numbers, or adds them to memory without waiting for it. Adding turns subnormals
 /// into 0, and needs sm_90.
 #[inline(always)]
@@ -106,6 +112,14 @@ pub unsafe fn load_shared_u32(address: u32) -> u32 {
     let value;
     asm!("ld.shared.b32 {}, [{}];", out(reg32) value, in(reg32) address);
     value
+}
+
+/// Loads two words of shared memory as one.
+#[inline(always)]
+pub unsafe fn load_shared_pair(address: u32) -> [u32; 2] {
+    let mut r = [0; 2];
+    asm!("ld.shared.v2.b32 {{{}, {}}}, [{}];", out(reg32) r[0], out(reg32) r[1], in(reg32) address);
+    r
 }
 
 /// Loads 16 bytes of shared memory.

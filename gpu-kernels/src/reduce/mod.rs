@@ -62,7 +62,7 @@ pub struct AxisSum {
 }
 
 /// Vectors that a thread of `sum_ranks` takes.
-pub const RANK_DEPTH: usize = 2;
+pub const RANK_DEPTH: usize = 1;
 
 /// The argument of `sum_ranks`: the sum of equal matrices, in order, rounded once.
 #[repr(C)]

@@ -42,6 +42,16 @@ impl Tuning {
     }
 }
 
+/// The bytes of B that stay in L2. A rank with a share of the multiprocessors has a like share of the cache.
+pub(super) fn l2_room(multiprocessors: u32) -> u64 {
+    (12 << 20) * u64::from(multiprocessors.min(128)) / 128
+}
+
+/// The rows of a square that so many multiprocessors cover with tiles of 128 x 256.
+pub(super) fn square_wave(multiprocessors: u32) -> u32 {
+    256 * (multiprocessors / 2).isqrt().max(1)
+}
+
 /// What the choice depends on.
 pub(super) struct Problem {
     pub layout: Layout,
@@ -104,7 +114,8 @@ impl Problem {
 
         // If all of B stays in L2, going row by row reads A once. Otherwise a wave should be about square.
         let b_bytes = u64::from(c.columns * c.tile[1]) * u64::from(k) * self.dtype.bytes();
-        let band = self.tuning.band.unwrap_or(if b_bytes <= 12 << 20 { 1 } else { 2048 / c.tile[0] });
+        let square = if b_bytes <= l2_room(self.budget) { 1 } else { square_wave(self.budget) / c.tile[0] };
+        let band = self.tuning.band.unwrap_or(square);
         let schedule = Schedule {
             tile_rows: c.tile[0],
             columns: c.columns,

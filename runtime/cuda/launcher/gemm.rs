@@ -1,6 +1,6 @@
 //! Launches of the matrix products.
 
-use super::choice::{Plan, Problem, Tuning};
+use super::choice::{Plan, Problem, Tuning, l2_room, square_wave};
 use super::streaming::output;
 use super::{Launch, Launcher};
 use crate::Result;
@@ -53,11 +53,11 @@ impl Launcher {
         };
         // A band of rows is finished only after its last row has arrived, so bands are as low as L2 allows.
         let b_bytes: u64 = parts.iter().map(|(b, _)| b.extent()).sum();
-        let band = self.tuning.band.unwrap_or(match b_bytes >> 20 {
-            ..=24 => 1,
-            _ if fused.gathers() && slow_link => 1,
-            _ if fused.gathers() => 2,
-            _ => 8,
+        let band = self.tuning.band.unwrap_or(match fused.gathers() {
+            _ if b_bytes <= 2 * l2_room(budget) => 1,
+            true if slow_link => 1,
+            true => 2,
+            false => square_wave(budget) / 256,
         });
         let tuning = Tuning {
             width: Some(TILE_COLS),
@@ -177,12 +177,12 @@ impl<'a> Product<'a> {
         Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2, rest: self.rest() })
     }
 
-    /// An epilogue that reads spreads its 16 pieces over the next tile's steps.
+    /// An epilogue that does more than store spreads its 16 pieces over the next tile's steps.
     fn rest(&self) -> u32 {
-        let reads = self.parts.iter().any(|(_, sink)| sink.function.inputs() > 0);
+        let works = self.parts.iter().any(|(_, sink)| *sink != Sink::store(sink.out));
         self.problem.tuning.rest.unwrap_or(match self.problem.base.k / BOX {
-            64.. if reads => 3,
-            32.. if reads => 1,
+            64.. if works => 3,
+            32.. if works => 1,
             _ => 0,
         })
     }

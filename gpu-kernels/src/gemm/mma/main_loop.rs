@@ -110,16 +110,35 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
     }
 
     sync_block();
-    let corner = shared()
-        + (layer * tiling.rows() + row + lane() / 4) * tiling.sums_pitch()
-        + (col + lane() % 4 * 2) * 4;
+    park::<T, A_TRANSPOSED, B_TRANSPOSED>(&sums, layer * tiling.rows() + row, col);
+    sync_block();
+}
+
+/// Stores a warp's sums in shared memory, from this row and column on.
+#[inline(always)]
+unsafe fn park<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u32, col: u32) {
+    let tiling = const { TILINGS[T] };
+    let (rows_apart, halves_apart) = if Operand::<T, false, A>::INTERLEAVED { (2, 1) } else { (1, 8) };
+    let corner = shared() + (row + lane() / 4 * rows_apart) * tiling.sums_pitch() + col * 4;
     for i in 0..tiling.fragments[0] {
-        for j in 0..2 * tiling.fragments[1] {
-            let [c0, c1, c2, c3] = sums[i as usize][j as usize];
-            let address = corner + 16 * i * tiling.sums_pitch() + 32 * j;
-            store_shared(address, 8, F32::narrow([c0, c1]));
-            store_shared(address + 8 * tiling.sums_pitch(), 8, F32::narrow([c2, c3]));
+        for j in 0..tiling.fragments[1] {
+            for half in 0..2 {
+                let address = corner + (16 * i + half * halves_apart) * tiling.sums_pitch() + 64 * j;
+                let [left, right] = [0, 1].map(|side| {
+                    let sums = sums[i as usize][2 * j as usize + side];
+                    [sums[2 * half as usize], sums[2 * half as usize + 1]]
+                });
+                if Operand::<T, true, B>::INTERLEAVED {
+                    store_shared(
+                        address + lane() % 4 * 16,
+                        16,
+                        F32::narrow([left[0], right[0], left[1], right[1]]),
+                    );
+                } else {
+                    store_shared(address + lane() % 4 * 8, 8, F32::narrow(left));
+                    store_shared(address + lane() % 4 * 8 + 32, 8, F32::narrow(right));
+                }
+            }
         }
     }
-    sync_block();
 }

@@ -28,6 +28,9 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     const ROWS: u32 = if TRANSPOSED { Self::STEP } else { Self::OUTER };
     const CHUNKS: u32 = if TRANSPOSED { Self::OUTER } else { Self::STEP } * Self::BYTES / 16;
     const ROWS_AT_ONCE: u32 = Self::TILING.threads() / Self::CHUNKS;
+    /// No instruction loads transposed f32 fragments, so a lane loads two neighbours at once. The halves of a
+    /// fragment's 16 rows or columns are then the even and the odd ones.
+    pub const INTERLEAVED: bool = TRANSPOSED && Self::BYTES == 4;
 
     /// `outer` rows or columns from `first_outer` on, between `k_start` and `k_end`. The whole warp calls it.
     #[inline(always)]
@@ -46,7 +49,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     fn place(row: u32, chunk: u32) -> u32 {
         const { assert!(Self::CHUNKS.is_multiple_of(8) && Self::ROWS.is_multiple_of(Self::ROWS_AT_ONCE)) };
         const { assert!(Self::ROWS_AT_ONCE.is_multiple_of(8), "a thread's rows must be swizzled alike") };
-        let swizzle = if TRANSPOSED && Self::BYTES == 4 { row % 4 * 2 } else { row % 8 };
+        let swizzle = if Self::INTERLEAVED { row % 4 * 2 } else { row % 8 };
         Self::OFFSET + row * Self::CHUNKS * 16 + (chunk ^ swizzle) * 16
     }
 
@@ -119,7 +122,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     pub unsafe fn origin(outer: u32, slice: u32) -> u32 {
         let (outer_half, k_half) = Self::halves(lane() / 8 % 4);
         kept(match (TRANSPOSED, Self::BYTES) {
-            (true, 4) => Self::place(8 * slice + lane() % 4, outer / 4 + lane() / 16) + lane() / 4 % 4 * 4,
+            (true, 4) => Self::place(8 * slice + lane() % 4, outer / 4 + lane() / 8) + lane() / 4 % 2 * 8,
             (true, _) => Self::place(16 * slice + 8 * k_half + lane() % 8, outer / 8 + outer_half),
             (false, _) => Self::place(outer + 8 * outer_half + lane() % 8, 2 * slice + k_half),
         })
@@ -134,10 +137,12 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         let at =
             |row: u32, chunk: u32| (origin ^ (chunk % 8 * 16)) + (row * Self::CHUNKS + chunk / 8 * 8) * 16;
         match (TRANSPOSED, Self::BYTES) {
-            (true, 4) => core::array::from_fn(|quarter| {
-                let (outer_half, k_half) = Self::halves(quarter as u32);
-                load_shared_u32(at(8 * slice + 4 * k_half, 4 * index + 2 * outer_half))
-            }),
+            (true, 4) => {
+                let pairs = [0, 4].map(|k| load_shared_pair(at(8 * slice + k, 4 * index)));
+                [0, 1, 2, 3]
+                    .map(Self::halves)
+                    .map(|(outer_half, k_half)| pairs[k_half as usize][outer_half as usize])
+            }
             (true, _) => load_matrices(at(16 * slice, 2 * index), true),
             (false, _) => load_matrices(at(16 * index, 2 * slice), false),
         }

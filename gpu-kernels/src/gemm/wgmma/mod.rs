@@ -128,7 +128,7 @@ pub struct HopperGemm {
     /// Bytes of A in a stage: two boxes, or one short box where A has few rows.
     pub a_bytes: u32,
     /// Steps between the epilogue's pieces: 0, 1 or 3. The warpgroups take their pieces at different steps, so while one
-    /// waits for a piece's inputs the other keeps the tensor cores busy.
+    /// works on a piece the other keeps the tensor cores busy.
     pub rest: u32,
 }
 
