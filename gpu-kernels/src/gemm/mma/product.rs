@@ -58,7 +58,7 @@ pub unsafe fn multiply<const T: usize>(
                 for j in 0..8 {
                     mma_bf16(&mut sums[i][j], a[i], half(b[j / 2], j));
                 }
-                if i == 0 && slice < 2 {
+                if i == 2 && slice < 2 {
                     feed.copy(slice);
                 }
             }
