@@ -1,15 +1,26 @@
 //! How a step reports to the host without anyone waiting: its last kernel writes an entry in host memory.
 
-/// The words of an entry, each a `u64`.
+/// The values of an entry, each a `u64`.
+///
+/// A value travels as two words: 32 of its bits in the low half of each, and the number of steps done in the high half.
+/// The host sees from the words themselves that an entry is whole, which spares each step a fence across PCIe.
 pub mod entry {
-    /// The number of steps done. It is written last, and only its low half.
-    pub const DONE: u64 = 0;
     /// The rank's status word.
-    pub const STATUS: u64 = 1;
+    pub const STATUS: u64 = 0;
     /// When the step ended.
-    pub const END: u64 = 2;
+    pub const END: u64 = 1;
     /// When it began, then its other stamps, then its metrics (an f32 in each low half).
-    pub const STAMPS: u64 = 3;
+    pub const STAMPS: u64 = 2;
+
+    /// Whether a word is of this step.
+    pub const fn is_of(word: u64, step: u64) -> bool {
+        (word >> 32) as u32 == (step + 1) as u32
+    }
+
+    /// The value that two words carry.
+    pub const fn value([low, high]: [u64; 2]) -> u64 {
+        high << 32 | low as u32 as u64
+    }
 }
 
 /// The argument of the `stamp` kernel, which stores the time.
@@ -55,7 +66,7 @@ pub struct EndStep {
 impl EndStep {
     /// Words in an entry.
     pub const fn entry_words(&self) -> u64 {
-        entry::STAMPS + self.stamp_count as u64 + self.metric_count as u64
+        2 * (entry::STAMPS + self.stamp_count as u64 + self.metric_count as u64)
     }
 }
 
@@ -81,24 +92,26 @@ pub(crate) mod device {
     pub unsafe fn end_step(args: Parameter<EndStep>) {
         let args = args.read();
         let (step, status, end) = (load_u64(args.step), load_u64(args.status), now());
-        let word =
-            |index: u64| args.ring + 8 * ((step & u64::from(args.entries - 1)) * args.entry_words() + index);
+        let (first, done) =
+            (args.ring + 8 * (step & u64::from(args.entries - 1)) * args.entry_words(), (step + 1) as u32);
+        let report = |index: u64, value: u64| {
+            post_pairs(first + 16 * index, [value as u32, done, (value >> 32) as u32, done])
+        };
         let mut index = lane();
         while index < args.stamp_count + args.metric_count {
             let value = match index.checked_sub(args.stamp_count) {
                 None => load_u64(args.stamps + 8 * u64::from(index)),
                 Some(metric) => load_u32(args.metrics + 4 * u64::from(metric)).into(),
             };
-            store_u64(word(entry::STAMPS + u64::from(index)), value);
+            report(entry::STAMPS + u64::from(index), value);
             index += 32;
         }
         sync_warp();
         if lane() == 0 {
-            store_u64(word(entry::STATUS), status);
-            store_u64(word(entry::END), end);
+            report(entry::STATUS, status);
+            report(entry::END, end);
             store_u64(args.stamps, end);
             store_u64(args.step, step + 1);
-            release(word(entry::DONE), (step + 1) as u32);
         }
     }
 }

@@ -35,7 +35,8 @@ impl<'a> CudaQueues<'a> {
         let link = rank.link(group)?;
         let memory =
             rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), needs.bytes, u32::MAX)?);
-        let extra = (0..needs.extra_queues).map(|_| Stream::new(0)).collect::<Result<_>>()?;
+        let extra: Vec<Stream> = (0..needs.extra_queues).map(|_| Stream::new(0)).collect::<Result<_>>()?;
+        extra.iter().try_for_each(|stream| rank.launcher.wake(stream))?;
         rank.barrier().map(|()| Self { rank, group, link, memory, extra })
     }
 

@@ -58,24 +58,26 @@ impl Journal {
 
     /// Forgets the steps that have ended, since the host may set the step number back.
     pub fn clear(&self) {
-        (0..AHEAD).for_each(|step| self.entry(step)[entry::DONE as usize].store(0, Ordering::Relaxed));
+        self.ring.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
     }
 
     pub fn has_ended(&self, step: u64) -> bool {
-        self.entry(step)[entry::DONE as usize].load(Ordering::Acquire) as u32 == (step + 1) as u32
+        self.entry(step).iter().all(|word| entry::is_of(word.load(Ordering::Acquire), step))
     }
 
     /// What a step that has ended reported, or the wait that ran out.
     pub fn read(&self, step: u64, host_us: f64) -> Result<Step, Expired> {
-        let words: Vec<u64> = self.entry(step).iter().map(|word| word.load(Ordering::Relaxed)).collect();
-        if let Some(expired) = Expired::decode(words[entry::STATUS as usize]) {
+        let value =
+            |pair: &[AtomicU64; 2]| entry::value(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));
+        let values: Vec<u64> = self.entry(step).as_chunks().0.iter().map(value).collect();
+        if let Some(expired) = Expired::decode(values[entry::STATUS as usize]) {
             return Err(expired);
         }
-        let (stamps, metrics) = words[entry::STAMPS as usize..].split_at(self.args.stamp_count as usize);
+        let (stamps, metrics) = values[entry::STAMPS as usize..].split_at(self.args.stamp_count as usize);
         let since_start = |time: &u64| time.saturating_sub(stamps[0]) as f64 / 1e3;
         Ok(Step {
             began_ns: stamps[0],
-            device_us: since_start(&words[entry::END as usize]),
+            device_us: since_start(&values[entry::END as usize]),
             host_us,
             op_ends_us: stamps[1..].iter().map(since_start).collect(),
             metrics: metrics.iter().map(|&bits| f32::from_bits(bits as u32)).collect(),

@@ -99,6 +99,8 @@ impl<'r> Communicator<'r> {
                 3 * world
             );
             rank.launcher.load_all()?;
+            // SAFETY: the stream outlives this call.
+            rank.launcher.wake(&unsafe { Stream::from_raw(stream.cu_stream(), false) })?;
         }
         let group = Mesh::new(world, 1, 1).group(Axis::World, rank.rank());
         let this =

@@ -238,7 +238,7 @@ fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
     let items = stage.holding(bytemuck::cast_slice(&items));
     let (step, stamps, metrics) =
         (stage.holding(&3u64.to_le_bytes()), stage.filled(16, 0), stage.filled(4, 9));
-    let words = entry::STAMPS + 3;
+    let words = 2 * (entry::STAMPS + 3);
     let (ring, launcher) = (stage.filled(2 * 8 * words, 0), &stage.device.launcher);
     let watch = launcher.watch(0);
     let end = EndStep {
@@ -263,9 +263,11 @@ fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
 
     stage.assert_holds(Mat::dense(flags, U32, 1, 70), &[1.0; 70]);
     let ring: Vec<u64> = bytemuck::pod_collect_to_vec(&stage.bytes(ring, 2 * 8 * words));
-    let word = |index: u64| ring[(words + index) as usize];
-    assert_eq!([entry::DONE, entry::STATUS, entry::STAMPS + 2].map(word), [4, 0, 9]);
+    let (earlier, latest) = ring.split_at(words as usize);
+    assert!(earlier.iter().all(|&word| word == 0) && latest.iter().all(|&word| entry::is_of(word, 3)));
+    let value = |index: u64| entry::value(latest.as_chunks().0[index as usize]);
+    assert_eq!([entry::STATUS, entry::STAMPS + 2].map(value), [0, 9]);
     // 70 items of 10 us, and then 3,000,000 cycles at under 3 GHz.
-    let [start, paced, end] = [entry::STAMPS, entry::STAMPS + 1, entry::END].map(word);
+    let [start, paced, end] = [entry::STAMPS, entry::STAMPS + 1, entry::END].map(value);
     assert!(paced - start >= 700_000 && end - paced >= 1_000_000, "{start} {paced} {end}");
 }

@@ -2,10 +2,12 @@
 
 use crate::ranks::{IPC, PEER, job, on_ranks, turn};
 use std::time::Duration;
+use warpweave::cuda::CudaRank;
+use warpweave::cuda::memory::DeviceMemory;
 use warpweave::executor::Rank;
 use warpweave::launch::{Job, Venue};
 use warpweave::plan::{
-    Axis, Builder, DType, Draw, Gemm, Kernel, Layout, Mesh, Operation, Sink, Transfer, View,
+    Axis, Builder, Collective, DType, Draw, Gemm, Kernel, Layout, Mat, Mesh, Operation, Sink, Transfer, View,
 };
 use warpweave::values::{decode, encode};
 use warpweave::{ErrorKind, Result};
@@ -164,6 +166,33 @@ fn eight_ranks_with_both_lanes_busy_finish_1000_steps_across_a_wrap_of_the_count
     let _turn = turn(PEER);
     for first_count in [0, (1 << 31) - 2, u32::MAX - 1] {
         Job { first_count, ..job(PEER, 8) }.run(|rank| busy_lanes(rank, 1000)).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
+    let _turn = turn(PEER);
+    let body = |rank: &CudaRank| {
+        let (group, lane) = (Mesh::new(8, 1, 1).group(Axis::World, rank.rank()), &rank.share.lanes[1]);
+        let memory =
+            rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), 32, 1f32.to_bits())?);
+        let [one, other] = [0, 16].map(|offset| Mat::dense(memory.address + offset, DType::F32, 1, 1));
+        let (link, mut actions) = (rank.link(group)?, Vec::new());
+        for (input, out) in [(one, other), (other, one)] {
+            let collective = Collective { group, operation: Operation::AllReduce { input, out } };
+            actions.extend(link.prepare(&rank.launcher, &collective, 0)?);
+        }
+        rank.barrier()?;
+        // SAFETY: the rank keeps the memory until its work has ended.
+        actions.iter().try_for_each(|action| unsafe { action.enqueue(lane) })?;
+        rank.poll("the sums", || lane.is_idle())?;
+        rank.check_waits(group)?;
+        assert_eq!(decode(DType::F32, &memory.read(lane, one.address, 4)?), [64.0]);
+        Ok(())
+    };
+    for _ in 0..40 {
+        Job { timeout: Duration::from_secs(5), ..job(PEER, 8) }.run_on_gpus(body).unwrap();
     }
 }
 

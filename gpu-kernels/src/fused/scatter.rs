@@ -140,22 +140,9 @@ impl Scatter {
             if lane() == 0 && args.movers != UNLIMITED {
                 take_number(args.counters + SENDS_ENDED);
             }
-            self.forget(member, row, rows, col);
             nth = Self::claim(SENDS_CLAIMED);
         }
         true
-    }
-
-    /// Spares memory the write of a tile that has been sent, if it is made of whole lines.
-    #[inline(always)]
-    unsafe fn forget(self, member: u32, first: u32, rows: u32, col: u32) {
-        let (start, mut row) = (self.partials(member), lane() % 8);
-        if col < self.cols() && (start | self.offset(1, 0)).is_multiple_of(128) {
-            while row < rows {
-                discard(start + self.offset(first + row, col - lane() % 8 * 8));
-                row += 8;
-            }
-        }
     }
 
     /// Claims rows of the block's own tiles until there are none, with `DEPTH` loads in flight.

@@ -91,12 +91,6 @@ pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address);
 }
 
-/// Drops an aligned line of 128 bytes from L2 without writing it back. Its content is then undefined.
-#[inline(always)]
-pub unsafe fn discard(address: u64) {
-    asm!("discard.global.L2 [{}], 128;", in(reg64) address);
-}
-
 /// If it is `wanted`, stores two numbers, or adds them to memory without waiting for it. Adding turns subnormals
 /// into 0, and needs sm_90.
 #[inline(always)]

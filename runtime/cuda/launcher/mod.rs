@@ -16,6 +16,7 @@ use crate::plan::{Kernel, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::Schedule;
 use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::journal::Sleep;
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{self, Entry, Target, Variant};
 use gpu_kernels::watch::{Expired, TICK_NANOSECONDS, Watch};
@@ -165,6 +166,14 @@ impl Launcher {
         let mut built =
             table::ALL.iter().filter(|variant| self.runs_wgmma() || variant.oldest == Target::Sm80);
         built.try_for_each(|variant| self.gpu.function(variant, self.target()).map(drop))
+    }
+
+    /// Gives a new stream its first launch, and waits. Where ranks share a context, the driver may hold that launch
+    /// back behind another rank's kernels, so it must not come while one of those waits for this rank.
+    pub fn wake(&self, stream: &Stream) -> Result<()> {
+        let launch = self.launch(table::sleep, 1, Sleep { cycles: 0, watch: self.watch(0) })?;
+        // SAFETY: the launcher outlives the wait.
+        unsafe { launch.enqueue(stream) }.and_then(|()| stream.synchronize())
     }
 
     pub fn runs_wgmma(&self) -> bool {

@@ -58,9 +58,9 @@ pub unsafe fn multiply<const T: usize>(
                 for j in 0..8 {
                     mma_bf16(&mut sums[i][j], a[i], half(b[j / 2], j));
                 }
-                if i == 2 && slice < 2 {
-                    feed.copy(slice);
-                }
+            }
+            if slice < 2 {
+                feed.copy(slice);
             }
         }
         return;
