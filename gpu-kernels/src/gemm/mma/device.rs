@@ -32,7 +32,7 @@ pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED:
             let k = (tile.k_start, tile.k_end);
             let a = Operand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
             let b = Operand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
-            main_loop(a, b, tile.rows, tile.k_end - tile.k_start);
+            main_loop(a, b, tile.k_end - tile.k_start);
             epilogue::<T>(&args, &tile, index, &parameter.part(opaque(index)).output, col);
             sync_block();
         }

@@ -63,12 +63,11 @@ impl<const T: usize, const A: bool, const B: bool> Pipeline<T, A, B> {
     }
 }
 
-/// Leaves the sums of a tile of `rows` rows in shared memory, one copy for each warp along `k`.
+/// Leaves the sums of a tile in shared memory, one copy for each warp along `k`.
 #[inline(always)]
 pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
     a: Operand<T, false, A_TRANSPOSED>,
     b: Operand<T, true, B_TRANSPOSED>,
-    rows: u32,
     depth: u32,
 ) {
     let tiling = const { TILINGS[T] };
@@ -83,8 +82,6 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
         Operand::<T, true, B_TRANSPOSED>::origin(col, layer * tiling.slices),
     ];
     let mut pipeline = Pipeline { a, b, stages, whole: false, origins };
-    // Where the sums are short, some of the warps along `k` have only zeros.
-    let rows = if layer * tiling.step() / tiling.warps[2] < depth { rows.saturating_sub(row) } else { 0 };
 
     follow_previous_kernel();
     for step in opaque(0)..STAGES - 1 {
@@ -106,7 +103,7 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
         if !pipeline.whole && ahead < steps {
             pipeline.copy_carefully();
         }
-        multiply::<T>(&mut sums, &mut opening, &mut pipeline, rows);
+        multiply::<T>(&mut sums, &mut opening, &mut pipeline);
     }
 
     sync_block();

@@ -38,14 +38,9 @@ unsafe fn slice_of_both(feed: &impl Feed, slice: usize) -> Opening {
     [from_fn(|i| feed.a(i, slice)), from_fn(|j| feed.b(j, slice))]
 }
 
-/// Adds a stage's products and opens the next stage. Only the warp's first `rows` rows matter.
+/// Adds a stage's products and opens the next stage.
 #[inline(always)]
-pub unsafe fn multiply<const T: usize>(
-    sums: &mut Sums,
-    opening: &mut Opening,
-    feed: &mut impl Feed,
-    rows: u32,
-) {
+pub unsafe fn multiply<const T: usize>(sums: &mut Sums, opening: &mut Opening, feed: &mut impl Feed) {
     let (slices, down) = (TILINGS[T].slices as usize, TILINGS[T].fragments[0] as usize);
     if TILINGS[T].dtype == DType::Bf16 {
         for slice in 0..slices {
@@ -67,23 +62,21 @@ pub unsafe fn multiply<const T: usize>(
     }
 
     // A large tile is bound by this arithmetic. It truncates A, which saves an operation and costs half a bit.
-    let large = down > 2;
+    let split_a = if down > 2 { Split::truncated } else { Split::rounded };
     let b = opening.map(|fragments| fragments.map(Split::rounded));
     for i in 0..down {
         let a: [Raw; 4] = from_fn(|slice| if slice < slices { feed.a(i, slice) } else { [0; 4] });
-        if i < 2 {
-            feed.copy(i);
+        if i + 2 == down {
+            feed.copy(0);
+            feed.copy(1);
         }
         if i + 1 == down {
             feed.next_stage();
             *opening = open::<T>(feed);
         }
-        if large || 16 * (i as u32) < rows {
-            let products =
-                Split::products(&a.map(if large { Split::truncated } else { Split::rounded }), &b, slices);
-            for j in 0..4 {
-                sums[i][j] = add(sums[i][j], products[j]);
-            }
+        let products = Split::products(&a.map(split_a), &b, slices);
+        for j in 0..4 {
+            sums[i][j] = add(sums[i][j], products[j]);
         }
     }
 }
