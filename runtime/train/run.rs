@@ -16,7 +16,7 @@ use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-const EXPORT: &str = "model.safetensors";
+pub(super) const EXPORT: &str = "model.safetensors";
 const TRACED_STEPS: usize = 3;
 const MAX_STEPS: u64 = 1 << 48;
 /// Their entries fit in a .safetensors header.

@@ -148,7 +148,7 @@ impl Training {
         self.settings.timeline && op.collective().is_some_and(|collective| collective.group.axis == Axis::Pp)
     }
 
-    /// One rank's part. Every rank gets the whole outcome.
+    /// One rank's part. Rank 0 gets the whole outcome.
     pub fn run(&self, rank: &dyn Rank) -> Result<Outcome> {
         let Settings { warmup, cycles, profile, export, .. } = self.settings;
         let agreement = self.evaluate(rank)?;
@@ -168,25 +168,18 @@ impl Training {
             executor.run(warmup + cycles, &mut keep)?;
         }
 
-        let shards = lowered
-            .parameters
-            .iter()
-            .map(|parameter| executor.read(parameter.master))
-            .collect::<Result<Vec<_>>>()?;
-        drop(executor);
         let mut hasher = DefaultHasher::new();
-        shards.iter().for_each(|shard| hasher.write(shard));
+        for parameter in &lowered.parameters {
+            hasher.write(&executor.read(parameter.master)?);
+        }
+        let weights = if export { self.weights.gather(rank, &mut *executor, lowered)? } else { Vec::new() };
+        drop(executor);
         let hashes = rank.share_value(&hasher.finish())?;
         let replicas = lowered.program.mesh.group(Axis::Dp, rank.rank());
         let replicas_equal =
             (0..replicas.size).all(|member| hashes[replicas.rank(member)] == hasher.finish());
 
         let ranks = rank.share_value(&RankRecord { agreement, replicas_equal, steps })?;
-        let mut weights = Vec::new();
-        if export {
-            let own = if replicas.me == 0 { shards.concat() } else { Vec::new() };
-            weights = self.weights.assemble(&self.steps, &rank.share(own)?);
-        }
         Ok(Outcome { ranks, weights })
     }
 

@@ -1,10 +1,10 @@
 //! The whole model's weights on the host: cut into shards for the ranks, and put together again.
 
 use crate::Result;
-use crate::executor::Executor;
+use crate::error::error;
+use crate::executor::{Executor, Rank};
 use crate::model::{Lowered, Parameter, Weight};
-use crate::plan::DType;
-use crate::values::{decode, encode};
+use crate::train::{Part, gather, upload};
 use std::sync::OnceLock;
 
 /// Initial values, drawn when first needed and shared by the ranks of a process.
@@ -28,36 +28,32 @@ impl Weights {
         (&self.weights[index], self.values[index].get_or_init(|| self.weights[index].initial()))
     }
 
-    fn index(&self, parameter: &Parameter) -> Option<usize> {
-        self.weights.iter().position(|weight| *weight == parameter.weight)
-    }
-
     /// Gives a rank its shards' initial values.
     pub fn upload(&self, executor: &mut dyn Executor, parameters: &[Parameter]) -> Result<()> {
-        for parameter in parameters {
-            let whole = self.index(parameter).map_or(&[][..], |index| self.get(index).1);
-            let shard =
-                parameter.rows_in_whole().filter_map(|row| whole.get(row)).collect::<Vec<_>>().concat();
-            executor.write(parameter.master, bytemuck::cast_slice(&shard))?;
-            if parameter.value != parameter.master {
-                executor.write(parameter.value, &encode(parameter.value.mat.dtype, &shard))?;
-            }
-        }
-        Ok(())
+        upload(executor, parameters, |weight, _, [top, left], [rows, cols]| {
+            let index = self.weights.iter().position(|known| known == weight);
+            let (_, whole) =
+                self.get(index.ok_or_else(|| error!(Failed, "the preset has no {}", weight.name))?);
+            let row = |row: u64| &whole[(row * weight.cols + left) as usize..][..cols as usize];
+            Ok((top..top + rows).map(row).collect::<Vec<_>>().concat())
+        })
     }
 
-    /// The whole weights, from each rank's f32 shards one after another. A rank may bring none.
-    pub fn assemble(&self, ranks: &[Lowered], shards: &[Vec<u8>]) -> Vec<Vec<f32>> {
-        let mut wholes: Vec<_> =
-            self.weights.iter().map(|weight| vec![f32::NAN; (weight.rows * weight.cols) as usize]).collect();
-        for (lowered, bytes) in ranks.iter().zip(shards) {
-            let mut values = decode(DType::F32, bytes).into_iter();
-            for (parameter, index) in lowered.parameters.iter().filter_map(|p| Some((p, self.index(p)?))) {
-                for row in parameter.rows_in_whole() {
-                    wholes[index][row].iter_mut().zip(&mut values).for_each(|(place, value)| *place = value);
-                }
-            }
-        }
-        wholes
+    /// The trained weights, whole, on rank 0. Every rank calls it.
+    pub fn gather(
+        &self,
+        rank: &dyn Rank,
+        executor: &mut dyn Executor,
+        lowered: &Lowered,
+    ) -> Result<Vec<Vec<f32>>> {
+        let whole = |weight: &Weight| {
+            let (own, mut values) = (lowered.parameters.iter().find(|own| own.weight == *weight), Vec::new());
+            let take = |rows: &[f32]| {
+                values.extend(rows);
+                Ok(())
+            };
+            gather(rank, executor, lowered.program.mesh, (weight, Part::Master), own, take).map(|()| values)
+        };
+        self.weights.iter().map(whole).collect()
     }
 }
