@@ -55,7 +55,9 @@ impl CudaRank {
     pub fn new(share: Share, peers: Peers, timeout: Duration, first_count: u32) -> Result<Self> {
         share.gpu.bind()?;
         let launcher = Launcher::new(&share.gpu, &share.lanes[0], share.multiprocessors, timeout)?;
-        share.lanes.iter().try_for_each(|lane| launcher.wake(lane))?;
+        if matches!(peers, Peers::Threads(_)) {
+            share.lanes.iter().try_for_each(|lane| launcher.wake(lane))?;
+        }
         Ok(Self {
             links: RefCell::default(),
             allocations: RefCell::default(),

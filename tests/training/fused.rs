@@ -18,6 +18,15 @@ struct Trial {
     fused_ops: usize,
 }
 
+/// The fused or the unfused form's matrices, and its second half.
+struct Form {
+    partial: View,
+    own: View,
+    gather: Operation<View>,
+    product: Gemm<View>,
+    results: [View; 3],
+}
+
 impl Trial {
     fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
         Self { step: Builder::new(mesh, rank.rank(), 2), seed: 1000 * rank.rank() as u64, fused_ops: 0 }
@@ -57,43 +66,40 @@ impl Trial {
         let (me, total) = (self.step.group(axis).me, counts.iter().sum());
         let (x, w) = (self.random(total, 72), self.weight(layout, cols, 72));
         let weights = [(self.weight(layout, 328, cols), 328), (self.weight(layout, 24, cols), 24)];
-        let [mut ours, mut theirs] = [(); 2].map(|()| {
+        let [ours, theirs] = [(); 2].map(|()| {
             let (partial, own, all) =
                 (self.blank(total, cols), self.blank(counts[me], cols), self.blank(total, cols));
             let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
             let parts = vec![(w1, Sink::new(Function::Gelu, gelu, &[])), (w2, Sink::store(plain))];
             let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
-            (
-                partial,
-                gather,
-                Gemm { layout, a: all, parts, counts: None, gap: 0 },
-                vec![own, all, gelu, plain],
-            )
+            let product = Gemm { layout, a: all, parts, counts: None, gap: 0 };
+            Form { partial, own, gather, product, results: [all, gelu, plain] }
         });
 
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(ours.0))));
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(ours.partial))));
         self.step.collective(
             axis,
-            Operation::ReduceScatter { input: ours.0, out: ours.3[0], counts: counts.into() },
+            Operation::ReduceScatter { input: ours.partial, out: ours.own, counts: counts.into() },
         );
-        self.step.collective(axis, ours.1);
-        self.step.kernel(Kernel::Gemm(ours.2));
+        self.step.collective(axis, ours.gather);
+        self.step.kernel(Kernel::Gemm(ours.product));
         self.fused_ops += 2;
 
         // The sum is our own kernel's, since NCCL's rounds at every addition.
         let stack = self.blank(counts.len() as u64 * counts[me], cols);
-        let sends = (0..counts.len())
-            .map(|peer| Transfer::whole(peer, theirs.0.rows(counts[..peer].iter().sum(), counts[peer])));
+        let sends = (0..counts.len()).map(|peer| {
+            Transfer::whole(peer, theirs.partial.rows(counts[..peer].iter().sum(), counts[peer]))
+        });
         let receives = (0..counts.len())
             .map(|peer| Transfer::whole(peer, stack.rows(peer as u64 * counts[me], counts[me])));
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(theirs.0))));
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(theirs.partial))));
         self.step
             .collective(axis, Operation::Exchange { sends: sends.collect(), receives: receives.collect() });
-        self.step.kernel(Kernel::SumRanks { input: stack, out: theirs.3[0] });
-        self.step.collective(axis, theirs.1);
-        self.compare(ours.3.remove(0), theirs.3.remove(0));
-        self.step.kernel(Kernel::Gemm(theirs.2));
-        ours.3.into_iter().zip(theirs.3).for_each(|(ours, theirs)| self.compare(ours, theirs));
+        self.step.kernel(Kernel::SumRanks { input: stack, out: theirs.own });
+        self.step.collective(axis, theirs.gather);
+        self.compare(ours.own, theirs.own);
+        self.step.kernel(Kernel::Gemm(theirs.product));
+        ours.results.into_iter().zip(theirs.results).for_each(|(ours, theirs)| self.compare(ours, theirs));
     }
 
     /// Runs each batch of steps. Rank 1 is late for its set-up and for every batch.
