@@ -21,7 +21,8 @@ const MAX_WORLD: usize = 1 << 16;
 /// With a GPU for each, or with [`Transport::Nccl`], they are processes: this executable is started again for each
 /// rank with the same arguments, and must come to the same call of [`run`](Self::run). So such a program calls it
 /// once. Otherwise they are threads, each with a share of the first GPU. More than two of those need
-/// `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment before the driver starts.
+/// `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment before the driver starts. A stream that you make there
+/// must run its first kernel while no rank waits for another, since the driver may hold it behind other ranks' kernels.
 ///
 /// Under torchrun, mpirun or srun the launcher's processes are the ranks, on any number of hosts, and `world` must be
 /// their number. A rank's process sets NCCL's variables in its environment when `run` begins, so no other thread may
