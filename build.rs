@@ -62,7 +62,8 @@ fn provide_ptx() -> Result<()> {
 
 /// The PTX's first line, with a hash of the sources and the flags.
 fn header() -> Result<String> {
-    let (mut files, mut folders) = (Vec::new(), vec![PathBuf::from(SOURCES)]);
+    let mut files = Vec::new();
+    let mut folders = vec![PathBuf::from(SOURCES)];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {
             let path = entry?.path();
@@ -126,7 +127,8 @@ fn compile(target: Target, out: &Path) -> Result<String> {
 
 /// Adds what rustc cannot state, launch bounds and a tensor map's alignment, and drops comments.
 fn annotate(ptx: &str) -> String {
-    let (mut text, mut entry) = (String::new(), None);
+    let mut text = String::new();
+    let mut entry = None;
     for line in ptx.lines() {
         let line = line.split("//").next().unwrap_or_default().trim_end();
         if let Some(name) = line.strip_prefix(".visible .entry ") {

@@ -121,11 +121,16 @@ fn through_the_command(label: &str, rounds: u32) -> Line {
 /// What a call of the public API costs the host, in microseconds.
 fn host_cost() -> warpweave::Result<[f64; 2]> {
     let costs = Ranks::new(1).run(|rank| {
-        let (fused, zeros) = (rank.fused(512, 512)?, || rank.stream().alloc_zeros::<bf16>(512 * 512));
-        let (x, mut y, mut gathered, mut times) = (zeros()?, zeros()?, zeros()?, [Vec::new(), Vec::new()]);
+        let fused = rank.fused(512, 512)?;
+        let zeros = || rank.stream().alloc_zeros::<bf16>(512 * 512);
+        let x = zeros()?;
+        let mut y = zeros()?;
+        let mut gathered = zeros()?;
+        let mut times = [Vec::new(), Vec::new()];
         for call in 0..400 {
-            let (start, x, y) =
-                (Instant::now(), Matrix::new(&x, 512, 512)?, MatrixMut::new(&mut y, 512, 512)?);
+            let start = Instant::now();
+            let x = Matrix::new(&x, 512, 512)?;
+            let y = MatrixMut::new(&mut y, 512, 512)?;
             match call % 2 {
                 0 => fused.all_gather_linear(
                     Pass::Forward,
@@ -162,10 +167,8 @@ fn table(lines: &[Line]) -> String {
                 line.per_shard_us,
                 line.unfused_us,
             ];
-            let (times, ratios) = (
-                times.map(|time| cell(time, 0)).join(" | "),
-                ratios(line).map(|ratio| cell(ratio, 3)).join(" | "),
-            );
+            let times = times.map(|time| cell(time, 0)).join(" | ");
+            let ratios = ratios(line).map(|ratio| cell(ratio, 3)).join(" | ");
             writeln!(text, "| {} | {} | {times} | {ratios} |", line.set_up, line.case).unwrap();
         }
         for (column, what) in
@@ -193,10 +196,8 @@ fn chart(lines: &[Line], path: &Path) -> Result<(), Box<dyn std::error::Error>> 
     page.fill(&WHITE)?;
     for (area, lines) in page.split_evenly((1, panels.len())).iter().zip(panels) {
         let ratios: Vec<f64> = lines.iter().map(Line::headline).collect();
-        let (across, last) = (
-            quantile(&ratios, 0.0).min(1.0) - 0.03..quantile(&ratios, 1.0).max(1.0) + 0.03,
-            lines.len() as i32 - 1,
-        );
+        let across = quantile(&ratios, 0.0).min(1.0) - 0.03..quantile(&ratios, 1.0).max(1.0) + 0.03;
+        let last = lines.len() as i32 - 1;
         let mut builder = ChartBuilder::on(area);
         builder
             .caption(&lines[0].set_up, ("sans-serif", 20))
@@ -230,7 +231,9 @@ fn chart(lines: &[Line], path: &Path) -> Result<(), Box<dyn std::error::Error>> 
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let (gpus, mut races, mut lines) = (gpu_count().unwrap_or(0), Races::new(90), Vec::new());
+    let gpus = gpu_count().unwrap_or(0);
+    let mut races = Races::new(90);
+    let mut lines = Vec::new();
     let ends = |&scenario| [(scenario, Step::Ag), (scenario, Step::Rs)];
     let cases = || {
         WORLDS.into_iter().flat_map(move |world| {

@@ -73,7 +73,8 @@ impl Ours {
 
 /// A race of entrants whose first steps agree.
 fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat {
-    let (first, mut worst) = (checked[0].1, 0.0f64);
+    let first = checked[0].1;
+    let mut worst = 0.0f64;
     for ((name, _), figures) in &checked[1..] {
         assert_close(&format!("losses and norms against {name}"), first, figures, 0.02, 0.0);
         worst = first.iter().zip(*figures).fold(worst, |worst, (a, b)| worst.max((a / b - 1.0).abs()));
@@ -110,8 +111,10 @@ fn main() -> warpweave::Result<()> {
         );
         return Ok(());
     }
-    let (gpu, mut races) = (Gpu::open(0)?, Races::new(1000));
-    let (dense, experts) = (recipe(Block::Swiglu, 4, 11008, [1, 1]), recipe(Block::Moe, 2, 2752, [8, 2]));
+    let gpu = Gpu::open(0)?;
+    let mut races = Races::new(1000);
+    let dense = recipe(Block::Swiglu, 4, 11008, [1, 1]);
+    let experts = recipe(Block::Moe, 2, 2752, [8, 2]);
     let parallelism = Parallelism { tp: 2, pp: 2, sp: true, microbatches: 8, ..Parallelism::ALONE };
     let peers = [
         Peer::start("torch.compile", "dense", dense),
@@ -137,7 +140,9 @@ fn main() -> warpweave::Result<()> {
     races.race("sharded", "the SwiGLU blocks as tp 2 x pp 2, --sp, 8 microbatches", || {
         heat(dense, vec![sharded.entrant("ours"), alone.entrant("ours on one rank")])
     });
-    let (name, cuda, torch) = (&gpu.properties.name, cuda_version()?, version.as_deref().unwrap_or("none"));
+    let name = &gpu.properties.name;
+    let cuda = cuda_version()?;
+    let torch = version.as_deref().unwrap_or("none");
     races.report(
         "models",
         &format!(

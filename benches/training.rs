@@ -62,7 +62,8 @@ fn main() -> warpweave::Result<()> {
         );
         return Ok(());
     }
-    let (track, mut races) = (Track::open()?, Races::new(600));
+    let track = Track::open()?;
+    let mut races = Races::new(600);
     let small = |mode, batch, microbatches| Preset {
         mode,
         batch,

@@ -4,28 +4,31 @@ use warpweave::{Matrix, MatrixMut, Output, Pass, Ranks, bf16};
 
 fn main() -> warpweave::Result<()> {
     // Each rank has some of the rows, and half of the hidden width.
-    let (rows, width, hidden) = ([300, 212], 1024, 2048);
+    let rows = [300, 212];
+    let width = 1024;
+    let hidden = 2048;
     let all_rows: usize = rows.iter().sum();
 
     Ranks::new(2).run(|rank| {
-        let (own_rows, fused) = (rows[rank.rank()], rank.fused(300, width)?);
+        let own_rows = rows[rank.rank()];
+        let fused = rank.fused(300, width)?;
         let filled =
             |length: usize, value: f32| rank.stream().clone_htod(&vec![bf16::from_f32(value); length]);
-        let (x, w1, w2) = (
-            filled(own_rows * width, 1.0)?,
-            filled(hidden * width, 1.0 / 1024.0)?,
-            filled(width * hidden, 1.0 / 4096.0)?,
-        );
-        let (mut gathered, mut h, mut y) =
-            (filled(all_rows * width, 0.0)?, filled(all_rows * hidden, 0.0)?, filled(own_rows * width, 0.0)?);
+        let x = filled(own_rows * width, 1.0)?;
+        let w1 = filled(hidden * width, 1.0 / 1024.0)?;
+        let w2 = filled(width * hidden, 1.0 / 4096.0)?;
+        let mut gathered = filled(all_rows * width, 0.0)?;
+        let mut h = filled(all_rows * hidden, 0.0)?;
+        let mut y = filled(own_rows * width, 0.0)?;
 
         let up =
             (Matrix::new(&w1, hidden, width)?, Output::gelu(MatrixMut::new(&mut h, all_rows, hidden)?, None));
-        let (x, gathered) =
-            (Matrix::new(&x, own_rows, width)?, MatrixMut::new(&mut gathered, all_rows, width)?);
+        let x = Matrix::new(&x, own_rows, width)?;
+        let gathered = MatrixMut::new(&mut gathered, all_rows, width)?;
         fused.all_gather_linear(Pass::Forward, &rows, x, gathered, [up])?;
 
-        let (h, down) = (Matrix::new(&h, all_rows, hidden)?, Matrix::new(&w2, width, hidden)?);
+        let h = Matrix::new(&h, all_rows, hidden)?;
+        let down = Matrix::new(&w2, width, hidden)?;
         fused.linear_reduce_scatter(
             Pass::Forward,
             &rows,

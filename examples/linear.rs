@@ -8,7 +8,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let stream = CudaContext::new(0)?.default_stream();
     let kernels = Kernels::new(&stream)?;
 
-    let (rows, inputs, outputs) = (256, 512, 1024);
+    let rows = 256;
+    let inputs = 512;
+    let outputs = 1024;
     let x = stream.clone_htod(&vec![bf16::ONE; rows * inputs])?;
     let w = stream.clone_htod(&vec![bf16::from_f32(1.0 / 512.0); outputs * inputs])?;
     let mut y = stream.alloc_zeros::<bf16>(rows * outputs)?;

@@ -7,7 +7,8 @@ use half::{bf16, f16};
 
 /// Appends the numbers that little-endian `bytes` hold.
 pub fn decode_into(values: &mut Vec<f32>, dtype: DType, bytes: &[u8]) {
-    let (halves, words) = (bytes.as_chunks().0.iter(), bytes.as_chunks().0.iter());
+    let halves = bytes.as_chunks().0.iter();
+    let words = bytes.as_chunks().0.iter();
     match dtype {
         DType::F32 => values.extend(words.map(|&word| f32::from_le_bytes(word))),
         DType::U32 => values.extend(words.map(|&word| u32::from_le_bytes(word) as f32)),

@@ -17,7 +17,8 @@ pub fn time(criterion: &mut Criterion) {
         );
     }
     let bytes = memory.bytes(0, 2 * out.extent()).to_vec();
-    let (values, first_row) = (Host(a, &bytes).values(), out.slice_rows(0, 1));
+    let values = Host(a, &bytes).values();
+    let first_row = out.slice_rows(0, 1);
     let rows = || values.chunks(SIDE as usize);
     let cases = [
         (

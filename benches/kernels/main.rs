@@ -17,7 +17,8 @@ fn main() -> warpweave::Result<()> {
         cpu::time(&mut criterion::Criterion::default().sample_size(10).configure_from_args());
         return Ok(());
     }
-    let (track, mut races) = (Track::open()?, Races::new(150));
+    let track = Track::open()?;
+    let mut races = Races::new(150);
     products::race_all(&mut races, &track);
     streaming::race_all(&mut races, &track);
     let method = "Speed-up is the peer's time over ours: the median of 10 interleaved samples, each a run of CUDA graph \

@@ -54,7 +54,8 @@ pub fn race_all(races: &mut Races, track: &Track) {
             });
         }
     };
-    let (auto, forward) = (Tuning::default(), &LAYOUTS[..1]);
+    let auto = Tuning::default();
+    let forward = &LAYOUTS[..1];
     layers("bf16", Bf16, &[&[[4096; 3], [8192; 3]], &LLAMA[..]].concat(), &LAYOUTS, 1, auto);
     // Twelve weights in turn are many times the size of L2.
     let few: Vec<_> =
@@ -140,8 +141,9 @@ fn plain(
 ) -> Heat<'_> {
     track.clear();
     let [a_shape, b_shape] = operand_shapes(layout, size);
-    let (a, out, theirs) =
-        (track.random(dtype, a_shape), track.random(dtype, [m, n]), track.random(dtype, [m, n]));
+    let a = track.random(dtype, a_shape);
+    let out = track.random(dtype, [m, n]);
+    let theirs = track.random(dtype, [m, n]);
     let weights: Vec<Mat> = (0..copies).map(|_| track.random(dtype, b_shape)).collect();
     let kernels: Vec<_> =
         weights.iter().map(|&b| Kernel::Gemm(Gemm::new(layout, a, b, Sink::store(out)))).collect();
@@ -194,9 +196,12 @@ fn linear_gelu(track: &Track, [m, n, k]: [u64; 3], keep: bool) -> Heat<'_> {
 
 /// Experts of 4096 inputs and 2752 outputs. Our rows are padded as `pack` leaves them; the peers' are not.
 fn grouped<'a>(track: &'a Track, layout: Layout, counts: &[u32]) -> Heat<'a> {
-    let (outputs, inputs, experts) = (2752, 4096, counts.len() as u64);
+    let outputs = 2752;
+    let inputs = 4096;
+    let experts = counts.len() as u64;
     track.clear();
-    let (mut index, mut starts) = (Vec::new(), Vec::new());
+    let mut index = Vec::new();
+    let mut starts = Vec::new();
     for &count in counts {
         starts.push(index.len() as u64);
         index.extend((index.len() as u32..).take(count as usize));
@@ -205,7 +210,8 @@ fn grouped<'a>(track: &'a Track, layout: Layout, counts: &[u32]) -> Heat<'a> {
     let capacity = index.len() as u64;
     let index = track.indices([capacity, 1], &index);
     let [x, dy] = [inputs, outputs].map(|cols| {
-        let (input, out) = (track.random(Bf16, [capacity, cols]), track.random(Bf16, [capacity, cols]));
+        let input = track.random(Bf16, [capacity, cols]);
+        let out = track.random(Bf16, [capacity, cols]);
         track.run(&Kernel::Pack { input, index, limit: None, out });
         out
     });
@@ -219,7 +225,8 @@ fn grouped<'a>(track: &'a Track, layout: Layout, counts: &[u32]) -> Heat<'a> {
         let rows = |mat: Mat| mat.slice_rows(starts[e], counts[e].into());
         operands(rows(x), rows(dy), w.slice_rows(e as u64 * outputs, outputs))
     };
-    let ([a, b, out], listed) = (operands(x, dy, w), Some(track.indices([1, experts], counts)));
+    let [a, b, out] = operands(x, dy, w);
+    let listed = Some(track.indices([1, experts], counts));
     let kernels = [Kernel::Gemm(Gemm { counts: listed, ..Gemm::new(layout, a, b, Sink::store(out)) })];
     let mut entrants = vec![ours(track, &kernels, 4, Tuning::default())];
     let each: Vec<_> = (0..counts.len()).map(of_expert).filter(|[.., out]| !out.is_empty()).collect();

@@ -43,7 +43,8 @@ fn zipped(a: Vec<f64>, b: Vec<f64>, f: impl Fn(f64, f64) -> f64) -> Vec<f64> {
 }
 
 fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
-    let (dtype, rows) = (x.dtype, x.rows);
+    let dtype = x.dtype;
+    let rows = x.rows;
     let like = |dtype, rows| track.random(dtype, [rows, COLS]);
     let sample = |mat: Mat| track.rows(mat, &sampled_rows(mat.rows));
     let shuffled: Vec<u32> = (0..rows).map(|row| (row * 12_345 % rows) as u32).collect();
@@ -86,8 +87,8 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             (Kernel::Sum { input: x, over, out, accumulate: false }, out, expected)
         }
         "sum_ranks" => {
-            let (out, parts) =
-                (like(dtype, rows / 8), (0..8).map(|rank| sample(x.slice_rows(rank * rows / 8, rows / 8))));
+            let out = like(dtype, rows / 8);
+            let parts = (0..8).map(|rank| sample(x.slice_rows(rank * rows / 8, rows / 8)));
             (
                 Kernel::SumRanks { input: x, out },
                 out,
@@ -95,12 +96,10 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             )
         }
         "mean_square" | "squared_error" => {
-            let (other, out, loss, factor) = (
-                like(dtype, rows),
-                like(dtype, rows),
-                track.random(F32, [1, 1]),
-                f64::from(name != "mean_square"),
-            );
+            let other = like(dtype, rows);
+            let out = like(dtype, rows);
+            let loss = track.random(F32, [1, 1]);
+            let factor = f64::from(name != "mean_square");
             let target = (name == "squared_error").then_some(other);
             let kernel = Kernel::SquaredError {
                 input: x,
@@ -113,15 +112,14 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             (kernel, out, zipped(sample(x), sample(other), |y, target| y - factor * target))
         }
         "pack" => {
-            let (index, out) = (track.indices([rows, 1], &shuffled), like(dtype, rows));
+            let index = track.indices([rows, 1], &shuffled);
+            let out = like(dtype, rows);
             (Kernel::Pack { input: x, index, limit: None, out }, out, picked(sampled_rows(rows), 1, 0))
         }
         "unpack" => {
-            let (index, weights, out) = (
-                track.indices([rows / 2, 2], &shuffled),
-                track.random(F32, [rows / 2, 2]),
-                like(dtype, rows / 2),
-            );
+            let index = track.indices([rows / 2, 2], &shuffled);
+            let weights = track.random(F32, [rows / 2, 2]);
+            let out = like(dtype, rows / 2);
             let [first, second] = [0, 1].map(|choice| {
                 let factors = sample(weights.slice_cols(choice, 1))
                     .into_iter()
@@ -137,8 +135,9 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             )
         }
         _ => {
-            let (gradient, rate, rounded) =
-                (like(F32, rows), track.random(F32, [1, 1]), rounded.then(|| like(Bf16, rows)));
+            let gradient = like(F32, rows);
+            let rate = track.random(F32, [1, 1]);
+            let rounded = rounded.then(|| like(Bf16, rows));
             let step = sample(rate)[0];
             let expected = zipped(sample(x), sample(gradient), |weight, gradient| weight - step * gradient);
             (Kernel::Sgd { master: x, gradient, rounded, rate, scale: 1.0 }, rounded.unwrap_or(x), expected)
@@ -166,7 +165,8 @@ fn heat<'a>(track: &'a Track, name: &str, dtype: DType) -> Heat<'a> {
 
     let mut bytes = if name == "sgd" { BYTES } else { 0 };
     kernel.map(|mat, _| bytes += mat.extent());
-    let (launches, to) = (track.prepare(&kernel, Tuning::default()), track.random(stored, [x.rows, COLS]));
+    let launches = track.prepare(&kernel, Tuning::default());
+    let to = track.random(stored, [x.rows, COLS]);
     let mut entrants = vec![track.replaying("ours", 4, || (0..4).for_each(|_| track.enqueue(&launches)))];
     // SAFETY: both matrices are that long, and in the track's pool.
     let copy = move || {

@@ -30,7 +30,9 @@ pub struct Track {
 impl Track {
     pub fn open() -> Result<Self> {
         let share = Share::whole(&Gpu::open(0)?)?;
-        let (gpu, stream, all) = (&share.gpu, &share.lanes[0], share.multiprocessors);
+        let gpu = &share.gpu;
+        let stream = &share.lanes[0];
+        let all = share.multiprocessors;
         Ok(Self {
             cublas: Cublas::new(gpu, stream, all)?,
             torch: Torch::spawn(include_str!("../peers/pytorch.py"))
@@ -46,8 +48,9 @@ impl Track {
 
     /// The hardware and versions, for a result file.
     pub fn describe(&self) -> String {
-        let (gpu, cuda, cublas) =
-            (&self.share.gpu.properties.name, cuda_version().unwrap(), self.cublas.version().unwrap());
+        let gpu = &self.share.gpu.properties.name;
+        let cuda = cuda_version().unwrap();
+        let cublas = self.cublas.version().unwrap();
         let torch = self.torch.as_ref().map_or("none", |(_, version)| version);
         format!(
             "{gpu}; driver for CUDA {cuda}; cuBLAS {cublas}; PyTorch {torch}; Warpweave {}.",
@@ -73,7 +76,8 @@ impl Track {
 
     /// Normal random numbers. An output starts as those too, so that one that is not written is wrong.
     pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
-        let (out, step) = (self.take(dtype, shape), Mat::dense(self.pool.address, DType::U32, 1, 2));
+        let out = self.take(dtype, shape);
+        let step = Mat::dense(self.pool.address, DType::U32, 1, 2);
         self.run(&Kernel::Normal { out, step, draw: Draw::each_step(self.used.get()) });
         out
     }

@@ -84,15 +84,16 @@ impl Races {
     }
 
     fn run<'a>(&mut self, group: &str, case: &str, set_up: impl Fn() -> Heat<'a>) {
-        let (mut heat, mut samples) = (None, Vec::<Vec<f64>>::new());
+        let mut heat = None;
+        let mut samples = Vec::<Vec<f64>>::new();
         self.criterion.benchmark_group(group).sampling_mode(SamplingMode::Flat).bench_function(
             case,
             |bencher| {
                 let Heat { entrants, .. } = heat.get_or_insert_with(&set_up);
                 bencher.iter_custom(|runs| {
                     // The order is reversed every other sample, so that nobody always follows the same entrant.
-                    let (mut times, mut order) =
-                        (vec![0.0; entrants.len()], (0..entrants.len()).collect::<Vec<_>>());
+                    let mut times = vec![0.0; entrants.len()];
+                    let mut order = (0..entrants.len()).collect::<Vec<_>>();
                     if samples.len() % 2 == 1 {
                         order.reverse();
                     }
@@ -133,7 +134,8 @@ impl Races {
             for first in rows.iter().take_while(|row| row.case == rows[0].case) {
                 let speedups: Vec<f64> =
                     rows.iter().filter(|row| row.peer == first.peer).map(|row| row.speedup).collect();
-                let (mean, lowest) = (geometric_mean(&speedups), quantile(&speedups, 0.0));
+                let mean = geometric_mean(&speedups);
+                let lowest = quantile(&speedups, 0.0);
                 if speedups.len() > 1 {
                     writeln!(text, "\nAgainst {}: geometric mean {mean:.3}, lowest {lowest:.3}.", first.peer)
                         .unwrap();

@@ -71,11 +71,10 @@ impl Crew {
         world: usize,
         body: impl Fn(&CudaRank, &Desk) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        let ((ask, requests), (answers, answered)) = (channel(), channel());
-        let (job, desk) = (
-            Job::new(Venue::SharedGpu, world, Duration::from_secs(20)),
-            Desk { requests: requests.into(), answers },
-        );
+        let (ask, requests) = channel();
+        let (answers, answered) = channel();
+        let job = Job::new(Venue::SharedGpu, world, Duration::from_secs(20));
+        let desk = Desk { requests: requests.into(), answers };
         let thread = std::thread::spawn(move || job.run_on_gpus(|rank| body(rank, &desk)).map(drop).unwrap());
         answered.recv().expect("the ranks have failed");
         Self { requests: Some(ask), answers: answered, thread: Some(thread) }

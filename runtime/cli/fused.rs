@@ -113,7 +113,8 @@ impl Flags {
         let Some(folder) = folder else { return Ok(()) };
         for (rank, samples) in measured.samples.iter().enumerate().filter(|_| self.profile) {
             let events = samples.iter().map(|sample| {
-                let (name, duration) = (sample.method.name(), sample.each_us * f64::from(rounds.iterations));
+                let name = sample.method.name();
+                let duration = sample.each_us * f64::from(rounds.iterations);
                 json!({"name": name, "ph": "X", "pid": rank, "tid": 0, "ts": sample.start_us, "dur": duration, "args": {"each_us": sample.each_us}})
             });
             let trace = json!({"traceEvents": events.collect::<Vec<_>>()});
@@ -143,7 +144,8 @@ impl Flags {
         let transport =
             if self.set_up == SetUp::Pcie { "the copy engine" } else { placement.venue.transport() };
         let row = |(method, name_of_method): (Method, &'static str)| {
-            let (times, us) = (measured.times_us(method), mean(method));
+            let times = measured.times_us(method);
+            let us = mean(method);
             let variance = us.map(|us| {
                 times.iter().map(|time| (time - us).powi(2)).sum::<f64>() / (times.len() - 1).max(1) as f64
             });

@@ -51,8 +51,8 @@ struct HardwareFlags {
 
 impl HardwareFlags {
     fn hardware(&self, dtype: DType) -> Hardware {
-        let (h100, rate) =
-            (Hardware::h100(dtype), |giga: Option<f64>, default| giga.map_or(default, |giga| 1e9 * giga));
+        let h100 = Hardware::h100(dtype);
+        let rate = |giga: Option<f64>, default| giga.map_or(default, |giga| 1e9 * giga);
         Hardware {
             memory_bytes: self.gpu_memory.map_or(h100.memory_bytes, |gib| (gib * f64::from(1 << 30)) as u64),
             flops_per_second: self.gpu_tflops.map_or(h100.flops_per_second, |tera| 1e12 * tera),
@@ -84,7 +84,8 @@ impl Flags {
             gpus == world,
             "--tp x --pp x --dp is {world}, and --gpus is {gpus}: leave out the one or the others"
         );
-        let (plan, checked) = (Plan::new(&recipe, &hardware)?, check_sample(&recipe)?);
+        let plan = Plan::new(&recipe, &hardware)?;
+        let checked = check_sample(&recipe)?;
         if self.json {
             let mut json = json!(plan);
             json["checked_ranks"] = checked.into();

@@ -40,7 +40,8 @@ impl<'a> Progress<'a> {
         if self.shown.is_none() && std::io::stdout().is_terminal() {
             self.bar = bar(step, last);
         }
-        (self.steps, self.seconds) = (self.steps + 1, self.seconds + seconds);
+        self.steps = self.steps + 1;
+        self.seconds = self.seconds + seconds;
         let pause = if self.bar.is_some() { REDRAW } else { SILENCE };
         let is_due = self.shown.is_none_or(|shown| shown.elapsed() > pause);
         if !(is_due || step == last || step.is_multiple_of(last.div_ceil(LINES))) {
@@ -56,7 +57,9 @@ impl<'a> Progress<'a> {
             }
             None => say(format_args!("step {:<7} {figures}\n", format!("{step}/{last}"))),
         }
-        (self.shown, self.steps, self.seconds) = (Some(Instant::now()), 0, 0.0);
+        self.shown = Some(Instant::now());
+        self.steps = 0;
+        self.seconds = 0.0;
     }
 }
 

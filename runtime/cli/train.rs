@@ -52,7 +52,8 @@ impl Flags {
         let SizeFlags { batch, d_model, hidden, pp_microbatches, .. } = self.common.sizes;
         let PresetFlags { mode, warmup, cycles, profile_capture, .. } = self.preset;
         let mode = mode.unwrap_or(if pp_microbatches.is_some() { Mode::Pp } else { Mode::TpAr });
-        let (given, dtype) = (self.common.microbatches(), self.common.sizes.dtype());
+        let given = self.common.microbatches();
+        let dtype = self.common.sizes.dtype();
         require!(
             given.is_none_or(|count| count <= batch.max(1)),
             "{} microbatches are more than the {batch} rows of --batch",
@@ -119,7 +120,8 @@ impl Flags {
     fn train_preset(&self) -> Result<()> {
         let settings = self.settings()?;
         let open = |path: &Option<PathBuf>| path.as_deref().map(Folder::open).transpose();
-        let (output, export) = (open(&self.common.run.output_dir)?, open(&self.common.run.save)?);
+        let output = open(&self.common.run.output_dir)?;
+        let export = open(&self.common.run.save)?;
         let trace = self.trace.as_deref().map(Folder::open_for).transpose()?;
         let (placement, job) = self.placement.choose(WORLD)?;
         let mut training = Training::new(settings, placement.venue)?;

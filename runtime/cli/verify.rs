@@ -49,7 +49,8 @@ fn report(verdict: &Verdict) -> Result<()> {
             if mismatches.len() > 1 { format!(", and {} more", mismatches.len() - 1) } else { String::new() };
         return Err(error!(Failed, "the step differs from the float64 model: {first}{more}"));
     }
-    let (all, untested) = (gradients.len(), verdict.unproved());
+    let all = gradients.len();
+    let untested = verdict.unproved();
     if untested > 0 {
         return Err(error!(
             Failed,

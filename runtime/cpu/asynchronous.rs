@@ -67,7 +67,8 @@ impl<'a> CpuQueues<'a> {
         let memory = Mutex::new(Memory::new(needs.bytes)?);
         let state = Arc::new(State { memory, mailbox: rank.0.clone(), failure: OnceLock::new() });
         let start = |_| {
-            let ((sender, items), state) = (mpsc::channel(), state.clone());
+            let (sender, items) = mpsc::channel();
+            let state = state.clone();
             let thread =
                 std::thread::Builder::new().spawn(move || items.iter().for_each(|item| state.serve(item)));
             Ok((sender, thread.map_err(|cause| error!(Failed, "a thread cannot be started: {cause}"))?))

@@ -12,7 +12,8 @@ use gpu_kernels::operands::Cells;
 pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>) -> Result<()> {
     collective.validate()?;
     let collective = collective.settled(|extent| [0, 1].map(|col| memory.word(extent, 0, col).into()));
-    let (group, (sends, receives)) = (collective.group, collective.messages());
+    let group = collective.group;
+    let (sends, receives) = collective.messages();
     let mut outgoing = Vec::new();
     for send in &sends {
         let mut bytes = Vec::with_capacity(send.bytes() as usize);
@@ -22,7 +23,8 @@ pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>)
     let sources: Vec<usize> = receives.iter().map(|receive| group.rank(receive.member)).collect();
     let messages = mailbox.exchange(outgoing, &sources)?;
     for ((receive, message), source) in receives.iter().zip(&messages).zip(sources) {
-        let (sent, expected) = (message.len() as u64, receive.bytes());
+        let sent = message.len() as u64;
+        let expected = receive.bytes();
         require!(sent == expected, "rank {source} sent {sent} bytes where {expected} were expected");
     }
 

@@ -26,13 +26,15 @@ pub fn run(memory: &mut Memory, gemm: &Gemm<Mat>) {
 
 /// The product in f32, shaped like `out`.
 fn product(memory: &Memory, layout: Layout, a: &Mat, b: &Mat, out: &Mat) -> Vec<f32> {
-    let (m, n, k) =
-        (out.rows as usize, out.cols as usize, if layout.a_transposed() { a.rows } else { a.cols } as usize);
+    let m = out.rows as usize;
+    let n = out.cols as usize;
+    let k = if layout.a_transposed() { a.rows } else { a.cols } as usize;
     let mut c = vec![0.0; m * n];
     if m == 0 || n == 0 || k == 0 {
         return c;
     }
-    let ((a, a_stride), (b, b_stride)) = (memory.floats(a), memory.floats(b));
+    let (a, a_stride) = memory.floats(a);
+    let (b, b_stride) = memory.floats(b);
     let (a_m, a_k) = if layout.a_transposed() { (1, a_stride as usize) } else { (a_stride as usize, 1) };
     let (b_k, b_n) = if layout.b_transposed() { (b_stride as usize, 1) } else { (1, b_stride as usize) };
     assert!(

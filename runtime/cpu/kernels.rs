@@ -55,7 +55,8 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
             unpack(memory, input, index, [*weights, *addend], out)
         }
         Kernel::Sgd { master, gradient, rounded, rate, scale } => {
-            let (step, mut weights) = (-memory.read(rate)[0] * scale, memory.read(master));
+            let step = -memory.read(rate)[0] * scale;
+            let mut weights = memory.read(master);
             weights
                 .iter_mut()
                 .zip(memory.read(gradient))
@@ -118,7 +119,9 @@ fn adamw(memory: &mut Memory, kernel: &AdamW, rounded: Option<&Mat>, squares: Op
 /// Passes values through a sink's function and stores the results.
 pub(super) fn drain(memory: &mut Memory, sink: &Sink<Mat>, mut values: Vec<f32>) {
     let read = |mat: Option<Mat>| mat.map(|mat| memory.read(&mat));
-    let (bias, inputs, mut seconds) = (read(sink.bias), sink.inputs.map(read), Vec::new());
+    let bias = read(sink.bias);
+    let inputs = sink.inputs.map(read);
+    let mut seconds = Vec::new();
     for (index, value) in values.iter_mut().enumerate() {
         *value = round(sink.out.dtype, *value);
         if let Some(bias) = &bias {
@@ -153,7 +156,8 @@ pub(super) fn deliver(memory: &mut Memory, out: &Mat, accumulate: bool, sums: &[
 }
 
 fn unpack(memory: &mut Memory, input: &Mat, index: &Mat, [weights, addend]: [Option<Mat>; 2], out: &Mat) {
-    let (sources, weights) = (memory.indices(index), weights.map(|weights| memory.read(&weights)));
+    let sources = memory.indices(index);
+    let weights = weights.map(|weights| memory.read(&weights));
     for row in 0..out.rows {
         let mut sums = vec![0.0; out.cols as usize];
         for choice in (row * index.cols..(row + 1) * index.cols).map(|choice| choice as usize) {

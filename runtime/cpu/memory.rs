@@ -15,7 +15,8 @@ pub struct Memory(Vec<u32>);
 impl Memory {
     /// Memory that is full of NaN.
     pub fn new(bytes: u64) -> Result<Self> {
-        let (mut words, count) = (Vec::new(), bytes.div_ceil(4) as usize);
+        let mut words = Vec::new();
+        let count = bytes.div_ceil(4) as usize;
         words.try_reserve_exact(count).map_err(|_| error!(Input, "{bytes} bytes do not fit in memory"))?;
         words.resize(count, u32::from_ne_bytes([POISON; 4]));
         Ok(Self(words))

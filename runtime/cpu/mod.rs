@@ -88,7 +88,8 @@ fn perform(memory: &mut Memory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64)
 impl CpuExecutor<'_> {
     fn step(&mut self) -> Result<Step> {
         static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-        let (began_ns, start) = (EPOCH.elapsed().as_nanos() as u64, Instant::now());
+        let began_ns = EPOCH.elapsed().as_nanos() as u64;
+        let start = Instant::now();
         let elapsed_us = || start.elapsed().as_secs_f64() * 1e6;
         let mut op_ends_us = Vec::new();
         for (index, work) in self.work.iter().enumerate() {
@@ -104,7 +105,8 @@ impl CpuExecutor<'_> {
         let step = self.arena.resolve(0, self.program.step);
         let done = self.memory.counter(&step) + 1;
         self.memory.bytes_mut(step.address, 8).copy_from_slice(&done.to_le_bytes());
-        let (metrics, us) = (self.memory.read(&self.arena.resolve(0, self.program.metrics)), elapsed_us());
+        let metrics = self.memory.read(&self.arena.resolve(0, self.program.metrics));
+        let us = elapsed_us();
         Ok(Step { began_ns, device_us: us, host_us: us, op_ends_us, metrics })
     }
 }

@@ -43,11 +43,13 @@ pub fn norm_weight_gradient(memory: &mut Memory, kernel: &NormWeightGradient) {
 }
 
 pub fn sort(memory: &mut Memory, kernel: &Sort) {
-    let (choices, k) = (memory.indices(&kernel.choices), kernel.choices.cols);
+    let choices = memory.indices(&kernel.choices);
+    let k = kernel.choices.cols;
     for list in [kernel.choice_of_row, kernel.token_of_row] {
         (0..list.rows).for_each(|row| memory.set_word(&list, row, 0, NONE));
     }
-    let (mut start, mut counts) = (0, Vec::new());
+    let mut start = 0;
+    let mut counts = Vec::new();
     for expert in 0..kernel.counts.cols {
         let own: Vec<u64> =
             (0..).zip(&choices).filter(|(_, chosen)| **chosen == expert).map(|(at, _)| at).collect();

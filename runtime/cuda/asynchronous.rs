@@ -76,7 +76,8 @@ impl Queues for CudaQueues<'_> {
     }
 
     fn collective(&self, collective: &Collective<Mat>) -> Result<Task> {
-        let (DeviceMemory { address, bytes, .. }, mut inside) = (&*self.memory, true);
+        let DeviceMemory { address, bytes, .. } = &*self.memory;
+        let mut inside = true;
         collective
             .map(|mat, _| inside &= mat.address >= *address && mat.address + mat.extent() <= address + bytes);
         require!(inside, "{} reaches outside the rank's memory", collective.name());

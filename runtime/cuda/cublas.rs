@@ -53,8 +53,8 @@ impl Cublas {
         };
         static API: OnceLock<Result<Api>> = OnceLock::new();
         let api = API.get_or_init(|| Api::bind(&CUBLAS)).as_ref().map_err(Clone::clone)?;
-        let (workspace, mut handle) =
-            (DeviceMemory::filled(gpu, stream, WORKSPACE_BYTES, 0)?, std::ptr::null_mut());
+        let workspace = DeviceMemory::filled(gpu, stream, WORKSPACE_BYTES, 0)?;
+        let mut handle = std::ptr::null_mut();
         // SAFETY: the handle is live from its creation, and the workspace lives as long.
         unsafe {
             check("cublasCreate", (api.cublasCreate_v2)(&raw mut handle))?;

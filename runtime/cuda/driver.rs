@@ -52,7 +52,8 @@ fn start() -> Result<usize> {
         }
         let version: i32 = cu_get!(cuDriverGetVersion())?;
         if version < OLDEST_DRIVER {
-            let (major, minor) = (version / 1000, version % 1000 / 10);
+            let major = version / 1000;
+            let minor = version % 1000 / 10;
             return Err(error!(
                 Unavailable,
                 "the driver is for CUDA {major}.{minor}, and 12.5 or later is needed"
@@ -131,7 +132,8 @@ pub fn peer_access(from: usize, to: usize) -> Result<bool> {
     gpu_count()?;
     // SAFETY: the driver has started.
     unsafe {
-        let (from, to) = (cu_get!(cuDeviceGet(from as i32))?, cu_get!(cuDeviceGet(to as i32))?);
+        let from = cu_get!(cuDeviceGet(from as i32))?;
+        let to = cu_get!(cuDeviceGet(to as i32))?;
         Ok(from == to || cu_get!(cuDeviceCanAccessPeer(from, to)).map(|can: i32| can != 0)?)
     }
 }

@@ -58,12 +58,11 @@ impl<'a> CudaExecutor<'a> {
 
         let feeder = rank.free_late(Feeder::new(rank, program.feed.map(resolve), program.stop.map(resolve))?);
 
-        let (launcher, mut ops) = (&rank.launcher, Vec::<Prepared>::new());
+        let launcher = &rank.launcher;
+        let mut ops = Vec::<Prepared>::new();
         for (index, op) in program.ops.iter().enumerate() {
-            let (id, budget) = (
-                index as u32,
-                if lanes.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX },
-            );
+            let id = index as u32;
+            let budget = if lanes.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX };
             let actions = match op.work.map(|view, _| resolve(view)) {
                 Work::Kernel(kernel) => launcher
                     .prepare(&kernel, id, budget)
@@ -89,10 +88,12 @@ impl<'a> CudaExecutor<'a> {
             ops.push(Prepared { wait: lanes.waits[index], actions, done: None });
         }
 
-        let (begin_run, end_step) = (journal.stamp(rank, 0)?, journal.end_step(rank)?);
+        let begin_run = journal.stamp(rank, 0)?;
+        let end_step = journal.end_step(rank)?;
         let forks = program.ops.iter().any(|op| op.lane() == Lane::Communication);
         let end_step = if forks { end_step.in_turn() } else { end_step };
-        let (fork, join) = (Event::new()?, Event::new()?);
+        let fork = Event::new()?;
+        let join = Event::new()?;
         let mut this = Self {
             graph: None,
             rank,
@@ -153,7 +154,8 @@ impl<'a> CudaExecutor<'a> {
             communication.follow(compute, &self.fork)?;
         }
         for (op, prepared) in self.program.ops.iter().zip(&self.ops) {
-            let (stream, _range) = (&lanes[op.lane() as usize], name_ranges.then(|| nvtx::range!("{op}")));
+            let stream = &lanes[op.lane() as usize];
+            let _range = name_ranges.then(|| nvtx::range!("{op}"));
             if let Some(event) = prepared.wait.and_then(|waited| self.ops[waited].done.as_ref()) {
                 stream.wait_for(event)?;
             }
@@ -181,8 +183,11 @@ impl<'a> CudaExecutor<'a> {
         let done = self.read(self.program.step)?;
         self.steps_done = done.iter().rfold(0, |number, &byte| number << 8 | u64::from(byte));
         self.journal.clear();
-        let (rank, mut end, mut listens) = (self.rank, self.steps_done + steps, true);
-        let (mut queued, mut since) = (self.steps_done, Instant::now());
+        let rank = self.rank;
+        let mut end = self.steps_done + steps;
+        let mut listens = true;
+        let mut queued = self.steps_done;
+        let mut since = Instant::now();
         // SAFETY: see `Drop`.
         unsafe { self.begin_run.enqueue(rank.stream())? };
         while self.steps_done < end {
@@ -210,7 +215,8 @@ impl<'a> CudaExecutor<'a> {
                     .map_err(|expired| rank.abandon(self.explain(expired)))?;
                 // Some rank may have queued this far already, so all do.
                 if listens && driver.report(ended).is_break() {
-                    (end, listens) = (end.min(step + AHEAD), false);
+                    end = end.min(step + AHEAD);
+                    listens = false;
                 }
                 self.steps_done += 1;
             }
@@ -219,7 +225,8 @@ impl<'a> CudaExecutor<'a> {
     }
 
     fn explain(&self, Expired { op, peer }: Expired) -> Error {
-        let (timeout, step) = (self.rank.launcher.timeout, self.steps_done);
+        let timeout = self.rank.launcher.timeout;
+        let step = self.steps_done;
         let Some(op) = self.program.ops.get(op as usize) else {
             return error!(Cancelled, "the run was cancelled");
         };
@@ -249,7 +256,8 @@ fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<W
             .filter(|op| op.collective().is_some_and(|collective| collective.group.axis == axis));
         ops.map(capacity).reduce(larger)
     });
-    let (everyone, mut workspaces) = ((rank as &dyn Rank).share_value(&needs)?, BTreeMap::new());
+    let everyone = (rank as &dyn Rank).share_value(&needs)?;
+    let mut workspaces = BTreeMap::new();
     rank.free_retired();
     for (index, axis) in Axis::ALL.into_iter().enumerate() {
         let Some(capacity) = everyone.iter().filter_map(|needs| needs[index]).reduce(larger) else {

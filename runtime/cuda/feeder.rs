@@ -27,7 +27,8 @@ struct Data {
 impl Feeder {
     pub fn new(rank: &CudaRank, feed: Option<Mat>, stop: Option<Mat>) -> Result<Self> {
         let data = |place: Mat| -> Result<Data> {
-            let (gpu, words) = (&rank.share.gpu, place.extent().div_ceil(8).max(1) as usize);
+            let gpu = &rank.share.gpu;
+            let words = place.extent().div_ceil(8).max(1) as usize;
             Ok(Data {
                 place,
                 slots: (0..AHEAD).map(|_| PinnedMemory::new(gpu, words)).collect::<Result<_>>()?,
@@ -43,7 +44,8 @@ impl Feeder {
     pub fn feed(&self, rank: &CudaRank, step: u64, driver: &mut dyn Driver) -> Result<()> {
         let [compute, communication] = &rank.share.lanes;
         if let Some(data) = &self.data {
-            let (slot, bytes) = (&data.slots[(step % AHEAD) as usize], data.place.extent() as usize);
+            let slot = &data.slots[(step % AHEAD) as usize];
+            let bytes = data.place.extent() as usize;
             // SAFETY: the slot is that long, and the copy that last read it belonged to a step that has ended.
             driver.feed(step, unsafe { std::slice::from_raw_parts_mut(slot.address as *mut u8, bytes) })?;
             let copy = |to: u64, from: u64, stream: &Stream| {

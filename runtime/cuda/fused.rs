@@ -51,7 +51,8 @@ impl FusedWindows {
 
     /// Every word of every window must start as the same number.
     pub fn new(share: &Share, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
-        let (stream, next) = (&share.lanes[0], addresses[(me + 1) % addresses.len()]);
+        let stream = &share.lanes[0];
+        let next = addresses[(me + 1) % addresses.len()];
         let counters = DeviceMemory::filled(&share.gpu, stream, plan.counter_bytes(), 0)?;
         let [from, to] = [next, addresses[me]].map(|window| window + plan.slot(0));
         // SAFETY: both slots are that long, and hold nothing yet.
@@ -74,14 +75,16 @@ impl FusedWindows {
         budget: u32,
         omit: Omit,
     ) -> Result<Launch> {
-        let ((own, _, counts), [rows, cols]) = (fused.rows(), fused.capacity());
+        let (own, _, counts) = fused.rows();
+        let [rows, cols] = fused.capacity();
         let flags = rows.div_ceil(TILE_ROWS.into())
             * if fused.gathers() { 1 } else { cols.div_ceil(TILE_COLS.into()) };
         let fits = 2 * rows * cols <= self.plan.slot_bytes
             && flags <= self.plan.flags.into()
             && counts.len() == self.addresses.len();
         require!(fits, "{rows} x {cols} on each of {} ranks does not fit the windows", counts.len());
-        let (mut members, mut first_row) = ([Member::default(); MAX_MEMBERS], 0);
+        let mut members = [Member::default(); MAX_MEMBERS];
+        let mut first_row = 0;
         for ((member, &window), &rows) in members.iter_mut().zip(&self.addresses).zip(counts) {
             *member = Member { window, first_row, rows: rows as u32 };
             first_row += rows as u32;
@@ -114,7 +117,8 @@ impl FusedWindows {
 /// # Safety
 /// Both addresses must have `bytes` behind them, which nothing else writes or needs.
 unsafe fn link_speed(stream: &Stream, from: u64, to: u64, bytes: u64) -> Result<f64> {
-    let (ends, mut best) = ((0..8).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?, 0.0);
+    let ends = (0..8).map(|_| Event::timed()).collect::<Result<Vec<_>>>()?;
+    let mut best = 0.0;
     for _ in 0..8 {
         for end in &ends {
             // SAFETY: passed on to the caller.
@@ -173,7 +177,8 @@ impl Workspace {
     /// Checks an op and prepares it for the compute lane, on at most `budget` multiprocessors.
     pub fn prepare(&self, rank: &CudaRank, fused: &Fused<Mat>, op: u32, budget: u32) -> Result<Action> {
         fused.validate()?;
-        let ([rows, cols], [most_rows, most_cols]) = (fused.capacity(), self.capacity);
+        let [rows, cols] = fused.capacity();
+        let [most_rows, most_cols] = self.capacity;
         require!(
             rows <= most_rows && cols <= most_cols,
             "a rank has {rows} x {cols}, and the workspace is for {most_rows} x {most_cols}"
@@ -211,8 +216,9 @@ pub fn on_two_lanes(
         let actions: Vec<Action> = prepare(work)?.into_iter().map(Action::in_turn).collect();
         Ok((matches!(work, Work::Collective(_)), *wait, actions, Event::new()?))
     };
-    let (pieces, fork, join) =
-        (pieces.iter().map(prepared).collect::<Result<Vec<_>>>()?, Event::new()?, Event::new()?);
+    let pieces = pieces.iter().map(prepared).collect::<Result<Vec<_>>>()?;
+    let fork = Event::new()?;
+    let join = Event::new()?;
     // SAFETY: an action does not outlive its rank.
     let communication =
         unsafe { Stream::from_raw(rank.share.lanes[Lane::Communication as usize].raw(), false) };

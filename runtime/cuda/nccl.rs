@@ -138,7 +138,8 @@ unsafe impl Send for Communicator {}
 impl Communicator {
     /// Joins the world at the address in `NCCL_COMM_ID`, on this thread's GPU.
     pub fn join(rank: usize, world: usize) -> Result<Self> {
-        let (mut id, mut handle) = (UniqueId([0; 128]), null_mut());
+        let mut id = UniqueId([0; 128]);
+        let mut handle = null_mut();
         // SAFETY: both write to locals of the right type.
         unsafe {
             nccl!(ncclGetUniqueId(&raw mut id))?;
@@ -183,7 +184,8 @@ impl Communicator {
     /// # Safety
     /// Its matrices must be device memory that stays alive until it has run.
     pub unsafe fn enqueue(&self, collective: &Collective<Mat>, stream: &Stream) -> Result<()> {
-        let (handle, stream) = (self.0, stream.raw());
+        let handle = self.0;
+        let stream = stream.raw();
         let equal = |counts: &[u64]| counts.iter().all(|&count| count == counts[0]);
         // SAFETY: passed on to the caller. A group that is started is ended on every path.
         unsafe {
@@ -229,8 +231,11 @@ impl Communicator {
             sends.iter().map(|send| (send, true)).chain(receives.iter().map(|receive| (receive, false)));
         for (transfer, sending) in sides.filter(|(transfer, _)| transfer.bytes() > 0) {
             require!(transfer.rows.is_none(), "NCCL cannot pick rows by an index");
-            let (data, peer) = (transfer.data, transfer.member as c_int);
-            let (address, count, dtype) = (data.address, count(&data), datatype(data.dtype));
+            let data = transfer.data;
+            let peer = transfer.member as c_int;
+            let address = data.address;
+            let count = count(&data);
+            let dtype = datatype(data.dtype);
             // SAFETY: as for `enqueue`.
             unsafe {
                 match (collective.sums(), sending) {

@@ -83,7 +83,8 @@ fn split(gpu: &Gpu, ranks: u32) -> Result<Vec<sys::CUdevResource>> {
         let anyhow = sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
         let sizes = |flags| (1..=total / ranks).rev().map(move |size| (flags, size));
         for (flags, size) in sizes(0).chain(sizes(anyhow)) {
-            let (mut groups, mut count) = (vec![std::mem::zeroed(); ranks as usize], ranks);
+            let mut groups = vec![std::mem::zeroed(); ranks as usize];
+            let mut count = ranks;
             let rest = std::ptr::null_mut();
             let split = cu!(cuDevSmResourceSplitByCount(
                 groups.as_mut_ptr(),

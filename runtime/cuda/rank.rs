@@ -160,7 +160,8 @@ impl CudaRank {
     pub(super) fn wait(&self, what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
         const CHECK_EVERY: Duration = Duration::from_millis(20);
         // A wait in one of our kernels runs out first, and can name the rank that it waited for.
-        let (start, limit) = (Instant::now(), self.launcher.timeout + Duration::from_secs(2));
+        let start = Instant::now();
+        let limit = self.launcher.timeout + Duration::from_secs(2);
         let mut next_check = CHECK_EVERY;
         while !done()? {
             let waited = start.elapsed();
@@ -224,7 +225,8 @@ impl CudaRank {
 
     /// All ranks' bytes, which must be equally many, through NCCL.
     fn gather(&self, world: &Communicator, size: usize, bytes: &[u8], each: u64) -> Result<Vec<u8>> {
-        let (stream, words) = (self.stream(), each.div_ceil(4));
+        let stream = self.stream();
+        let words = each.div_ceil(4);
         let memory = DeviceMemory::filled(&self.share.gpu, stream, 4 * words * size as u64, 0)?;
         let out = Mat::dense(memory.address, DType::U32, size as u64, words);
         let input = out.slice_rows(self.rank() as u64, 1);

@@ -114,7 +114,9 @@ impl Trial<'_> {
     fn collectives(&self, links: [&Rc<Link>; 2], rows: u64) -> Result<()> {
         let Group { size, me, .. } = self.group;
         let [input, all] = self.operands(DType::F32, [rows * size as u64; 2])?;
-        let (own, one, counts) = (input.slice_rows(0, rows), all.slice_rows(0, rows), vec![rows; size]);
+        let own = input.slice_rows(0, rows);
+        let one = all.slice_rows(0, rows);
+        let counts = vec![rows; size];
         let sends = vec![Transfer::whole((me + 1) % size, own)];
         let receives = vec![Transfer::whole((me + size - 1) % size, one)];
         for (operation, out) in [
@@ -132,8 +134,10 @@ impl Trial<'_> {
 
     /// One kernel against pieces, which have the same bits.
     fn fused(&self) -> Result<()> {
-        let (group, rows) = (self.group, ROWS[1]);
-        let (total, counts) = (rows * group.size as u64, vec![rows; group.size]);
+        let group = self.group;
+        let rows = ROWS[1];
+        let total = rows * group.size as u64;
+        let counts = vec![rows; group.size];
         let [own, weight, all, product] = self.operands(DType::Bf16, [rows, COLS, total, total])?;
         let both = Mat { rows: 2 * total, ..all };
         let gemm = Gemm::new(Layout::Forward, all, weight, Sink::store(product));
@@ -152,7 +156,8 @@ impl Trial<'_> {
 
     /// Runs both ways into an output that starts as NaN, and compares the bits.
     fn compare(&self, name: &str, out: Mat, [theirs, ours]: [&[Action]; 2]) -> Result<()> {
-        let (rank, blank) = (self.rank, vec![0xff; out.extent() as usize]);
+        let rank = self.rank;
+        let blank = vec![0xff; out.extent() as usize];
         let run = |actions: &[Action]| {
             self.memory.write(rank.stream(), out.address, &blank)?;
             // SAFETY: the rank keeps the memory, and the work has ended before this returns.
@@ -162,7 +167,8 @@ impl Trial<'_> {
             rank.check_waits(self.group).map_err(|error| error.within(name))?;
             self.memory.read(rank.stream(), out.address, out.extent())
         };
-        let (theirs, ours) = (run(theirs)?, run(ours)?);
+        let theirs = run(theirs)?;
+        let ours = run(ours)?;
         match theirs.iter().zip(&ours).position(|(theirs, ours)| theirs != ours) {
             Some(byte) => {
                 Err(error!(Failed, "{name}: the results differ from byte {byte} of {}", ours.len()))

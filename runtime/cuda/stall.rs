@@ -52,7 +52,8 @@ impl CudaRank {
         };
         let op = program.ops.get(index as usize)?;
         let collective = op.collective()?;
-        let (group, (sends, receives)) = (collective.group, collective.messages());
+        let group = collective.group;
+        let (sends, receives) = collective.messages();
         let partners =
             || sends.iter().chain(&receives).map(|message| message.member).filter(|&m| m != group.me);
         let members: BTreeSet<usize> =

@@ -72,7 +72,8 @@ impl Stream {
                 self.raw,
                 sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
             ))?;
-            let (enqueued, mut recorded) = (enqueue(), std::ptr::null_mut());
+            let enqueued = enqueue();
+            let mut recorded = std::ptr::null_mut();
             let ended = cu!(cuStreamEndCapture(self.raw, &raw mut recorded));
             let graph = enqueued
                 .and(ended)

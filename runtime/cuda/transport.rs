@@ -96,7 +96,8 @@ impl Action {
 unsafe fn settle(collective: &Collective<Mat>, stream: &Stream) -> Result<Collective<Mat>> {
     let (sends, receives) = collective.messages();
     let addresses = || sends.iter().chain(&receives).filter_map(|transfer| Some(transfer.extent?.address));
-    let (first, last) = (addresses().min().unwrap_or(0), addresses().max().unwrap_or(0));
+    let first = addresses().min().unwrap_or(0);
+    let last = addresses().max().unwrap_or(0);
     let mut words = vec![0u32; (last - first) as usize / 4 + 2];
     // SAFETY: passed on to the caller. The words outlive the wait.
     unsafe { cu!(cuMemcpyDtoHAsync_v2(words.as_mut_ptr().cast(), first, 4 * words.len(), stream.raw()))? };

@@ -68,7 +68,8 @@ impl Window {
             return Err(error!(Input, "the ranks disagree on the size of a window: {sizes}"));
         }
 
-        let (mut addresses, mut mappings) = (Vec::new(), Vec::new());
+        let mut addresses = Vec::new();
+        let mut mappings = Vec::new();
         for member in 0..group.size {
             let offer = &offers[group.rank(member)];
             if processes && member != group.me {
@@ -91,7 +92,8 @@ impl Window {
 impl Mapping {
     fn open(offer: &Offer) -> Result<Self> {
         let reserved = std::array::from_fn(|index| offer.handle.get(index).map_or(0, |&byte| byte as _));
-        let (flags, mut address) = (sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32, 0);
+        let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
+        let mut address = 0;
         // SAFETY: the driver checks the handle.
         unsafe { cu!(cuIpcOpenMemHandle_v2(&raw mut address, sys::CUipcMemHandle { reserved }, flags))? };
         Ok(Self(address))
@@ -129,7 +131,8 @@ impl PeerWindows {
         match collective.operation {
             Operation::AllReduce { input, out } if group.size > 2 && input.extent() > ONE_PASS_BYTES => {
                 let column = |mat: Mat| Mat::dense(mat.address, mat.dtype, mat.rows * mat.cols, 1);
-                let (input, out) = (column(input), column(out));
+                let input = column(input);
+                let out = column(out);
                 let each = input.rows.div_ceil(group.size as u64).next_multiple_of(64);
                 let start = |member: usize| (each * member as u64).min(input.rows);
                 let counts: Vec<u64> =

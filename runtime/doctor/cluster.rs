@@ -26,7 +26,8 @@ struct Host {
 
 /// Runs the checks on every rank of a job over NCCL. The process that holds rank 0 calls `report`.
 pub fn over_nccl(job: &Job, report: &(dyn Fn(Finding) + Sync)) -> Result<()> {
-    let (seat, unreadable) = (Seat::find()?, |cause| error!(Failed, "NCCL's log cannot be kept: {cause}"));
+    let seat = Seat::find()?;
+    let unreadable = |cause| error!(Failed, "NCCL's log cannot be kept: {cause}");
     // NCCL says which network it chose only in its log. A file with no name cannot be left behind.
     let log = tempfile::tempfile().map_err(unreadable)?;
     if seat.is_some() {
@@ -41,7 +42,8 @@ pub fn over_nccl(job: &Job, report: &(dyn Fn(Finding) + Sync)) -> Result<()> {
         trial::run(rank, job.world)?;
         say(State::Ok.of("NCCL", format_args!("{} processes: {}", job.world, trial::PASSED)));
 
-        let (mut file, mut text) = (&log, Vec::new());
+        let mut file = &log;
+        let mut text = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut text)).map_err(unreadable)?;
         let hosts = (rank as &dyn Rank).share_value(&Host {
             name: sysinfo::System::host_name().unwrap_or_default(),
@@ -117,9 +119,11 @@ fn bandwidth(rank: &CudaRank, world: usize, shared: bool) -> Result<Finding> {
     let mut step = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
     let data = step.initialised(DType::F32, mib, 1 << 18, move || vec![0; (mib << 20) as usize]);
     step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
-    let (program, mut times) = (step.finish(), Vec::new());
+    let program = step.finish();
+    let mut times = Vec::new();
     rank.load(&program, &[])?.run(5, &mut |step| times.push(step.device_us))?;
-    let (us, moved) = (quantile(&times, 0.5), (mib << 20) as f64 * 2.0 * (world - 1) as f64 / world as f64);
+    let us = quantile(&times, 0.5);
+    let moved = (mib << 20) as f64 * 2.0 * (world - 1) as f64 / world as f64;
     let caveat = if shared { ". The ranks take turns on a GPU, so this says nothing of a link" } else { "" };
     let text = format!("{:.2} GB/s on the bus, in an all-reduce of {mib} MiB{caveat}", moved / us / 1e3);
     Ok(State::Ok.of("bandwidth", text))
@@ -167,7 +171,8 @@ mod tests {
 
     #[test]
     fn a_fall_to_tcp_or_a_low_limit_on_one_host_is_named() {
-        let (good, bad) = (two_hosts(["IB", "IB"], None), two_hosts(["IB", "Socket"], Some(64 << 10)));
+        let good = two_hosts(["IB", "IB"], None);
+        let bad = two_hosts(["IB", "Socket"], Some(64 << 10));
         assert_eq!([network(&good, false).state, memlock(&good).state], [State::Ok; 2]);
         for (finding, part) in [(network(&bad, false), "TCP on gpu1"), (memlock(&bad), "64 KiB on gpu1")] {
             assert!(finding.state == State::Warning && finding.text.contains(part), "{finding}");

@@ -42,7 +42,8 @@ pub fn survey() -> Vec<Finding> {
 fn gpu(ordinal: usize) -> Finding {
     match Properties::of(ordinal).and_then(|properties| Ok((properties, uuid(ordinal)?))) {
         Ok((Properties { name, generation: (major, minor), multiprocessors, memory_bytes }, id)) => {
-            let (gib, id) = (memory_bytes >> 30, u128::from_be_bytes(id) >> 96);
+            let gib = memory_bytes >> 30;
+            let id = u128::from_be_bytes(id) >> 96;
             let size = format!("{multiprocessors} multiprocessors, {gib} GiB");
             State::Ok.of("GPU", format_args!("{ordinal}: {name}, sm_{major}{minor}, {size}, GPU-{id:08x}"))
         }

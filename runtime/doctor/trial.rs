@@ -19,14 +19,16 @@ fn operand(seed: usize) -> Vec<f32> {
 }
 
 fn product(x: &[f32], w: &[f32]) -> Vec<f32> {
-    let (xs, ws) = (x.chunks(SIDE as usize), w.chunks(SIDE as usize));
+    let xs = x.chunks(SIDE as usize);
+    let ws = w.chunks(SIDE as usize);
     xs.flat_map(|x| ws.clone().map(move |w| x.iter().zip(w).map(|(x, w)| x * w).sum())).collect()
 }
 
 /// Multiplies a matrix that differs by rank, sums the products over the world, and compares every element.
 pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
     // Inputs repeat every five ranks.
-    let (me, mut step) = (rank.rank() % 5, Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1));
+    let me = rank.rank() % 5;
+    let mut step = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
     let [x, w] = [me, 0]
         .map(|seed| step.initialised(DType::Bf16, SIDE, SIDE, move || encode(DType::Bf16, &operand(seed))));
     let [own, sum] = [(); 2].map(|()| step.temporary(DType::F32, SIDE, SIDE));
@@ -43,7 +45,8 @@ pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
         all.iter_mut().zip(operand(seed)).for_each(|(sum, value)| *sum += ranks * value);
     }
     for (name, view, input) in [("the product", own, operand(me)), ("the all-reduce", sum, all)] {
-        let (got, wanted) = (decode(DType::F32, &executor.read(view)?), product(&input, &operand(0)));
+        let got = decode(DType::F32, &executor.read(view)?);
+        let wanted = product(&input, &operand(0));
         if let Some(index) = got.iter().zip(&wanted).position(|(got, wanted)| got != wanted) {
             return Err(error!(Failed, "element {index} of {name} is {}, not {}", got[index], wanted[index]));
         }

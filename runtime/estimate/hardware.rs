@@ -40,8 +40,9 @@ impl Hardware {
     /// The bus bandwidth of a group's rings, and that of direct messages among all its members. Any group of its axis
     /// that leaves a node holds up the others. Rings use the network of every member on a node.
     pub(super) fn within(&self, group: Group, world: usize) -> [f64; 2] {
-        let (stride, link, network) =
-            (group.rank(1) - group.rank(0), self.link_bytes_per_second, self.network_bytes_per_second);
+        let stride = group.rank(1) - group.rank(0);
+        let link = self.link_bytes_per_second;
+        let network = self.network_bytes_per_second;
         if world <= self.gpus_per_node || self.gpus_per_node.is_multiple_of(stride * group.size) {
             return [link; 2];
         }

@@ -52,8 +52,11 @@ pub struct Plan {
 impl Plan {
     pub fn new(recipe: &Recipe, hardware: &Hardware) -> Result<Self> {
         recipe.validate()?;
-        let (mesh, fill) = (recipe.mesh(), balanced_fill(recipe));
-        let (mut kinds, mut balanced, mut worst) = (Vec::new(), Vec::new(), Vec::new());
+        let mesh = recipe.mesh();
+        let fill = balanced_fill(recipe);
+        let mut kinds = Vec::new();
+        let mut balanced = Vec::new();
+        let mut worst = Vec::new();
         for stage in 0..mesh.pp {
             let program = recipe.lower(stage * mesh.tp).program;
             let lanes = Lanes::new(&program);
@@ -70,8 +73,8 @@ impl Plan {
             }
         }
         let peak_bytes = kinds.iter().map(|kind| kind.memory.peak_bytes).max().unwrap_or(0);
-        let (step, busiest) =
-            (time::together(&balanced)?, balanced.iter().map(Timeline::alone).fold(0.0, f64::max));
+        let step = time::together(&balanced)?;
+        let busiest = balanced.iter().map(Timeline::alone).fold(0.0, f64::max);
         Ok(Self {
             layout: recipe.parallelism,
             world: mesh.world(),
@@ -99,6 +102,7 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
 
 /// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
 fn balanced_fill(recipe: &Recipe) -> f64 {
-    let (model, ep) = (recipe.model, recipe.parallelism.ep);
+    let model = recipe.model;
+    let ep = recipe.parallelism.ep;
     model.top_k as f64 / (ep * model.top_k.min(model.experts / ep)) as f64
 }

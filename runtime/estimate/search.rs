@@ -29,7 +29,8 @@ pub fn rank_layouts(recipe: &Recipe, gpus: usize, fixed: bool, hardware: &Hardwa
     require!((1..=MAX_GPUS).contains(&gpus), "--gpus {gpus} is not between 1 and {MAX_GPUS}");
     let divisors =
         |of: usize, most: usize| (1..=of.min(most)).filter(move |divisor| of.is_multiple_of(*divisor));
-    let (mut candidates, mut refusal) = (Vec::new(), None);
+    let mut candidates = Vec::new();
+    let mut refusal = None;
     for tp in divisors(gpus, hardware.gpus_per_node) {
         for pp in divisors(gpus / tp, recipe.model.layers.max(1)) {
             let dp = gpus / tp / pp;
@@ -67,7 +68,8 @@ fn with_first_microbatches(recipe: Recipe) -> Option<Recipe> {
 
 fn fitted(mut recipe: Recipe, fixed: bool, hardware: &Hardware) -> Option<Plan> {
     // The master weights and their gradients alone rule out most meshes, with nothing lowered.
-    let (Parallelism { tp, pp, ep, .. }, model) = (recipe.parallelism, recipe.model);
+    let Parallelism { tp, pp, ep, .. } = recipe.parallelism;
+    let model = recipe.model;
     let layer = model.layer_elements();
     if (8 * layer / (tp * ep) as u64).saturating_mul(model.layers.div_ceil(pp) as u64) > hardware.memory_bytes
     {

@@ -56,8 +56,8 @@ pub fn together(stages: &[Timeline]) -> Result<f64> {
     while std::mem::take(&mut moved) {
         for (stage, (Timeline(ops), clock)) in stages.iter().zip(&mut clocks).enumerate() {
             while let Some(op) = ops.get(clock.ends.len()) {
-                let (ready, ours) =
-                    (clock.ready(op), |message: &Message| (stage, message.stage, message.sending));
+                let ready = clock.ready(op);
+                let ours = |message: &Message| (stage, message.stage, message.sending);
                 if !std::mem::replace(&mut clock.waiting, true) {
                     op.messages
                         .iter()
@@ -99,7 +99,8 @@ impl Clock {
 
     fn end(&mut self, op: &Timed, time: f64) {
         self.ends.push(time);
-        (self.lanes[op.lane as usize], self.waiting) = (time, false);
+        self.lanes[op.lane as usize] = time;
+        self.waiting = false;
     }
 
     fn latest(&self) -> f64 {

@@ -95,11 +95,12 @@ impl Array {
     /// Fills `out` with these columns of consecutive rows, as f32 or bf16. After the last row comes the first.
     pub fn copy(&self, first_row: u64, cols: Range<u64>, dtype: DType, out: &mut [u8]) {
         let cols = cols.start as usize..cols.end as usize;
-        let (rows_a_task, row_bytes) =
-            (TASK.div_ceil(cols.len().max(1)), cols.len() * dtype.bytes() as usize);
+        let rows_a_task = TASK.div_ceil(cols.len().max(1));
+        let row_bytes = cols.len() * dtype.bytes() as usize;
         let task = |(task, out): (usize, &mut [u8])| {
-            let (first, count, all) =
-                (first_row as usize + task * rows_a_task, out.len() / row_bytes, self.rows());
+            let first = first_row as usize + task * rows_a_task;
+            let count = out.len() / row_bytes;
+            let all = self.rows();
             let rows: Vec<usize> = (first..first + count).map(|row| self.place(row % all as usize)).collect();
             match (dtype, self.storage.number) {
                 (DType::Bf16, Number::Bf16) => self.convert(&rows, &cols, out, |half: [u8; 2]| half),
@@ -154,7 +155,8 @@ impl Array {
         /// In Fortran order, this many columns are read side by side: their pages stay in the TLB.
         const BAND: usize = 32;
         let Storage { big_endian, fortran, .. } = self.storage;
-        let (numbers, out) = (self.map[self.start..].as_chunks::<M>().0, out.as_chunks_mut::<N>().0);
+        let numbers = self.map[self.start..].as_chunks::<M>().0;
+        let out = out.as_chunks_mut::<N>().0;
         let swapped = |mut number: [u8; M]| {
             number.reverse();
             each(number)
@@ -162,7 +164,8 @@ impl Array {
         let (band, step) = if fortran { (BAND, self.rows() as usize) } else { (cols.len(), 1) };
         for first in (0..cols.len()).step_by(band) {
             for (row, out) in rows.iter().zip(out.chunks_mut(cols.len())) {
-                let (from, to) = (&numbers[row + (cols.start + first) * step..], &mut out[first..]);
+                let from = &numbers[row + (cols.start + first) * step..];
+                let to = &mut out[first..];
                 if fortran || big_endian {
                     for (to, &from) in to.iter_mut().take(band).zip(from.iter().step_by(step)) {
                         *to = if big_endian { swapped(from) } else { each(from) };

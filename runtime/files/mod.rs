@@ -40,7 +40,8 @@ pub fn open_array(spelled: &Path) -> Result<Array> {
 fn split_name(spelled: &Path) -> (&Path, Option<&str>) {
     let bytes = spelled.as_os_str().as_bytes();
     let split = |colon: usize| {
-        let (path, name) = (Path::new(OsStr::from_bytes(&bytes[..colon])), &bytes[colon + 1..]);
+        let path = Path::new(OsStr::from_bytes(&bytes[..colon]));
+        let name = &bytes[colon + 1..];
         path.is_file().then_some((path, Some(str::from_utf8(name).ok()?)))
     };
     let mut colons = (0..bytes.len()).filter(|&at| bytes[at] == b':' && !spelled.exists());

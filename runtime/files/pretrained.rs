@@ -46,7 +46,8 @@ impl Pretrained {
         );
         let path = inside.unwrap_or(given.into());
         if path.extension().is_some_and(|extension| extension == "json") {
-            let (text, name) = (map(&path)?, path.display());
+            let text = map(&path)?;
+            let name = path.display();
             require!(
                 text.len() <= MAX_INDEX,
                 "{name} is too large for an index: the limit is {MAX_INDEX} bytes"

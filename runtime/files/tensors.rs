@@ -77,7 +77,8 @@ fn read_header(bytes: &[u8]) -> Result<(usize, Metadata)> {
     let (text, data) = rest.split_at_checked(length).ok_or_else(truncated)?;
     let metadata: Metadata =
         serde_json::from_slice(text).map_err(|cause| error!(Input, "its header is wrong: {cause}"))?;
-    let (size, there) = (metadata.data_len(), data.len());
+    let size = metadata.data_len();
+    let there = data.len();
     let verdict =
         if there < size { "it is truncated, or its header is wrong" } else { "its header is wrong" };
     require!(size == there, "{verdict}: its tensors take {size} bytes, and there are {there}");
@@ -100,7 +101,8 @@ fn what_else(bytes: &[u8]) -> &'static str {
 
 /// What comes before these f32 tensors, which follow it in this order. Equal arguments give equal bytes.
 pub fn header(tensors: &[(String, Vec<usize>)], notes: &BTreeMap<String, String>) -> Result<Vec<u8>> {
-    let (mut text, mut end) = (format!("{{\"__metadata__\":{}", json!(notes)), 0);
+    let mut text = format!("{{\"__metadata__\":{}", json!(notes));
+    let mut end = 0;
     for (name, shape) in tensors {
         let start = end;
         end += 4 * shape.iter().product::<usize>();

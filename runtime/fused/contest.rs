@@ -72,7 +72,9 @@ pub struct Contest<'r> {
 impl<'r> Contest<'r> {
     /// Every rank that runs calls it. The fused kernel takes at most `budget` multiprocessors.
     pub fn new(rank: &'r CudaRank, case: Case, budget: u32) -> Result<Self> {
-        let (gpu, stream, mut bytes) = (&rank.share.gpu, rank.stream(), 1024);
+        let gpu = &rank.share.gpu;
+        let stream = rank.stream();
+        let mut bytes = 1024;
         let offsets = twice(&case, rank.rank(), |rows, cols| {
             let mat = Mat::dense(bytes, DType::Bf16, rows, cols);
             bytes += mat.extent().next_multiple_of(1024);
@@ -128,10 +130,8 @@ impl<'r> Contest<'r> {
 
     /// Fills a matrix with random numbers that depend on where it is.
     fn scramble(&self, out: Mat) -> Result<()> {
-        let (step, draw) = (
-            Mat::dense(self.memory.address, DType::U32, 1, 2),
-            Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 },
-        );
+        let step = Mat::dense(self.memory.address, DType::U32, 1, 2);
+        let draw = Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 };
         self.run(&self.actions(&Work::Kernel(Kernel::Normal { out, step, draw }), Engine::Ours)?)
     }
 
@@ -139,7 +139,8 @@ impl<'r> Contest<'r> {
         let launcher = &self.rank.launcher;
         match (work, &self.others) {
             (Work::Kernel(Kernel::Gemm(gemm)), _) if engine == Engine::Cublas => {
-                let (cublas, gemm) = (self.cublas.clone()?, gemm.clone());
+                let cublas = self.cublas.clone()?;
+                let gemm = gemm.clone();
                 // SAFETY: the op's shapes fit, and cuBLAS is on the compute lane, where every product goes.
                 let each = move |_: &_| {
                     gemm.parts
@@ -175,7 +176,8 @@ impl<'r> Contest<'r> {
 
     /// The collective and the product, one after the other.
     fn apart(&self, engine: Engine) -> Result<Vec<Action>> {
-        let (op, mut work) = (&self.ops[1], Vec::from(self.ops[1].apart()));
+        let op = &self.ops[1];
+        let mut work = Vec::from(self.ops[1].apart());
         if let Others::StandIn(stand_in) = &self.others {
             let after_collective = if op.gathers() { 1 } else { 2 };
             work.splice(
@@ -188,7 +190,8 @@ impl<'r> Contest<'r> {
 
     fn prepare(&self, method: Method) -> Result<Vec<Action>> {
         let [fused, other] = &self.ops;
-        let ((own, all, _), product) = (other.rows(), Work::Kernel(Kernel::Gemm(other.gemm.clone())));
+        let (own, all, _) = other.rows();
+        let product = Work::Kernel(Kernel::Gemm(other.gemm.clone()));
         let omit = if method == Method::FusedNowait { Omit::Waits } else { Omit::WaitsAndCopies };
         match (method, &self.others) {
             (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self.sequence(
@@ -257,8 +260,9 @@ impl<'r> Contest<'r> {
         if (method, self.case.set_up) == (Method::CommsLowerBound, SetUp::Modelled) {
             return Ok(self.case.bytes() as f64 / MODELLED_BYTES_PER_SECOND * 1e6);
         }
-        let (actions, start, end) =
-            (self.methods[method as usize].as_ref().map_err(Clone::clone)?, Event::timed()?, Event::timed()?);
+        let actions = self.methods[method as usize].as_ref().map_err(Clone::clone)?;
+        let start = Event::timed()?;
+        let end = Event::timed()?;
         self.rank.barrier().map_err(|error| error.within(format_args!("before {}", method.name())))?;
         if let (Method::Fused, Others::StandIn(stand_in)) = (method, &self.others) {
             stand_in.pace(self.rank, warmups + iterations)?;
@@ -287,8 +291,8 @@ impl<'r> Contest<'r> {
     /// Fails unless each fused form has the bits of the unfused one and is near cuBLAS's result.
     /// `allclose` also makes that comparison, on rank 0's host.
     pub fn check(&self, allclose: bool) -> Result<Vec<Agreement>> {
-        let (pairs, [fused, other]) =
-            (results(&self.ops[0]).into_iter().zip(results(&self.ops[1])).collect::<Vec<_>>(), &self.ops);
+        let pairs = results(&self.ops[0]).into_iter().zip(results(&self.ops[1])).collect::<Vec<_>>();
+        let [fused, other] = &self.ops;
         let mut compared = pairs.clone();
         // NCCL's own sums round differently. Over it, the unfused form is our pieces on one rank's whole product.
         let in_nccl = self.rank.over_nccl() && !other.gathers();

@@ -126,8 +126,8 @@ fn in_rounds(
         .map(|(method, _)| method)
         .into_iter()
         .filter(|method| skipped.iter().all(|(other, _)| other != method));
-    let (mut order, mut random) =
-        (methods.collect::<Vec<_>>().repeat(rounds.rounds as usize), rand_mt::Mt::new(42));
+    let mut order = methods.collect::<Vec<_>>().repeat(rounds.rounds as usize);
+    let mut random = rand_mt::Mt::new(42);
     order.sort_by_cached_key(|_| random.next_u32());
     let origin = std::time::Instant::now();
     let sample = |method| {

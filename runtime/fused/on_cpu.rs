@@ -9,14 +9,16 @@ use crate::values::encode;
 use gpu_kernels::random::normal;
 
 pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
-    let (mut step, mut seed) =
-        (Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1), (rank.rank() as u64) << 32);
+    let mut step = Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1);
+    let mut seed = (rank.rank() as u64) << 32;
     let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
         seed += 1;
         let values = move || (0..rows * cols).map(|index| normal(seed, 0, index)).collect::<Vec<_>>();
         step.initialised(DType::Bf16, rows, cols, move || encode(DType::Bf16, &values()))
     });
-    let (tag, empty, apart) = (step.tag, step.finish(), reference.apart());
+    let tag = step.tag;
+    let empty = step.finish();
+    let apart = reference.apart();
     let program = |work: &[Work<_>]| Program {
         ops: work.iter().map(|work| Op::new(work.clone(), tag)).collect(),
         ..empty.clone()
@@ -42,7 +44,8 @@ pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> 
     let absent = Method::ALL.iter().filter(|(method, _)| position(*method).is_none());
     let skipped: Vec<_> = absent.map(|&(method, _)| (method, "it needs a GPU".to_owned())).collect();
     let samples = in_rounds(rank, rounds, &skipped, |method| {
-        let (executor, mut total) = (&mut executors[position(method).unwrap_or(0)], 0.0);
+        let executor = &mut executors[position(method).unwrap_or(0)];
+        let mut total = 0.0;
         executor.run(rounds.warmups.into(), &mut drop)?;
         rank.barrier()?;
         executor.run(rounds.iterations.into(), &mut |step| total += step.host_us)?;

@@ -5,7 +5,8 @@ use crate::plan::{Axis, Collective, Fused, Gemm, Layout, Mesh, Operation, Sink};
 
 /// The same op twice: on the same inputs, with outputs of its own each time. `random` makes a matrix of random bf16.
 pub fn twice<M: Copy>(case: &Case, rank: usize, mut random: impl FnMut(u64, u64) -> M) -> [Fused<M>; 2] {
-    let (group, all) = (Mesh::new(case.world, 1, 1).group(Axis::Tp, rank), case.world as u64 * case.rows);
+    let group = Mesh::new(case.world, 1, 1).group(Axis::Tp, rank);
+    let all = case.world as u64 * case.rows;
     let input = random(if case.step == Step::Ag { case.rows } else { all }, case.k);
     let weights: Vec<M> = (0..case.weights).map(|_| random(case.k, case.n)).collect();
     [(); 2].map(|()| {

@@ -40,12 +40,14 @@ impl StandIn {
     const ITEMS: u64 = 1 << 16;
 
     pub fn new(rank: &CudaRank, case: Case, op: &Fused<Mat>, budget: u32) -> Result<Rc<Self>> {
-        let (gpu, stream, plan) =
-            (&rank.share.gpu, rank.stream(), FusedWindows::plan(case.world, op.capacity())?);
+        let gpu = &rank.share.gpu;
+        let stream = rank.stream();
+        let plan = FusedWindows::plan(case.world, op.capacity())?;
         let own = DeviceMemory::filled(gpu, stream, plan.slot(plan.members), 0)?;
         // The peers never hold a round up.
         own.write(stream, own.address + plan.consumed(0), &(1u32 << 30).to_le_bytes().repeat(case.world))?;
-        let (mut addresses, mut kept) = (vec![own.address], vec![Box::new(own) as Box<dyn Any>]);
+        let mut addresses = vec![own.address];
+        let mut kept = vec![Box::new(own) as Box<dyn Any>];
         for _ in 1..case.world {
             let (address, memory): (u64, Box<dyn Any>) = if case.set_up == SetUp::Pcie {
                 PinnedMemory::new(gpu, plan.slot(2) as usize / 8)
@@ -123,8 +125,9 @@ impl StandIn {
 
     /// Each flag that the peers raise in a round, after the one that it must follow.
     fn items(&self, rank: &CudaRank, op: &Fused<Mat>) -> Result<Vec<[u64; 2]>> {
-        let (FusedWindows { plan, addresses, .. }, rows, world) =
-            (&self.windows, self.case.rows as u32, self.case.world as u32);
+        let FusedWindows { plan, addresses, .. } = &self.windows;
+        let rows = self.case.rows as u32;
+        let world = self.case.world as u32;
         if self.case.step == Step::Ag {
             // The peers start when this rank does, which shows in its first flag. Over PCIe that is in host memory,
             // and polling it would take the link from the rows.
@@ -146,7 +149,8 @@ impl StandIn {
         });
         let items = tiles.take_while(|tile| tile.weight != 0).flat_map(|tile| {
             // While this rank works for the one `d` ahead, the one `d` behind works for it.
-            let (ahead, behind) = (tile.weight, world - tile.weight);
+            let ahead = tile.weight;
+            let behind = world - tile.weight;
             (tile.row..tile.row + tile.rows).step_by(TILE_ROWS as usize).map(move |row| {
                 let flag = row / TILE_ROWS * schedule.columns + tile.column;
                 let left = addresses[ahead as usize] + plan.ready(0, flag);
@@ -169,7 +173,8 @@ impl StandIn {
 
     /// The product's own fused kernel. Over PCIe the copy engine brings in the peers' partial sums beside it.
     pub fn fused(self: &Rc<Self>, rank: &CudaRank, op: &Fused<Mat>, omit: Omit) -> Result<Action> {
-        let (this, launch) = (self.clone(), self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?);
+        let this = self.clone();
+        let launch = self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?;
         let signals = self.case.set_up == SetUp::Pcie && omit == Omit::Nothing;
         let delivers = signals && self.case.step == Step::Rs;
         Ok(Action::Call(Box::new(move |stream| {
@@ -197,7 +202,9 @@ impl StandIn {
 
     /// A collective's transfers between this rank and its peers, by the copy engine and both ways at once.
     pub fn transfers(self: &Rc<Self>, collective: &Collective<Mat>) -> Action {
-        let (this, sums, (sends, receives)) = (self.clone(), collective.sums(), collective.messages());
+        let this = self.clone();
+        let sums = collective.sums();
+        let (sends, receives) = collective.messages();
         Action::Call(Box::new(move |stream| {
             this.incoming.follow(stream, &this.handover)?;
             // SAFETY: passed on to the caller of `Action::enqueue`. In a gather the peers would pull for themselves.
@@ -220,7 +227,8 @@ impl StandIn {
     /// What is left of an op's collective after its transfers: this rank's own rows, and the sum.
     pub fn local_part(&self, op: &Fused<Mat>) -> Vec<Kernel<Mat>> {
         let (own, all, _) = op.rows();
-        let (first, store) = (all.slice_rows(0, own.rows), crate::plan::Sink::store);
+        let first = all.slice_rows(0, own.rows);
+        let store = crate::plan::Sink::store;
         if op.gathers() {
             return vec![Kernel::Pointwise { input: own, sink: store(first) }];
         }

@@ -65,8 +65,9 @@ impl Communicator<'_> {
 
     /// This rank's rows of a column, and every rank's count.
     fn part(&self, all: Mat, counts: &[usize]) -> Result<(Mat, Vec<u64>)> {
-        let (counts, me, world) =
-            (Vec::from_iter(counts.iter().map(|&count| count as u64)), self.rank(), self.world_size());
+        let counts = Vec::from_iter(counts.iter().map(|&count| count as u64));
+        let me = self.rank();
+        let world = self.world_size();
         require!(counts.len() == world, "there are {} counts for {world} ranks", counts.len());
         let total: u128 = counts.iter().map(|&count| u128::from(count)).sum();
         require!(
@@ -90,14 +91,16 @@ impl Communicator<'_> {
         describe: impl FnOnce(Mat) -> Result<Operation<Mat>>,
     ) -> Result<Pending<'_, T>> {
         self.require_own("the buffer", buffer.stream())?;
-        let (rank, length, (address, _)) =
-            (self.rank, buffer.len() as u64, buffer.device_ptr_mut(self.stream()));
+        let rank = self.rank;
+        let length = buffer.len() as u64;
+        let (address, _) = buffer.device_ptr_mut(self.stream());
         let operation = describe(Mat::dense(address, T::DTYPE, length, 1))?;
         let collective = Collective { group: self.group, operation };
         let actions = rank.link(self.group)?.prepare(&rank.launcher, &collective, 0)?;
 
         // The fused operations use this lane too, which keeps all waits for peers in one chain.
-        let (lane, done) = (rank.stream(), Event::new()?);
+        let lane = rank.stream();
+        let done = Event::new()?;
         lane.follow(&self.kernels().raw, &done)?;
         let pending = Pending { communicator: self, done, buffer: Some(buffer) };
         // SAFETY: the handle keeps the buffer until `done`, which is recorded on every path, and so does leaking it.

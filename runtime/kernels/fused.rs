@@ -52,7 +52,8 @@ impl Communicator<'_> {
     /// Makes room for fused operations in which no rank gathers or keeps more than `rows` x `cols`. Every rank
     /// calls it with the same sizes. It takes two such matrices for each rank, until the ranks end.
     pub fn fused(&self, rows: usize, cols: usize) -> Result<FusedLinear<'_>> {
-        let (rank, capacity) = (self.rank, [rows as u64, cols as u64]);
+        let rank = self.rank;
+        let capacity = [rows as u64, cols as u64];
         self.synchronize()?;
         let all = (rank as &dyn Rank).share_value(&capacity)?;
         let other = all.iter().position(|theirs| *theirs != all[0]).unwrap_or(0);
@@ -102,7 +103,8 @@ impl FusedLinear<'_> {
     ) -> Result<()> {
         self.run(pass, rows, |call, counts| {
             // Checking the counts against the workspace also keeps this inside its allocation.
-            let (x, out) = (x.bind(call)?, y.bind(call)?);
+            let x = x.bind(call)?;
+            let out = y.bind(call)?;
             let input = Mat::dense(self.partials.address, DType::Bf16, x.rows, out.cols);
             Ok((
                 Operation::ReduceScatter { input, out, counts },
@@ -118,7 +120,8 @@ impl FusedLinear<'_> {
         rows: &[usize],
         describe: impl FnOnce(&mut Call<'a>, Vec<u64>) -> Result<(Operation<Mat>, Mat, Vec<(Mat, Sink<Mat>)>)>,
     ) -> Result<()> {
-        let (rank, group) = (self.communicator.rank, self.communicator.group);
+        let rank = self.communicator.rank;
+        let group = self.communicator.group;
         let layout = if pass == Pass::Forward { Layout::Forward } else { Layout::InputGradient };
         self.communicator.in_order(|call, lane| {
             let (operation, a, parts) = describe(call, rows.iter().map(|&count| count as u64).collect())?;

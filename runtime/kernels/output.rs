@@ -95,7 +95,8 @@ impl<'a, T: Float> Output<'a, T> {
     pub(super) fn bind(self, call: &mut Call<'a>) -> Result<Sink<Mat>> {
         let [a, b, bias] =
             [self.inputs[0], self.inputs[1], self.bias].map(|m| m.map(|m| m.bind(call)).transpose());
-        let (out, second) = (self.out.bind(call)?, self.second.map(|m| m.bind(call)).transpose()?);
+        let out = self.out.bind(call)?;
+        let second = self.second.map(|m| m.bind(call)).transpose()?;
         let a = a?.or((self.function == Function::Add).then_some(out));
         Ok(Sink { function: self.function, out, second, inputs: [a, b?], bias: bias? })
     }

@@ -160,7 +160,8 @@ impl<'r> Communicator<'r> {
         enqueue: impl FnOnce(&mut Call<'a>, &dyn Fn() -> Result<&'a Stream>) -> Result<()>,
     ) -> Result<()> {
         self.rank.share.gpu.bind()?;
-        let (mut call, lane) = (Call::new(self.stream()), self.rank.stream());
+        let mut call = Call::new(self.stream());
+        let lane = self.rank.stream();
         enqueue(&mut call, &|| lane.follow(&self.kernels.raw, &self.handover).map(|()| lane))?;
         self.kernels.raw.follow(lane, &self.handover)
     }

@@ -52,9 +52,10 @@ impl Kernels {
         gradient: Option<MatrixMut<'a, T>>,
     ) -> Result<()> {
         self.run(|call| {
-            let (input, loss) = (y.bind(call)?, loss.bind(call)?);
-            let (target, gradient) =
-                (target.map(|m| m.bind(call)).transpose()?, gradient.map(|m| m.bind(call)).transpose()?);
+            let input = y.bind(call)?;
+            let loss = loss.bind(call)?;
+            let target = target.map(|m| m.bind(call)).transpose()?;
+            let gradient = gradient.map(|m| m.bind(call)).transpose()?;
             let scale = (1.0 / (input.rows * input.cols).max(1) as f64) as f32;
             Ok(Kernel::SquaredError { input, target, scale, loss, accumulate: false, gradient })
         })
@@ -108,7 +109,9 @@ impl Kernels {
         rounded: Option<MatrixMut<'a, bf16>>,
     ) -> Result<()> {
         self.run(|call| {
-            let (master, gradient, rate) = (w.bind(call)?, gradient.bind(call)?, rate.bind(call)?);
+            let master = w.bind(call)?;
+            let gradient = gradient.bind(call)?;
+            let rate = rate.bind(call)?;
             Ok(Kernel::Sgd {
                 master,
                 gradient,

@@ -45,8 +45,10 @@ impl Mailbox {
 
     /// Sends to some ranks and receives from some. It returns once its own messages have been taken too.
     pub fn exchange(&self, sends: Vec<(usize, Vec<u8>)>, sources: &[usize]) -> Result<Vec<Vec<u8>>> {
-        let (me, Office { bells, timeout, .. }) = (self.rank, &*self.office);
-        let (mut post, mut untaken) = (self.lock(), Vec::new());
+        let me = self.rank;
+        let Office { bells, timeout, .. } = &*self.office;
+        let mut post = self.lock();
+        let mut untaken = Vec::new();
         for (to, message) in sends {
             post.messages.insert((me, to), message);
             bells[to].notify_one();

@@ -127,7 +127,8 @@ impl Job {
         let all_started = OnceLock::new();
         let results = std::thread::scope(|scope| {
             let start = |(mailbox, item): (Mailbox, I)| {
-                let (body, all_started) = (&body, &all_started);
+                let body = &body;
+                let all_started = &all_started;
                 std::thread::Builder::new().spawn_scoped(scope, move || match all_started.wait() {
                     true => mailbox.supervise(|| body(mailbox.clone(), item)),
                     false => Err(error!(Cancelled, "another rank did not start")),

@@ -184,7 +184,8 @@ impl Placement {
                 (on_one(gpus), host_bytes * self.local_size() as u64)
             }
         };
-        let (needed, there) = (gib(on_gpu), gib(self.gpu_bytes));
+        let needed = gib(on_gpu);
+        let there = gib(self.gpu_bytes);
         require!(
             needed <= there,
             "these sizes do not fit in memory: they need {needed:.1} GiB, and the {} has {there:.1}",
@@ -196,7 +197,8 @@ impl Placement {
         let limit =
             system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
         let cap = if self.venue == Venue::Cpu { address_space() } else { u64::MAX };
-        let (needed, there) = (gib(on_host), gib(system.available_memory().min(limit).min(cap)));
+        let needed = gib(on_host);
+        let there = gib(system.available_memory().min(limit).min(cap));
         require!(
             needed <= there,
             "these sizes do not fit in memory: they need {needed:.1} GiB, and the host has {there:.1} free"

@@ -75,9 +75,11 @@ fn start(job: &Job) -> Result<Children> {
 }
 
 fn supervise(mut children: Children, timeout: Duration) -> Result<()> {
-    let (mut passed_on, mut last_ran) = (false, vec![Instant::now(); children.0.len()]);
+    let mut passed_on = false;
+    let mut last_ran = vec![Instant::now(); children.0.len()];
     loop {
-        let (mut running, pass_on) = (false, !passed_on && signals::stop_requested());
+        let mut running = false;
+        let pass_on = !passed_on && signals::stop_requested();
         passed_on |= pass_on;
         for (rank, child) in children.0.iter_mut().enumerate() {
             let ended = child.try_wait();

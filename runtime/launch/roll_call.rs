@@ -30,7 +30,9 @@ pub fn call(seat: &Seat, me: &Member, timeout: Duration) -> Result<Roster> {
     own.write_all(&me.to_json()?).map_err(failed)?;
     let user = own.as_file().metadata().map_err(failed)?.uid();
 
-    let (start, mut members, mut has_all) = (Instant::now(), BTreeMap::new(), false);
+    let start = Instant::now();
+    let mut members = BTreeMap::new();
+    let mut has_all = false;
     loop {
         let mut stalled = Vec::new();
         for (path, text) in live_files(&folder, &prefix, user).map_err(failed)? {
@@ -61,7 +63,8 @@ fn live_files(folder: &Path, prefix: &str, user: u32) -> io::Result<Vec<(PathBuf
     let read = |entry: io::Result<std::fs::DirEntry>| {
         let entry = entry.ok().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))?;
         entry.metadata().ok().filter(|file| file.is_file() && file.uid() == user)?;
-        let (mut file, mut text) = (File::open(entry.path()).ok()?, String::new());
+        let mut file = File::open(entry.path()).ok()?;
+        let mut text = String::new();
         matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
         file.read_to_string(&mut text).ok().map(|_| (entry.path(), text))
     };

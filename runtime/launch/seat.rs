@@ -76,7 +76,8 @@ impl Variables<'_> {
 
     /// A seat on one host, from the names of its rank and of the world's size.
     fn seat(&self, starter: Starter, [rank_name, world_name]: [&str; 2], job: String) -> Result<Seat> {
-        let (rank, world) = (self.number(rank_name)?.unwrap_or(0), self.number(world_name)?.unwrap_or(0));
+        let rank = self.number(rank_name)?.unwrap_or(0);
+        let world = self.number(world_name)?.unwrap_or(0);
         require!(rank < world, "{rank_name} is {rank}, which is no rank of {world_name}={world}");
         Ok(Seat { starter, rank, world, local_rank: rank, local_size: world, job, address: None })
     }
@@ -88,7 +89,8 @@ impl Variables<'_> {
     }
 
     fn torchrun(&self, names: [&str; 2]) -> Result<Seat> {
-        let (host, held) = (self.text("MASTER_ADDR"), self.master_port()?.unwrap_or(29_500));
+        let host = self.text("MASTER_ADDR");
+        let held = self.master_port()?.unwrap_or(29_500);
         let job = format!("{}:{held}", host.as_deref().unwrap_or_default());
         let mut seat = self.seat(Starter::Torchrun, names, job)?;
         if host.as_deref().is_some_and(is_loopback) {
@@ -188,7 +190,8 @@ impl Seat {
         );
         if let Some(address) = variables.text(ADDRESS) {
             if address.rsplit_once(':').is_some_and(|(host, _)| is_loopback(host)) && local_size < world {
-                (seat.local_rank, seat.local_size) = (seat.rank, world);
+                seat.local_rank = seat.rank;
+                seat.local_size = world;
             }
             seat.job += &address;
             seat.address = Some(Ok(address));
@@ -208,7 +211,8 @@ impl Seat {
 
     /// A way to start the job in which each of a host's ranks sees all of its GPUs.
     pub fn launch_line(&self) -> String {
-        let (each, world) = (self.local_size, self.world);
+        let each = self.local_size;
+        let world = self.world;
         match self.starter {
             Starter::Srun => {
                 format!("srun --ntasks-per-node={each} --gpus-per-node={each} --gpu-bind=none runtime …")

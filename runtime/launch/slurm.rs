@@ -2,7 +2,8 @@
 
 /// The first name in a list of hosts such as `gpu[03-05,09],login`.
 pub fn first_host(list: &str) -> Option<String> {
-    let (mut host, mut rest) = (String::new(), list);
+    let mut host = String::new();
+    let mut rest = list;
     loop {
         let end = rest.find(['[', ',']).unwrap_or(rest.len());
         host += &rest[..end];

@@ -17,10 +17,11 @@ pub struct Parameters {
 
 impl Parameters {
     pub fn new(step: &mut Builder, recipe: &Recipe, layer: usize) -> Self {
-        let (weights, experts) =
-            (recipe.model.layer_weights(layer, recipe.seed), recipe.model.block == Block::Moe);
+        let weights = recipe.model.layer_weights(layer, recipe.seed);
+        let experts = recipe.model.block == Block::Moe;
         // Each expert has three weights, and they come first.
-        let (ep, count) = (step.group(Axis::Ep), 3 * recipe.model.experts);
+        let ep = step.group(Axis::Ep);
+        let count = 3 * recipe.model.experts;
         let held = |index: usize| !experts || index >= count || index / (count / ep.size) == ep.me;
         let named = |endings: &[&str], sharding| -> Vec<(Weight, Sharding)> {
             let wanted = |(index, weight): &(usize, &Weight)| {
@@ -86,7 +87,8 @@ impl Parameters {
             None => (Flow::Keep, Flow::AllReduce),
         };
         let enter = Parallel { axis: Axis::Tp, forward, backward };
-        let (leave, inner) = (enter.reversed(), Sequence::default().then(enter));
+        let leave = enter.reversed();
+        let inner = Sequence::default().then(enter);
         let [up, down] = self.projections().map(Linear::new);
         let inner = match (experts, self.find(&["up_proj.bias"])) {
             (Some(experts), _) => inner.then(experts),

@@ -45,15 +45,19 @@ impl Bucket {
             let view = step.temporary(dtype, 1, length);
             step.keep(view)
         };
-        let (master, gradient) = (row(DType::F32), row(DType::F32));
+        let master = row(DType::F32);
+        let gradient = row(DType::F32);
         let value = if storage.dtype == DType::F32 { master } else { row(storage.dtype) };
         let moments = storage.has_moments.then(|| [row(DType::F32), row(DType::F32)]);
 
-        let (owner, mut end) = (holders.iter().all(|&axis| step.group(axis).me == 0), 0);
+        let owner = holders.iter().all(|&axis| step.group(axis).me == 0);
+        let mut end = 0;
         let parameter = |((weight, _), (origin, [rows, cols])): ((Weight, _), (_, [u64; 2]))| {
             end += rows * cols;
             let part = |row: View| row.cols(end - rows * cols, rows * cols).shaped(rows, cols);
-            let (master, value, gradient) = (part(master), part(value), part(gradient));
+            let master = part(master);
+            let value = part(value);
+            let gradient = part(gradient);
             Parameter {
                 weight,
                 origin,

@@ -48,7 +48,8 @@ impl Fixed {
                     .collect()
             })
         };
-        let (token_of_row, row_of_token) = (rotated(false), rotated(true));
+        let token_of_row = rotated(false);
+        let row_of_token = rotated(true);
         let received = vec![counts[step.group(axis).me]; counts.len()];
         Self { axis, sent: counts.to_vec(), received, token_of_row, row_of_token, in_transport }
     }
@@ -124,7 +125,8 @@ impl Routed {
     /// For a rank that sends `sent` rows in all, and may be sent up to `arrivals`.
     pub fn new(step: &mut Builder, own_counts: View, sent: u64, arrivals: u64) -> Self {
         let group = step.group(Axis::Ep);
-        let (members, experts) = (group.size as u64, own_counts.mat.cols);
+        let members = group.size as u64;
+        let experts = own_counts.mat.cols;
         let mut words = |rows, cols| step.temporary(DType::U32, rows, cols);
         let regroup = Regroup {
             all_counts: words(members, experts),
@@ -145,7 +147,8 @@ impl Routed {
 
     /// Emits the exchange of counts, and what follows from them.
     pub fn agree(&self, step: &mut Builder) {
-        let (out, tag) = (self.regroup.all_counts, Tag { phase: Phase::Dispatch, ..step.tag });
+        let out = self.regroup.all_counts;
+        let tag = Tag { phase: Phase::Dispatch, ..step.tag };
         step.tagged(tag, |step| {
             let counts = vec![1; out.mat.rows as usize];
             step.collective(Axis::Ep, Operation::AllGather { input: self.own_counts, out, counts });
@@ -173,7 +176,8 @@ impl Routed {
 impl Routing for Routed {
     fn to_experts(&self, step: &mut Builder, tokens: View) -> View {
         let arrived = step.temporary(tokens.mat.dtype, self.regroup.row_of_arrival.mat.rows, tokens.mat.cols);
-        let (sends, receives) = (self.parts(tokens, false), self.parts(arrived, true));
+        let sends = self.parts(tokens, false);
+        let receives = self.parts(arrived, true);
         step.collective(Axis::Ep, Operation::Exchange { sends, receives });
         self.pack(step, arrived, self.regroup.arrival_of_row, 1)
     }
@@ -181,7 +185,8 @@ impl Routing for Routed {
     fn to_tokens(&self, step: &mut Builder, rows: View) -> View {
         let leaving = self.pack(step, rows, self.regroup.row_of_arrival, 0);
         let tokens = step.temporary(rows.mat.dtype, self.sent, rows.mat.cols);
-        let (sends, receives) = (self.parts(leaving, true), self.parts(tokens, false));
+        let sends = self.parts(leaving, true);
+        let receives = self.parts(tokens, false);
         step.collective(Axis::Ep, Operation::Exchange { sends, receives });
         tokens
     }

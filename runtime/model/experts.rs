@@ -46,8 +46,11 @@ impl Experts {
         tokens: &[u64],
         accumulate: [bool; 2],
     ) -> Self {
-        let (group, experts, k) = (step.group(Axis::Ep), router.shares.mat.cols, router.top_k);
-        let (own, alignment) = (tokens[group.me], if group.size == 1 { GROUP_ALIGNMENT } else { 1 });
+        let group = step.group(Axis::Ep);
+        let experts = router.shares.mat.cols;
+        let k = router.top_k;
+        let own = tokens[group.me];
+        let alignment = if group.size == 1 { GROUP_ALIGNMENT } else { 1 };
         let route = Route {
             scores: step.temporary(DType::F32, own, experts),
             shares: router.shares,
@@ -99,7 +102,9 @@ impl Experts {
 
 impl Layer for Experts {
     fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        let (route, sort, (balance, accumulate)) = (self.route, self.sort, self.balance);
+        let route = self.route;
+        let sort = self.sort;
+        let (balance, accumulate) = self.balance;
         self.router.forward_into(step, x, route.scores);
         step.kernel(Kernel::Route(route));
         step.kernel(Kernel::Sum { input: route.balance, over: Over::All, out: balance, accumulate });
@@ -109,7 +114,8 @@ impl Layer for Experts {
         let sorted = step.temporary(x.mat.dtype, sort.token_of_row.mat.rows, x.mat.cols); // [rows, d_model]
         step.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
         self.rows = self.inner.forward(step, sorted);
-        let (y, weights) = (step.like(x), Some(route.weights));
+        let y = step.like(x);
+        let weights = Some(route.weights);
         step.kernel(Kernel::Unpack {
             input: self.rows,
             index: sort.row_of_choice,
@@ -121,9 +127,12 @@ impl Layer for Experts {
     }
 
     fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        let (Route { scores, shares, choices, weights, coefficient, .. }, sort) = (self.route, self.sort);
-        let (rows, choice_of_row) = (self.rows, sort.choice_of_row);
-        let (out, weight_gradient) = (step.like(rows), step.like(weights));
+        let Route { scores, shares, choices, weights, coefficient, .. } = self.route;
+        let sort = self.sort;
+        let rows = self.rows;
+        let choice_of_row = sort.choice_of_row;
+        let out = step.like(rows);
+        let weight_gradient = step.like(weights);
         step.kernel(Kernel::Spread(Spread {
             rows,
             choice_of_row,
@@ -134,8 +143,8 @@ impl Layer for Experts {
         }));
         let input = self.inner.input_gradient(step, out);
 
-        let (gradient, out) =
-            (weight_gradient, step.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols));
+        let gradient = weight_gradient;
+        let out = step.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols);
         step.kernel(Kernel::RouteBackward(RouteBackward {
             scores,
             shares,
@@ -145,7 +154,8 @@ impl Layer for Experts {
             out,
             coefficient,
         }));
-        let (addend, dx) = (Some(self.router.input_gradient(step, out)), step.like(dy));
+        let addend = Some(self.router.input_gradient(step, out));
+        let dx = step.like(dy);
         step.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
         dx
     }

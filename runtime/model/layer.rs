@@ -37,7 +37,8 @@ impl Sequence {
 
     /// For each layer, the tag that it starts with.
     fn tags(&self, step: &Builder) -> impl Fn(usize) -> Tag + use<> {
-        let (tag, numbered) = (step.tag, self.numbered);
+        let tag = step.tag;
+        let numbered = self.numbered;
         move |index| if numbered { Tag { layer: Some(index), ..tag } } else { tag }
     }
 }

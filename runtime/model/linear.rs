@@ -83,12 +83,15 @@ impl SwiGlu {
 
 impl Layer for SwiGlu {
     fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        let (weight, hidden) = (self.both.weight.value, self.both.width() / 2);
+        let weight = self.both.weight.value;
+        let hidden = self.both.width() / 2;
         let [gate, up, y] = [(); 3].map(|()| step.temporary(x.mat.dtype, x.mat.rows, hidden)); // [rows, hidden]
-        (self.both.x, self.halves) = (x, [gate, up]);
+        self.both.x = x;
+        self.halves = [gate, up];
         let half = |first| weight.rows(first, weight.mat.rows - hidden);
         let gated = Sink { second: Some(up), ..Sink::new(Function::SwiGlu, y, &[gate]) };
-        let (parts, counts) = (vec![(half(0), Sink::store(gate)), (half(hidden), gated)], self.both.counts);
+        let parts = vec![(half(0), Sink::store(gate)), (half(hidden), gated)];
+        let counts = self.both.counts;
         step.kernel(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden }));
         y
     }

@@ -89,13 +89,15 @@ fn box_muller(block: &mut [f32; 16]) {
     for j in 0..8 {
         let radius = (-2.0 * (1.0 - block[j]).ln()).sqrt();
         let (sin, cos) = (std::f32::consts::TAU * block[j + 8]).sin_cos();
-        (block[j], block[j + 8]) = (radius * cos * STANDARD_DEVIATION, radius * sin * STANDARD_DEVIATION);
+        block[j] = radius * cos * STANDARD_DEVIATION;
+        block[j + 8] = radius * sin * STANDARD_DEVIATION;
     }
 }
 
 /// One of `parts` nearly equal runs of a range. The longer ones come first.
 pub(super) fn share(whole: Range<u64>, parts: usize, part: usize) -> Range<u64> {
-    let (length, parts) = (whole.end - whole.start, parts as u64);
+    let length = whole.end - whole.start;
+    let parts = parts as u64;
     let start = |part: u64| whole.start + length / parts * part + part.min(length % parts);
     start(part as u64)..start(part as u64 + 1)
 }
@@ -163,7 +165,9 @@ impl Parameter {
 
     /// Where each of the shard's rows lies among the whole weight's elements.
     pub fn rows_in_whole(&self) -> impl Iterator<Item = Range<usize>> {
-        let ([first_row, first_col], shard, width) = (self.origin, self.master.mat, self.weight.cols);
+        let [first_row, first_col] = self.origin;
+        let shard = self.master.mat;
+        let width = self.weight.cols;
         (first_row..first_row + shard.rows).map(move |row| {
             let start = (row * width + first_col) as usize;
             start..start + shard.cols as usize

@@ -90,8 +90,11 @@ impl<'a, S: Stage> Pipeline<'a, S> {
 
     fn forward(&mut self, Task { chunk, microbatch, .. }: Task) {
         self.tag(Phase::Forward, microbatch);
-        let ((_, is_last), tag) = (self.ends(chunk), self.step.tag);
-        let (stage, step, flight) = (&mut *self.stage, &mut *self.step, &mut self.flights[chunk][microbatch]);
+        let (_, is_last) = self.ends(chunk);
+        let tag = self.step.tag;
+        let stage = &mut *self.stage;
+        let step = &mut *self.step;
+        let flight = &mut self.flights[chunk][microbatch];
         let input = flight.activation.unwrap_or_else(|| stage.input(step, microbatch));
         flight.blocks = stage.blocks(step, chunk, microbatch);
         let output = (flight.blocks.iter_mut()).fold(input, |x, (layer, block)| {
@@ -106,11 +109,13 @@ impl<'a, S: Stage> Pipeline<'a, S> {
 
     fn backward(&mut self, Task { chunk, microbatch, .. }: Task, inputs: bool, weights: bool) {
         self.tag(Phase::Backward, microbatch);
-        let (mut flight, tag) = (std::mem::take(&mut self.flights[chunk][microbatch]), self.step.tag);
-        let (accumulate, completes) =
-            (self.summed[chunk] > 0, self.summed[chunk] + 1 == self.flights[chunk].len());
+        let mut flight = std::mem::take(&mut self.flights[chunk][microbatch]);
+        let tag = self.step.tag;
+        let accumulate = self.summed[chunk] > 0;
+        let completes = self.summed[chunk] + 1 == self.flights[chunk].len();
         for (layer, block) in flight.blocks.iter_mut().rev() {
-            let (tag, dy) = (Tag { layer: *layer, ..tag }, flight.gradient);
+            let tag = Tag { layer: *layer, ..tag };
+            let dy = flight.gradient;
             if inputs {
                 flight.gradient = self.step.tagged(tag, |step| block.input_gradient(step, dy));
             }
@@ -136,8 +141,10 @@ impl<'a, S: Stage> Pipeline<'a, S> {
 
     /// Sends what this stage made in a tick, and receives what its neighbours made for it.
     fn hand_over(&mut self, tasks: &[Option<Task>]) {
-        let (me, stages, mut sends, mut receives) =
-            (self.step.group(Axis::Pp).me, tasks.len(), vec![], vec![]);
+        let me = self.step.group(Axis::Pp).me;
+        let stages = tasks.len();
+        let mut sends = vec![];
+        let mut receives = vec![];
         for (from, task) in tasks.iter().enumerate() {
             let Some(Task { pass, chunk, microbatch }) = *task else { continue };
             let part = chunk * stages + from;
@@ -146,12 +153,14 @@ impl<'a, S: Stage> Pipeline<'a, S> {
                 Pass::InputGradient if part > 0 => (Phase::Backward, part - 1),
                 _ => continue,
             };
-            let (to, forward) = (next % stages, phase == Phase::Forward);
+            let to = next % stages;
+            let forward = phase == Phase::Forward;
             if from != me && to != me {
                 continue;
             }
             self.tag(phase, microbatch);
-            let (ours, theirs) = (&self.flights[chunk][microbatch], &self.flights[next / stages][microbatch]);
+            let ours = &self.flights[chunk][microbatch];
+            let theirs = &self.flights[next / stages][microbatch];
             let data = match (from == me, forward) {
                 (true, true) => ours.activation.unwrap_or_default(),
                 (true, false) => ours.gradient,
@@ -163,8 +172,8 @@ impl<'a, S: Stage> Pipeline<'a, S> {
                 continue;
             }
             receives.extend((from != me).then(|| Transfer::whole(from, data)));
-            let (is_last, flight) =
-                (self.ends(next / stages).1, &mut self.flights[next / stages][microbatch]);
+            let is_last = self.ends(next / stages).1;
+            let flight = &mut self.flights[next / stages][microbatch];
             if forward {
                 flight.activation = Some(data);
                 // They are made while the stage would only be waiting.

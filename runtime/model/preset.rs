@@ -148,7 +148,8 @@ impl Preset {
 
     /// The seeds of a rank's inputs: for training, and for the check before it.
     pub fn input_seeds(&self, rank: usize) -> [u64; 2] {
-        let (replica, member) = (rank as u64 / 2, rank as u64 % 2);
+        let replica = rank as u64 / 2;
+        let member = rank as u64 % 2;
         match self.mode {
             Mode::TpAr | Mode::TpSp => [32100, 32900].map(|seed| seed + replica),
             Mode::Pp => [32500, 32920].map(|seed| seed + replica),

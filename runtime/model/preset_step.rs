@@ -77,7 +77,8 @@ impl<'a> Part<'a> {
         microbatches: Option<u64>,
         own_transport: bool,
     ) -> (Builder, Self) {
-        let (mut step, member) = (Builder::new(preset.mesh(), rank, METRICS), rank % 2);
+        let mut step = Builder::new(preset.mesh(), rank, METRICS);
+        let member = rank % 2;
         let shards = match preset.mode {
             Mode::TpAr | Mode::TpSp => vec![(0, 0, Sharding::Rows), (2, 1, Sharding::Columns)],
             Mode::Pp => vec![(0, member, Sharding::Whole)],
@@ -112,7 +113,8 @@ impl Stage for Part<'_> {
     fn blocks(&mut self, step: &mut Builder, _chunk: usize, _microbatch: usize) -> Blocks {
         let parameters: Vec<_> = self.buckets.iter().flat_map(|(_, bucket)| &bucket.parameters).collect();
         let linear = |index: usize| Linear::new(parameters[index].operand());
-        let (layers, halves) = (Sequence::numbered(), vec![self.preset.batch / 2; 2]);
+        let layers = Sequence::numbered();
+        let halves = vec![self.preset.batch / 2; 2];
         let mlp = || Sequence::numbered().then(linear(0)).then(Gelu::default());
         let across = |forward, backward| Parallel { axis: Axis::Tp, forward, backward };
         let layers = match (self.preset.mode, self.routing.clone()) {
@@ -154,7 +156,8 @@ impl Stage for Part<'_> {
         let gradient = step.like(input);
         if let Some(microbatches) = self.microbatches {
             let scale = (1.0 / (input.mat.rows * input.mat.cols * microbatches) as f64) as f32;
-            let (loss, accumulate) = (step.metric(LOSS), microbatch > 0);
+            let loss = step.metric(LOSS);
+            let accumulate = microbatch > 0;
             step.kernel(Kernel::SquaredError {
                 input,
                 target,

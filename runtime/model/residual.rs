@@ -26,13 +26,15 @@ impl Residual {
 
 impl Layer for Residual {
     fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        (self.x, self.scales) = (x, step.temporary(DType::F32, x.mat.rows, 1));
+        self.x = x;
+        self.scales = step.temporary(DType::F32, x.mat.rows, 1);
         let normed = self.norm.map_or(x, |(gain, epsilon)| {
             let out = step.like(x);
             step.kernel(Kernel::Norm(Norm { input: x, gain: gain.value, out, scales: self.scales, epsilon }));
             out
         });
-        let (input, y) = (self.inner.forward(step, normed), step.like(x));
+        let input = self.inner.forward(step, normed);
+        let y = step.like(x);
         let sink = match (self.norm, self.bias) {
             (None, None) => return input,
             (None, Some(_)) => Sink::store(y),
@@ -47,9 +49,12 @@ impl Layer for Residual {
 
     fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
         let gradient = self.inner.input_gradient(step, dy);
-        (self.dy, self.normed_gradient) = (dy, gradient);
+        self.dy = dy;
+        self.normed_gradient = gradient;
         let Some((gain, _)) = self.norm else { return gradient };
-        let (input, scales, out) = (self.x, self.scales, step.like(dy));
+        let input = self.x;
+        let scales = self.scales;
+        let out = step.like(dy);
         let norm = NormInputGradient { input, gain: gain.value, scales, gradient, residual: dy, out };
         step.kernel(Kernel::NormInputGradient(norm));
         out

@@ -52,7 +52,8 @@ impl Schedule {
             ScheduleKind::Interleaved => 2 * after + (chunks - 1) * stages + 1,
         };
         let stage = |after| Stage { in_flight: in_flight(after), forwards: 0, backwards: 0, owed: None };
-        let (done, stages) = (vec![[0; 2]; stages * chunks], (0..stages).rev().map(stage).collect());
+        let done = vec![[0; 2]; stages * chunks];
+        let stages = (0..stages).rev().map(stage).collect();
         Self { kind, chunks, microbatches, trains: true, stages, done }
     }
 
@@ -71,13 +72,16 @@ impl Schedule {
     fn turn(&self, turn: usize) -> (usize, usize) {
         let stages = self.stages.len();
         let first = turn / (stages * self.chunks) * stages;
-        let (within, together) = (turn % (stages * self.chunks), stages.min(self.microbatches - first));
+        let within = turn % (stages * self.chunks);
+        let together = stages.min(self.microbatches - first);
         (within / together, first + within % together)
     }
 
     /// A stage's next task, if its input is there.
     fn ready(&self, index: usize) -> Option<Task> {
-        let (stage, stages, turns) = (self.stages[index], self.stages.len(), self.chunks * self.microbatches);
+        let stage = self.stages[index];
+        let stages = self.stages.len();
+        let turns = self.chunks * self.microbatches;
         if stage.owed.is_some() {
             stage.owed
         } else if stage.forwards < turns && stage.forwards - stage.backwards < stage.in_flight {
@@ -118,7 +122,8 @@ impl Iterator for Schedule {
             match task.pass {
                 Pass::Forward => (stage.forwards, done[0]) = (stage.forwards + 1, done[0] + 1),
                 Pass::InputGradient => {
-                    (stage.backwards, done[1]) = (stage.backwards + 1, done[1] + 1);
+                    stage.backwards = stage.backwards + 1;
+                    done[1] = done[1] + 1;
                     stage.owed = Some(Task { pass: Pass::WeightGradient, ..task });
                 }
                 Pass::WeightGradient => stage.owed = None,
@@ -143,7 +148,8 @@ mod tests {
         {
             for (stages, microbatches) in (1..10).flat_map(|stages| (1..30).map(move |count| (stages, count)))
             {
-                let (mut ticks, parts) = (HashMap::new(), stages * chunks);
+                let mut ticks = HashMap::new();
+                let parts = stages * chunks;
                 for (tick, tasks) in Schedule::new(kind, stages, chunks, microbatches).enumerate() {
                     for (stage, task) in
                         tasks.into_iter().enumerate().filter_map(|(s, task)| Some((s, task?)))

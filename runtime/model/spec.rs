@@ -199,7 +199,9 @@ pub struct Optimizer {
 impl Optimizer {
     /// A constant rate, no clipping, and PyTorch's defaults.
     pub fn new(kind: OptimizerKind, rate: f32) -> Self {
-        let (betas, epsilon, weight_decay) = ([0.9, 0.999], 1e-8, 0.01);
+        let betas = [0.9, 0.999];
+        let epsilon = 1e-8;
+        let weight_decay = 0.01;
         Self { kind, rate, warmup: 0, decay_steps: 0, clip: None, betas, epsilon, weight_decay }
     }
 
@@ -251,7 +253,8 @@ impl Recipe {
         self.model.validate()?;
         self.optimizer.validate()?;
         let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = self.parallelism;
-        let (Model { block, layers, hidden, experts, top_k, .. }, batch) = (self.model, self.batch);
+        let Model { block, layers, hidden, experts, top_k, .. } = self.model;
+        let batch = self.batch;
         within("--tp", tp as u64, MAX_TP as u64)?;
         within("--pp", pp as u64, MAX_STAGES as u64)?;
         for (flag, size) in [("--dp", dp), ("--ep", ep), ("--chunks", chunks)] {

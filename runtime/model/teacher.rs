@@ -27,7 +27,9 @@ pub struct Teacher {
 
 impl Teacher {
     pub fn new(step: &mut Builder, recipe: &Recipe) -> Self {
-        let (dtype, seed, d_model) = (recipe.dtype, recipe.seed ^ WEIGHTS_SALT, recipe.model.d_model);
+        let dtype = recipe.dtype;
+        let seed = recipe.seed ^ WEIGHTS_SALT;
+        let d_model = recipe.model.d_model;
         let weights = [(0, WIDTH, d_model), (1, d_model, WIDTH)].map(|(draw, rows, cols)| {
             let element = move |index| normal(seed, draw, index) / (cols as f32).sqrt();
             step.initialised(dtype, rows, cols, move || {
@@ -39,7 +41,8 @@ impl Teacher {
 
     /// Emits the targets of some rows.
     pub fn targets(&self, step: &mut Builder, x: View) -> View {
-        let (hidden, y) = (step.temporary(x.mat.dtype, x.mat.rows, WIDTH), step.like(x));
+        let hidden = step.temporary(x.mat.dtype, x.mat.rows, WIDTH);
+        let y = step.like(x);
         let last = if self.bare { Sink::store(y) } else { Sink::new(Function::Add, y, &[x]) };
         for (input, weight, sink) in [(x, 0, Sink::new(Function::Gelu, hidden, &[])), (hidden, 1, last)] {
             step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, self.weights[weight], sink)));

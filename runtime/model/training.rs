@@ -48,7 +48,8 @@ pub struct Training {
 impl Recipe {
     /// A rank's step, ready to load on any backend. It takes no further rewrite.
     pub fn lower(&self, rank: usize) -> Training {
-        let (mut step, layout) = (Builder::new(self.mesh(), rank, metric::COUNT as u64), self.parallelism);
+        let mut step = Builder::new(self.mesh(), rank, metric::COUNT as u64);
+        let layout = self.parallelism;
         let mut part = Part::new(self, &mut step);
         let schedule = Schedule::new(layout.schedule, layout.pp, layout.chunks, layout.microbatches);
         Pipeline::lower(&mut part, &mut step, schedule);
@@ -73,7 +74,8 @@ impl Recipe {
 
     /// The layers of one of a stage's chunks.
     pub fn layers(&self, stage: usize, chunk: usize) -> Range<usize> {
-        let (stages, chunks) = (self.parallelism.pp, self.parallelism.chunks);
+        let stages = self.parallelism.pp;
+        let chunks = self.parallelism.chunks;
         let layers = share(0..self.model.layers as u64, stages * chunks, chunk * stages + stage);
         layers.start as usize..layers.end as usize
     }
@@ -114,7 +116,9 @@ struct Part<'a> {
 
 impl<'a> Part<'a> {
     fn new(recipe: &'a Recipe, step: &mut Builder) -> Self {
-        let (model, layout, pipeline) = (recipe.model, recipe.parallelism, step.group(Axis::Pp));
+        let model = recipe.model;
+        let layout = recipe.parallelism;
+        let pipeline = step.group(Axis::Pp);
         let layers = (0..layout.chunks).flat_map(|chunk| recipe.layers(pipeline.me, chunk));
         let blocks = layers.map(|layer| (layer, Parameters::new(step, recipe, layer))).collect();
         let filled = |step: &mut Builder, rows: u64, cols: u64, value: f32| {
@@ -122,12 +126,14 @@ impl<'a> Part<'a> {
                 value.to_le_bytes().repeat((rows * cols) as usize)
             })
         };
-        let (layers, experts) = (model.layers as u64, model.experts as u64);
+        let layers = model.layers as u64;
+        let experts = model.experts as u64;
         let shares = (model.block == Block::Moe).then(|| filled(step, layers, experts, 1.0 / experts as f32));
         let totals = filled(step, 1, total::COUNT + shares.map_or(0, |_| layers * experts), 0.0);
         step.stop(totals.cols(total::STOPS, 1));
 
-        let (is_first, is_last) = (pipeline.me == 0, pipeline.me + 1 == pipeline.size);
+        let is_first = pipeline.me == 0;
+        let is_last = pipeline.me + 1 == pipeline.size;
         let mut this = Self {
             recipe,
             tp: step.group(Axis::Tp),
@@ -158,7 +164,8 @@ impl<'a> Part<'a> {
     }
 
     fn fed(&mut self, microbatch: usize, kind: fn(Rows) -> Feed) -> View {
-        let (rows, left) = (self.held(self.tp.me, microbatch), self.unfed);
+        let rows = self.held(self.tp.me, microbatch);
+        let left = self.unfed;
         let view = left.rows(0, length(&rows));
         self.unfed = left.rows(view.mat.rows, left.mat.rows - view.mat.rows);
         self.feeds.push(kind(Rows { first: rows.start, view }));
@@ -191,7 +198,8 @@ impl<'a> Part<'a> {
         let buckets: Vec<_> = blocks
             .flat_map(|(&layer, block)| block.buckets.iter().map(move |bucket| (layer, bucket)))
             .collect();
-        let (optimizer, squares) = (self.recipe.optimizer, self.totals.cols(total::SQUARES, 1));
+        let optimizer = self.recipe.optimizer;
+        let squares = self.totals.cols(total::SQUARES, 1);
         let (early, late): (Vec<_>, Vec<_>) = buckets
             .into_iter()
             .partition(|(_, bucket)| optimizer.clip.is_none() && bucket.measures_in_update());
@@ -234,7 +242,8 @@ impl<'a> Part<'a> {
 
     /// Emits the metrics that follow from some totals, and returns the [`order`]s.
     fn decide(&self, step: &mut Builder, totals: View) -> View {
-        let (optimizer, orders) = (self.recipe.optimizer, step.temporary(DType::F32, 1, order::COUNT));
+        let optimizer = self.recipe.optimizer;
+        let orders = step.temporary(DType::F32, 1, order::COUNT);
         step.kernel(Kernel::Decide(Decide {
             totals,
             step: step.step(),
@@ -256,7 +265,9 @@ fn length(rows: &Range<u64>) -> u64 {
 
 impl Stage for Part<'_> {
     fn blocks(&mut self, step: &mut Builder, chunk: usize, microbatch: usize) -> Blocks {
-        let (recipe, ep, mut blocks) = (self.recipe, step.group(Axis::Ep), Blocks::new());
+        let recipe = self.recipe;
+        let ep = step.group(Axis::Ep);
+        let mut blocks = Blocks::new();
         let counts = || (0..self.tp.size).map(|member| length(&self.held(member, microbatch))).collect();
         let counts: Option<Vec<u64>> = recipe.parallelism.sp.then(counts);
         let neighbours = self.replica - ep.me..self.replica - ep.me + ep.size;
@@ -310,8 +321,8 @@ impl Stage for Part<'_> {
             true => (self.totals.cols(total::LOSS, 1), microbatch > 0),
             false => (step.temporary(DType::F32, 1, 1), false),
         };
-        let (scale, gradient) =
-            ((1.0 / (self.recipe.batch * input.mat.cols) as f64) as f32, step.like(input));
+        let scale = (1.0 / (self.recipe.batch * input.mat.cols) as f64) as f32;
+        let gradient = step.like(input);
         step.kernel(Kernel::SquaredError {
             input,
             target,

@@ -50,7 +50,8 @@ impl Arena {
             }
             let bytes = start..start + size(buffer);
             placed.retain(|(old, _)| old.start < bytes.start || old.end > bytes.end);
-            (arena.offsets[buffer], arena.bytes) = (start, arena.bytes.max(bytes.end));
+            arena.offsets[buffer] = start;
+            arena.bytes = arena.bytes.max(bytes.end);
             placed.insert(placed.partition_point(|(old, _)| old.start < start), (bytes, dead_after[buffer]));
         }
         arena

@@ -98,7 +98,8 @@ impl Builder {
 
     /// Emits ops under a tag, and then goes back to the tag before.
     pub fn tagged<T>(&mut self, tag: Tag, emit: impl FnOnce(&mut Self) -> T) -> T {
-        let (before, result) = (std::mem::replace(&mut self.tag, tag), emit(self));
+        let before = std::mem::replace(&mut self.tag, tag);
+        let result = emit(self);
         self.tag = before;
         result
     }

@@ -18,7 +18,8 @@ pub fn check(programs: &[&Program]) -> Result<()> {
 /// Checks the messages among some ranks: those that the chains were made for, in the same order.
 pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
     loop {
-        let (mut stuck, mut moved) = (None, false);
+        let mut stuck = None;
+        let mut moved = false;
         for index in 0..chains.len() {
             while chains[index].next().is_some() {
                 match party(&chains, index) {
@@ -95,12 +96,14 @@ impl Chain {
 
 /// The chains whose next collectives end together with `first`'s, or why they cannot yet.
 fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
-    let (mut party, mut joined) = (vec![first], std::collections::HashSet::from([first]));
+    let mut party = vec![first];
+    let mut joined = std::collections::HashSet::from([first]);
     let mut visited = 0;
     while let Some(&index) = party.get(visited) {
         visited += 1;
         let Some(ours) = chains[index].next() else { continue };
-        let (rank, group) = (chains[index].rank, ours.group);
+        let rank = chains[index].rank;
+        let group = ours.group;
         let sends = ours.sends.iter().map(|send| (send, true));
         for (transfer, sending) in sends.chain(ours.receives.iter().map(|receive| (receive, false))) {
             let peer = group.rank(transfer.member);

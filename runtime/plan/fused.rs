@@ -30,8 +30,8 @@ impl<M: Copy> Fused<M> {
 
     /// Its two halves, in order.
     pub fn apart(&self) -> [Work<M>; 2] {
-        let (collective, product) =
-            (Work::Collective(self.collective.clone()), Work::Kernel(Kernel::Gemm(self.gemm.clone())));
+        let collective = Work::Collective(self.collective.clone());
+        let product = Work::Kernel(Kernel::Gemm(self.gemm.clone()));
         if self.gathers() { [collective, product] } else { [product, collective] }
     }
 
@@ -67,7 +67,8 @@ impl Fused<Mat> {
     fn validate_operands(&self) -> Result<()> {
         self.collective.validate()?;
         self.gemm.validate()?;
-        let (Gemm { layout, a, parts, counts, .. }, (own, all, each)) = (&self.gemm, self.rows());
+        let Gemm { layout, a, parts, counts, .. } = &self.gemm;
+        let (own, all, each) = self.rows();
         let joined = if self.gathers() {
             *a == all
         } else {
@@ -112,7 +113,8 @@ impl Fused<Mat> {
     /// The op as a product for each rank's rows and an exchange for each step round the ring, so that pieces move
     /// while others are multiplied. This is how it runs where ranks cannot reach each other's memory.
     pub fn pieces(&self, inbox: u64) -> Vec<Piece> {
-        let (group, (own, all, counts)) = (self.collective.group, self.rows());
+        let group = self.collective.group;
+        let (own, all, counts) = self.rows();
         let first = |member: usize| counts[..member].iter().sum();
         let rows_of = |mat: Mat, member: usize| mat.slice_rows(first(member), counts[member]);
         let product = |a: Mat, parts| Work::Kernel(Kernel::Gemm(Gemm { a, parts, ..self.gemm.clone() }));

@@ -34,10 +34,13 @@ struct Touch {
 impl Lanes {
     pub fn new(program: &Program) -> Self {
         let mut touches: Vec<[Vec<Touch>; 2]> = program.buffers.iter().map(|_| Default::default()).collect();
-        let (mut waits, mut progress, mut known) = (Vec::new(), Vec::new(), [[0; 2]; 2]);
+        let mut waits = Vec::new();
+        let mut progress = Vec::new();
+        let mut known = [[0; 2]; 2];
         let mut last_in_chain = None;
         for (index, op) in program.ops.iter().enumerate() {
-            let (lane, other) = (op.lane() as usize, 1 - op.lane() as usize);
+            let lane = op.lane() as usize;
+            let other = 1 - op.lane() as usize;
             let before = if matches!(op.work, Work::Kernel(_)) { None } else { last_in_chain.replace(index) };
             let mut wait = before
                 .filter(|&before| program.ops[before].lane() != op.lane() && before >= known[lane][other]);

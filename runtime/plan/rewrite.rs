@@ -79,7 +79,8 @@ fn join(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool
     let fits =
         shares_a_matrix && fused.apart()[0] == first.work && fused.map(|view, _| view.mat).validate().is_ok();
     if fits {
-        (first.work, first.tag) = (Work::Fused(fused), tag);
+        first.work = Work::Fused(fused);
+        first.tag = tag;
     }
     fits
 }
@@ -127,7 +128,8 @@ fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) 
         && sink.out.buffer != rows.buffer
         && !needed_later(out.buffer);
     if fits {
-        (*addend, *out) = (Some(other), sink.out);
+        *addend = Some(other);
+        *out = sink.out;
     }
     fits
 }

@@ -82,7 +82,8 @@ impl Gemm<Mat> {
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let ((m, k), groups) = (self.m_k(), self.groups());
+        let (m, k) = self.m_k();
+        let groups = self.groups();
         let stacks_outputs = self.layout == Layout::WeightGradient;
         expect_float("first operand", &self.a)?;
         require!(!self.parts.is_empty(), "there is no weight");

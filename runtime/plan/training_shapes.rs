@@ -47,7 +47,9 @@ pub fn norm_weight_gradient(kernel: &NormWeightGradient) -> Result<()> {
 }
 
 fn routed(scores: &Mat, shares: &Mat, choices: &Mat, weights: &Mat) -> Result<()> {
-    let (tokens, experts, k) = (scores.rows, scores.cols, choices.cols);
+    let tokens = scores.rows;
+    let experts = scores.cols;
+    let k = choices.cols;
     require!((1..=experts).contains(&k), "{k} of {experts} experts cannot be chosen");
     expect("matrix of scores", scores, DType::F32, tokens, experts)?;
     expect("row of shares", shares, DType::F32, 1, experts)?;
@@ -76,7 +78,8 @@ pub fn padded_rows(choices: u64, experts: u64, alignment: u32) -> u64 {
 
 pub fn sort(kernel: &Sort) -> Result<()> {
     let Sort { choices, counts, totals, row_of_choice, choice_of_row, token_of_row, alignment, .. } = kernel;
-    let (count, experts) = (choices.rows * choices.cols, counts.cols);
+    let count = choices.rows * choices.cols;
+    let experts = counts.cols;
     require!(
         (1..=MAX_EXPERTS.into()).contains(&experts),
         "there are {experts} experts, not 1 to {MAX_EXPERTS}"
@@ -95,7 +98,9 @@ pub fn sort(kernel: &Sort) -> Result<()> {
 /// The counts are on the device, so the caller must see to it that no more rows arrive than there is room for.
 pub fn regroup(kernel: &Regroup) -> Result<()> {
     let Regroup { all_counts, extents, counts, lengths, row_of_arrival, arrival_of_row, me } = kernel;
-    let (members, held, arrivals) = (all_counts.rows, counts.cols, row_of_arrival.rows);
+    let members = all_counts.rows;
+    let held = counts.cols;
+    let arrivals = row_of_arrival.rows;
     require!(u64::from(*me) < members, "there is no member {me}");
     require!(arrivals <= MAX_CHOICES, "{arrivals} rows are more than {MAX_CHOICES}");
     expect("matrix of counts", all_counts, DType::U32, members, members * held)?;

@@ -106,7 +106,8 @@ fn timeline(trace: &Trace) -> Markup {
     };
     // Ops that follow each other with no gap, as one box.
     let draw = |ops: &[&Span], kind: &str, label: Option<usize>| {
-        let (start, duration) = (ops[0].start, ops.iter().map(|op| op.duration).sum::<f64>());
+        let start = ops[0].start;
+        let duration = ops.iter().map(|op| op.duration).sum::<f64>();
         let names: Vec<&str> = ops.iter().map(|op| op.name.as_str()).collect();
         let place = format!("left:{:.3}%;width:{:.3}%", percent(start - origin), percent(duration));
         html! { div class=(kind) style=(place) title=(format!("{}: {duration:.1} µs", names.join(", "))) {

@@ -33,7 +33,8 @@ fn flags(Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches }: Par
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "layout       {} (a world of {})", flags(self.layout), self.world)?;
-        let (verdict, room) = (if self.fits { "yes" } else { "NO" }, gib(self.hardware.memory_bytes));
+        let verdict = if self.fits { "yes" } else { "NO" };
+        let room = gib(self.hardware.memory_bytes);
         writeln!(
             f,
             "fits         {verdict}: a rank needs up to {:.2} GiB, and a GPU has {room:.2}",
@@ -63,7 +64,8 @@ impl fmt::Display for Plan {
                 "{stage:<6} {layers:>6} {state:>10.2} {activations:>12.2} {workspace:>10.2} {allowance:>10.2} {peak:>10.2}"
             )?;
         }
-        let (cuda, nccl) = (gib(CUDA_ALLOWANCE), gib(NCCL_ALLOWANCE));
+        let cuda = gib(CUDA_ALLOWANCE);
+        let nccl = gib(NCCL_ALLOWANCE);
         writeln!(f, "The allowance is {cuda} for CUDA and {nccl} for each NCCL communicator.")?;
         if self.world > 1 { self.write_traffic(f) } else { Ok(()) }
     }
@@ -78,7 +80,8 @@ impl Plan {
             "\nstages   group       ranks  collective      calls           bytes{worst}   (a step, from one rank)"
         )?;
         for alike in self.kinds.chunk_by(|a, b| a.traffic == b.traffic) {
-            let (first, more) = (alike[0].stage, alike.len() - 1);
+            let first = alike[0].stage;
+            let more = alike.len() - 1;
             let stages = if more == 0 { first.to_string() } else { format!("{first}-{}", first + more) };
             for row in &alike[0].traffic {
                 write!(
@@ -104,7 +107,8 @@ impl fmt::Display for Ranking {
             let worst = plan
                 .modelled_worst_step_seconds
                 .map_or(String::new(), |worst| format!("{:>12}", time(worst)));
-            let (step, bubble) = (time(plan.modelled_step_seconds), 100.0 * plan.modelled_bubble);
+            let step = time(plan.modelled_step_seconds);
+            let bubble = 100.0 * plan.modelled_bubble;
             writeln!(
                 f,
                 "{step:>13}{worst} {bubble:>7.1}% {:>10.2}   {}",

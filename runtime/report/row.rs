@@ -128,7 +128,8 @@ pub(super) fn columns(rows: &[Row]) -> Vec<&str> {
 
 /// The rows that agree in all of `keys`, in order of first appearance.
 pub fn groups<'a>(rows: impl IntoIterator<Item = &'a Row>, keys: &[&str]) -> Vec<Vec<&'a Row>> {
-    let (mut places, mut groups) = (std::collections::HashMap::new(), Vec::new());
+    let mut places = std::collections::HashMap::new();
+    let mut groups = Vec::new();
     for row in rows {
         let key: Vec<&str> = keys.iter().map(|key| row.text(key)).collect();
         let place = *places.entry(key).or_insert(groups.len());

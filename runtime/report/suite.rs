@@ -58,9 +58,10 @@ impl SuiteReport<'_> {
     }
 
     pub(super) fn manifest(&self) -> Vec<(&'static str, String)> {
-        let (Self { results, placement, .. }, logs) = (self, &self.results.logs);
-        let (on_gpu, profiled) =
-            (placement.venue != Venue::Cpu, !matches!(results.profile, Profile::Skipped(_)));
+        let Self { results, placement, .. } = self;
+        let logs = &self.results.logs;
+        let on_gpu = placement.venue != Venue::Cpu;
+        let profiled = !matches!(results.profile, Profile::Skipped(_));
         let version = |used: bool, of: fn() -> Result<String>| {
             used.then(of).and_then(Result::ok).unwrap_or("none".into())
         };

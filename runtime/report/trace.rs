@@ -103,7 +103,9 @@ fn spans(
     step: &Step,
     origin: u64,
 ) -> impl Iterator<Item = Span> {
-    let (began, ends, mut free) = ((step.began_ns - origin) as f64 / 1e3, &step.op_ends_us, [0.0; 2]);
+    let began = (step.began_ns - origin) as f64 / 1e3;
+    let ends = &step.op_ends_us;
+    let mut free = [0.0; 2];
     program.ops.iter().zip(waits).zip(ends).map(move |((op, wait), &end)| {
         let lane = op.lane() as usize;
         let start = wait.map_or(0.0, |waited| ends[waited]).max(free[lane]).min(end);

@@ -121,13 +121,14 @@ impl<'a> TrainingReport<'a> {
     }
 
     fn timeline(&self, rank: usize) -> impl Iterator<Item = TimelineRow<'a>> {
-        let (ops, timed, config) =
-            (&self.training.steps[rank].program.ops, self.training.timed(rank), self.config);
+        let ops = &self.training.steps[rank].program.ops;
+        let timed = self.training.timed(rank);
+        let config = self.config;
         self.outcome.ranks[rank].steps.iter().enumerate().flat_map(move |(iteration, step)| {
             let ends = timed.clone().into_iter().zip(&step.op_ends_us);
             ends.filter(move |(op, _)| self.training.is_on_timeline(&ops[*op])).map(move |(op, &start_us)| {
-                let (tag, name) =
-                    (ops[op].tag, ops[op].collective().map_or("", |collective| collective.name()));
+                let tag = ops[op].tag;
+                let name = ops[op].collective().map_or("", |collective| collective.name());
                 let phase = format!("{}_{}", tag.phase.name(), name.to_lowercase());
                 TimelineRow { rank, config, iteration, microbatch: tag.microbatch, phase, start_us }
             })
@@ -135,8 +136,10 @@ impl<'a> TrainingReport<'a> {
     }
 
     fn state(&self, rank: usize) -> Value {
-        let (preset, record) = (self.training.settings.preset, &self.outcome.ranks[rank]);
-        let (member, bytes) = (rank % 2, preset.dtype.bytes());
+        let preset = self.training.settings.preset;
+        let record = &self.outcome.ranks[rank];
+        let member = rank % 2;
+        let bytes = preset.dtype.bytes();
         let group = |axis| preset.mesh().group(axis, rank);
         let mut state = match preset.mode {
             Mode::TpAr | Mode::TpSp => json!({
@@ -208,7 +211,8 @@ fn note(op: &Op, collective: &Collective<Mat>) -> String {
 /// The short table.
 impl fmt::Display for TrainingReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (settings, ranks) = (self.training.settings, &self.outcome.ranks);
+        let settings = self.training.settings;
+        let ranks = &self.outcome.ranks;
         let preset = settings.preset;
         write!(f, "model        {}, {}, batch {}", preset.mode.name(), preset.dtype.name(), preset.batch)?;
         if preset.mode == Mode::Pp {

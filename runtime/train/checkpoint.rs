@@ -36,7 +36,8 @@ impl Checkpoint {
     /// Opens the file, or the one in a folder, and checks that it has all that the recipe needs.
     pub fn open(given: &Path, recipe: &Recipe, data_rows: Option<u64>) -> Result<Self> {
         let path = if given.is_file() { given.into() } else { given.join(FILE) };
-        let (tensors, name) = (Tensors::open(&path)?, path.display());
+        let tensors = Tensors::open(&path)?;
+        let name = path.display();
         let Some(version) = tensors.note(VERSION.0) else {
             return Err(error!(Input, "{name} is not a checkpoint. To start from its weights, use --init"));
         };

@@ -24,7 +24,8 @@ impl Data {
             require!(array.rows() > 0, "{name} has no rows: its shape is {shape:?}");
             Ok(array)
         };
-        let (inputs, targets) = (open(inputs)?, open(targets)?);
+        let inputs = open(inputs)?;
+        let targets = open(targets)?;
         require!(
             inputs.rows() == targets.rows(),
             "{} has {} rows and {} has {}: each row needs one target",

@@ -71,7 +71,9 @@ impl Metrics {
 
 /// The bytes of our header and of the whole rows up to a step.
 fn length_up_to(file: &File, last: u64) -> io::Result<u64> {
-    let (mut reader, mut line, mut length) = (BufReader::new(file), Vec::new(), 0);
+    let mut reader = BufReader::new(file);
+    let mut line = Vec::new();
+    let mut length = 0;
     while reader.read_until(b'\n', &mut line)? > 0 {
         let text = String::from_utf8_lossy(&line);
         let step = text.split_once(',').and_then(|(step, _)| step.parse::<u64>().ok());

@@ -13,7 +13,8 @@ const MAX_THREADS: usize = 1024;
 
 /// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
 pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
-    let (mesh, venue) = (recipe.mesh(), placement.venue);
+    let mesh = recipe.mesh();
+    let venue = placement.venue;
     require!(
         venue != Venue::Cpu || mesh.world() <= MAX_THREADS,
         "{} ranks are too many for the CPU: the limit is {MAX_THREADS}. `runtime plan` checks larger layouts",

@@ -102,7 +102,8 @@ impl Run {
             let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
             let resumed =
                 if let Start::Resumed(checkpoint) = &start { identity(&checkpoint.path) } else { None };
-            let (there, name) = (identity(&folder.join(checkpoint::FILE)), folder.display());
+            let there = identity(&folder.join(checkpoint::FILE));
+            let name = folder.display();
             require!(
                 there.is_none() || there == resumed,
                 "{name} already has a checkpoint. Go on from it with --resume {name}, save elsewhere, or delete it"
@@ -119,7 +120,8 @@ impl Run {
 
     /// One rank's part. Only rank 0 writes files and tells the `listener`.
     pub fn on(&self, rank: &dyn Rank, placement: &Placement, listener: &dyn Fn(Event)) -> Result<Ending> {
-        let (leads, progress) = (rank.rank() == 0, self.start.progress());
+        let leads = rank.rank() == 0;
+        let progress = self.start.progress();
         let vault = self.files.save.as_deref().filter(|_| leads).map(Vault::lock).transpose()?;
         let training = self.recipe.lower(rank.rank());
         let timed: Vec<usize> = self.files.trace.iter().flat_map(|_| 0..training.program.ops.len()).collect();
@@ -201,10 +203,12 @@ impl Driver for Host<'_> {
     }
 
     fn report(&mut self, step: Step) -> ControlFlow<()> {
-        (self.step, self.state) = (self.step + 1, State::of(&step.metrics));
+        self.step = self.step + 1;
+        self.state = State::of(&step.metrics);
         let record = Record::new(self.step, &step);
         if let Some(Err(failure)) = self.metrics.as_mut().map(|metrics| metrics.write(&record)) {
-            (self.metrics, self.failure) = (None, Some(failure));
+            self.metrics = None;
+            self.failure = Some(failure);
         }
         (self.listener)(Event::Step(record));
         self.latest.push(step);
@@ -227,16 +231,21 @@ impl Host<'_> {
 
     /// Every rank brings its shards, and rank 0 writes them as they come.
     fn save(&self, executor: &mut dyn Executor, contents: Contents) -> Result<()> {
-        let (Run { recipe, data, files, .. }, step) = (self.run, self.step);
+        let Run { recipe, data, files, .. } = self.run;
+        let step = self.step;
         if files.save.is_none() {
             return Ok(());
         }
         let mut notes = BTreeMap::new();
-        let (mut name, mut parts, mut shares) = (EXPORT, &[Part::Master][..], None);
+        let mut name = EXPORT;
+        let mut parts = &[Part::Master][..];
+        let mut shares = None;
         if contents == Contents::Checkpoint {
             let progress = Progress { step, position: self.run.position(step) };
             notes = checkpoint::notes(recipe, data.as_ref().map(Data::rows), progress);
-            (name, parts, shares) = (checkpoint::FILE, checkpoint::parts(recipe), self.training.shares);
+            name = checkpoint::FILE;
+            parts = checkpoint::parts(recipe);
+            shares = self.training.shares;
         }
         notes.insert("format".into(), "pt".into());
         let weights = recipe.model.weights(recipe.seed);

@@ -23,7 +23,8 @@ pub enum Start {
 impl Start {
     /// Finds all of a model's weights, from the file's layer `first_layer` on.
     pub fn pretrained(path: &Path, model: &Model, first_layer: usize) -> Result<Self> {
-        let (mut files, mut arrays) = (Pretrained::open(path)?, BTreeMap::new());
+        let mut files = Pretrained::open(path)?;
+        let mut arrays = BTreeMap::new();
         for layer in 0..model.layers {
             let weights = model.layer_weights(layer, 0);
             for weight in &weights {

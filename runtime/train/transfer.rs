@@ -71,7 +71,8 @@ pub fn gather(
         // A message is the values, then their first row in the piece, their first column and their width.
         let mut message = Vec::new();
         if let Some(([top, left], view)) = shard {
-            let (from, to) = (first.max(top), (first + rows).min(top + view.mat.rows));
+            let from = first.max(top);
+            let to = (first + rows).min(top + view.mat.rows);
             if from < to && view.mat.cols > 0 {
                 message = executor.read(view.rows(from - top, to - from))?;
                 message.extend(bytemuck::bytes_of(&[from - first, left, view.mat.cols]));
@@ -88,7 +89,8 @@ pub fn gather(
 }
 
 fn assemble(messages: &[Vec<u8>], rows: usize, cols: usize) -> Option<Vec<f32>> {
-    let (mut values, mut filled) = (vec![f32::NAN; rows * cols], 0);
+    let mut values = vec![f32::NAN; rows * cols];
+    let mut filled = 0;
     for (bytes, place) in messages.iter().filter_map(|message| message.split_last_chunk::<24>()) {
         let [top, left, width] =
             bytemuck::pod_read_unaligned::<[u64; 3]>(place).map(|length| length as usize);

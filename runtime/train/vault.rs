@@ -28,7 +28,8 @@ impl Vault {
 
     /// Its temporary name is always the same, so what a killed run left there does not pile up.
     pub fn draft(&self, name: &str) -> Result<Draft<'_>> {
-        let (path, partial) = (self.path.join(name), self.path.join(format!("{name}.partial")));
+        let path = self.path.join(name);
+        let partial = self.path.join(format!("{name}.partial"));
         let file = File::create(&partial).map_err(|cause| unwritten(&path, cause))?;
         Ok(Draft { vault: self, path, partial, file, unsynced: 0 })
     }

@@ -98,8 +98,9 @@ impl<'a> Dense<'a> {
     }
 
     fn norm(self, name: String, x: Matrix) -> (Matrix, Backward<'a>) {
-        let (gain, width, epsilon) =
-            (&self.weights[&name].values, x.cols as f64, f64::from(self.model.epsilon));
+        let gain = &self.weights[&name].values;
+        let width = x.cols as f64;
+        let epsilon = f64::from(self.model.epsilon);
         let roots: Vec<f64> =
             (0..x.rows).map(|row| (dot(x.row(row), x.row(row)) / width + epsilon).sqrt()).collect();
         let unit = x.like(|row, col| x.at(row, col) / roots[row]);
@@ -119,7 +120,8 @@ impl<'a> Dense<'a> {
     /// With a bias if the model has one of that name.
     fn linear(self, name: String, x: Matrix) -> (Matrix, Backward<'a>) {
         let [weight_name, bias_name] = ["weight", "bias"].map(|kind| format!("{name}.{kind}"));
-        let (weight, bias) = (&self.weights[&weight_name], self.weights.get(&bias_name));
+        let weight = &self.weights[&weight_name];
+        let bias = self.weights.get(&bias_name);
         let mut y = x.times_transposed(weight);
         if let Some(bias) = bias {
             (0..y.rows).for_each(|row| add_scaled(y.row_mut(row), 1.0, &bias.values));
@@ -167,7 +169,8 @@ impl<'a> Dense<'a> {
     }
 
     fn experts(self, layer: usize, x: Matrix, pass: &mut Pass) -> (Matrix, Backward<'a>) {
-        let (Model { experts, top_k, balance, .. }, rows) = (self.model, x.rows);
+        let Model { experts, top_k, balance, .. } = self.model;
+        let rows = x.rows;
         let (logits, through_router) = self.linear(format!("layers.{layer}.router"), x.clone());
         let choices: Choices = match self.choices {
             Some(given) => given[layer].clone(),
@@ -182,7 +185,8 @@ impl<'a> Dense<'a> {
         let slopes: Vec<f64> = self.shares.row(layer).iter().map(|share| scale * share).collect();
         pass.balance += dot(&slopes, &probabilities.column_sums().values);
 
-        let (mut y, mut visits) = (x.like(|_, _| 0.0), Vec::new());
+        let mut y = x.like(|_, _| 0.0);
+        let mut visits = Vec::new();
         for expert in 0..experts {
             let own: Vec<usize> = (0..rows).filter(|&row| choices[row].contains(&expert)).collect();
             pass.shares.row_mut(layer)[expert] = own.len() as f64 / (rows * top_k) as f64;
@@ -197,7 +201,8 @@ impl<'a> Dense<'a> {
         pass.choices.push(choices);
 
         let backward = move |dy: &Matrix, gradients: &mut Named| {
-            let (mut dx, mut d_mixture) = (dy.like(|_, _| 0.0), mixture.like(|_, _| 0.0));
+            let mut dx = dy.like(|_, _| 0.0);
+            let mut d_mixture = mixture.like(|_, _| 0.0);
             for (expert, (own, out, backward)) in visits.into_iter().enumerate() {
                 let d_out = out.like(|index, col| mixture.at(own[index], expert) * dy.at(own[index], col));
                 let d_picked = backward(&d_out.map(self.store), gradients);

@@ -86,10 +86,13 @@ fn product(a: (&Matrix, bool), b: (&Matrix, bool)) -> Matrix {
         assert_eq!(values.len(), rows * cols);
         if transposed { (cols, rows, 1, cols as isize) } else { (rows, cols, cols as isize, 1) }
     };
-    let ((m, k, a_down, a_across), (terms, n, b_down, b_across)) = (shape(a), shape(b));
+    let (m, k, a_down, a_across) = shape(a);
+    let (terms, n, b_down, b_across) = shape(b);
     assert_eq!(k, terms);
     let mut out = Matrix::zeros(m, n);
-    let (a, b, to) = (a.0.values.as_ptr(), b.0.values.as_ptr(), out.values.as_mut_ptr());
+    let a = a.0.values.as_ptr();
+    let b = b.0.values.as_ptr();
+    let to = out.values.as_mut_ptr();
     // SAFETY: the strides are those of an m x k, a k x n and an m x n matrix, whose lengths were checked.
     unsafe {
         matrixmultiply::dgemm(m, k, n, 1.0, a, a_down, a_across, b, b_down, b_across, 0.0, to, n as isize, 1)

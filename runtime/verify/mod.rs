@@ -36,7 +36,8 @@ pub struct Case {
 impl Case {
     /// Random weights and rows.
     pub fn random(recipe: Recipe) -> Self {
-        let (Recipe { model, seed, dtype, .. }, rows) = (recipe, recipe.batch as usize);
+        let Recipe { model, seed, dtype, .. } = recipe;
+        let rows = recipe.batch as usize;
         let exact = |matrix: Matrix| matrix.map(|value| round(dtype, value as f32).into());
         let weights = model.weights(seed).into_iter().zip(0..);
         let odds =
@@ -68,9 +69,11 @@ impl Case {
             if let Some((row, name)) = data.first_not_finite(start.progress().position, recipe.batch) {
                 return Err(error!(Input, "row {row} of {name} is not finite in f32"));
             }
-            let (origin, size) = ([start.progress().position, 0], [recipe.batch, recipe.model.d_model]);
+            let origin = [start.progress().position, 0];
+            let size = [recipe.batch, recipe.model.d_model];
             let batch = |array: &Array| exact(size[1], array.block(origin, size));
-            (case.inputs, case.targets) = (batch(inputs), batch(targets));
+            case.inputs = batch(inputs);
+            case.targets = batch(targets);
         }
         Ok(case)
     }

@@ -82,7 +82,8 @@ impl Case {
 
         let mut gradients = Named::new();
         for weight in self.recipe.model.weights(self.recipe.seed) {
-            let (own, mut values) = (training.parameters.iter().find(|own| own.weight == weight), Vec::new());
+            let own = training.parameters.iter().find(|own| own.weight == weight);
+            let mut values = Vec::new();
             gather(rank, &mut *executor, self.recipe.mesh(), (&weight, Part::Gradient), own, |rows| {
                 values.extend(rows);
                 Ok(())
@@ -93,7 +94,8 @@ impl Case {
         let testimonies = rank.share_value(&testify(&mut *executor, &training, &step.metrics, &shares)?)?;
 
         let mut disagreements = disagreements(&testimonies);
-        let (model, batch) = (self.recipe.model, self.inputs.rows);
+        let model = self.recipe.model;
+        let batch = self.inputs.rows;
         let mut assemble = |layer: Option<usize>, cols| {
             let name = layer.map_or("the output".into(), |layer| format!("layer {layer}'s routing"));
             let blocks =
@@ -114,7 +116,8 @@ impl Case {
                     .collect(),
             );
         }
-        let (shares, metrics) = (decode(DType::F32, &shares), step.metrics);
+        let shares = decode(DType::F32, &shares);
+        let metrics = step.metrics;
         Ok(Observed { gradients, output, choices, shares, metrics, disagreements })
     }
 }
@@ -151,7 +154,8 @@ fn testify(
 }
 
 fn disagreements(testimonies: &[Testimony]) -> Vec<String> {
-    let (mut firsts, mut found) = (BTreeMap::new(), Vec::new());
+    let mut firsts = BTreeMap::new();
+    let mut found = Vec::new();
     for (rank, testimony) in testimonies.iter().enumerate() {
         for (name, hash) in &testimony.hashes {
             let (first, expected) = *firsts.entry(name).or_insert((rank, hash));
@@ -167,7 +171,8 @@ fn overlay<'a>(
     rows: usize,
     cols: usize,
 ) -> Option<(Matrix, bool)> {
-    let (mut places, mut agrees) = (vec![None; rows * cols], true);
+    let mut places = vec![None; rows * cols];
+    let mut agrees = true;
     for (first, values) in blocks {
         for (place, &value) in
             places.get_mut(first * cols..first * cols + values.len())?.iter_mut().zip(values)

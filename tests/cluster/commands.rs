@@ -55,7 +55,8 @@ fn a_launchers_rank_refuses_what_cannot_run_and_says_which_rank_it_is() {
 
 #[test]
 fn a_suites_other_ranks_follow_every_run() {
-    let (site, names) = (Site::new(), RefCell::new(Vec::new()));
+    let site = Site::new();
+    let names = RefCell::new(Vec::new());
     let suite = Suite::open(site.0.path(), "run", 1).unwrap();
     let record = |run: &warpweave::measure::suite::Run| {
         names.borrow_mut().push(run.configuration.name);

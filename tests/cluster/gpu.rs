@@ -15,7 +15,8 @@ const TIMEOUT: Duration = Duration::from_secs(6);
 const SLACK: Duration = Duration::from_secs(5);
 
 fn gives_pytorchs_losses(launcher: &mut Command, name: &str, flags: &str) {
-    let (_turn, site) = (turn(NCCL), Site::new());
+    let _turn = turn(NCCL);
+    let site = Site::new();
     let train = runtime(&format!("train {flags} --cycles 6 --timeout 20 --output-dir"));
     launcher.arg(train.get_program()).args(train.get_args()).arg(site.0.path());
     let output = Process::start(launcher).ends(2 * PATIENCE, 0, &["4 processes that", "4 ranks met"]);
@@ -56,7 +57,8 @@ fn a_preset_gives_pytorchs_losses_under_mpirun() {
 #[test]
 #[ignore = "needs a GPU"]
 fn one_ranks_signal_saves_all_and_fusing_over_nccl_has_the_bits_of_peer_memory() {
-    let (_turn, site) = (turn(NCCL), Site::new());
+    let _turn = turn(NCCL);
+    let site = Site::new();
     let train = |rank, flags: &str| {
         let model = "--model swiglu --layers 2 --d-model 64 --hidden 128 --batch 64 --tp 2 --sp --dtype bf16";
         let mut command = runtime(&format!("train {model} --timeout 15 {flags}"));
@@ -103,7 +105,8 @@ fn the_others_exit_after(signal: i32, parts: &[&str], some_rank_says: &str) {
     if role().is_some() {
         return train_until(signal);
     }
-    let (_turn, site) = (turn(NCCL), Site::new());
+    let _turn = turn(NCCL);
+    let site = Site::new();
     let mut ranks =
         Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.seat(&mut actor("rank"), rank, 4))));
     let victim = ranks.remove(1);
@@ -178,7 +181,8 @@ fn after_a_captured_step_a_normal_exit_and_an_error_exit_are_prompt() {
 #[ignore = "needs a GPU"]
 fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
     let _turn = turn(NCCL);
-    let (absent, other) = (Site::new(), Site::new());
+    let absent = Site::new();
+    let other = Site::new();
     let start = |site: &Site, rank, flags| Process::start(site.seat(&mut runtime(flags), rank, 4));
     let mut ranks = [0, 1, 3].map(|rank| start(&absent, rank, "train --timeout 2"));
     let deadline = Instant::now() + Duration::from_secs(2) + SLACK;
@@ -196,7 +200,8 @@ fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
 fn the_doctor_runs_every_transport_and_checks_peer_memory_against_nccl() {
     let _turn = turn(NCCL);
     let mut doctor = Process::start(&mut runtime("doctor --device cuda --timeout 15"));
-    let (status, report) = (doctor.status(2 * PATIENCE), doctor.output());
+    let status = doctor.status(2 * PATIENCE);
+    let report = doctor.output();
     let findings = report.replace(" | ", "\n");
     let last: Vec<&str> = findings.lines().rev().take(8).collect();
     for part in [
@@ -220,7 +225,8 @@ fn the_doctor_runs_every_transport_and_checks_peer_memory_against_nccl() {
 fn memory_is_flat_over_100_000_steps_on_peer_memory() {
     let _turn = turn(PEER);
     let mut settings = settings(Mode::TpSp, 16, 1);
-    (settings.preset.d_model, settings.preset.hidden) = (64, 128);
+    settings.preset.d_model = 64;
+    settings.preset.hidden = 128;
     settings.preset.dtype = DType::Bf16;
     let training = Training::new(settings, PEER).unwrap();
     let used = || {
@@ -229,7 +235,9 @@ fn memory_is_flat_over_100_000_steps_on_peer_memory() {
         [4096 * pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap(), total - free]
     };
     let body = |rank: &dyn warpweave::executor::Rank| {
-        let (mut executor, mut finite, mut samples) = (training.load(rank)?, 0, Vec::new());
+        let mut executor = training.load(rank)?;
+        let mut finite = 0;
+        let mut samples = Vec::new();
         for steps in [2000, 49_000, 49_000] {
             executor
                 .run(steps, &mut |step| finite += u32::from(step.metrics.iter().all(|m| m.is_finite())))?;

@@ -63,7 +63,8 @@ impl Process {
     /// Checks its exit code and parts of its output, and returns that.
     #[track_caller]
     pub fn ends(&mut self, limit: Duration, code: i32, parts: &[&str]) -> String {
-        let (status, output) = (self.status(limit), self.output());
+        let status = self.status(limit);
+        let output = self.output();
         assert!(
             status.code() == Some(code) && parts.iter().all(|part| output.contains(part)),
             "{status}, and not {code} with {parts:?}: {output}"
@@ -157,8 +158,8 @@ pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
     std::fs::create_dir_all(&folder).unwrap();
     let scratch = tempfile::tempdir_in(&folder).unwrap();
-    let (built, source) =
-        (scratch.path().join("built.so"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/stand_in.rs"));
+    let built = scratch.path().join("built.so");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cluster/stand_in.rs");
     let mut rustc = Command::new("rustc");
     crate::ranks::succeeds(rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(&built));
     std::fs::rename(built, folder.join("libcuda.so")).unwrap();

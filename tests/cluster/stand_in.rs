@@ -29,7 +29,8 @@ fn file(name: String) -> PathBuf {
 /// Like NCCL, it waits for ever for a rank that is silent, or at another address.
 fn gather(own: &[u8]) -> Vec<u8> {
     static ROUND: AtomicUsize = AtomicUsize::new(0);
-    let (&(me, world), round) = (SEAT.get().unwrap(), ROUND.fetch_add(1, Ordering::SeqCst));
+    let &(me, world) = SEAT.get().unwrap();
+    let round = ROUND.fetch_add(1, Ordering::SeqCst);
     let name = |rank: usize| file(format!("{}-{round}-{rank}", variable("NCCL_COMM_ID")));
     std::fs::write(file(format!("draft-{me}")), own).unwrap();
     std::fs::rename(file(format!("draft-{me}")), name(me)).unwrap();

@@ -194,7 +194,8 @@ fn nccl_is_found_on_the_loaders_path_or_in_a_wheel() {
         ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/nccl/lib"),
     ] {
         let site = Site::new();
-        let (root, mut doctor) = (site.0.path(), runtime("doctor --device cpu"));
+        let root = site.0.path();
+        let mut doctor = runtime("doctor --device cpu");
         let file = root.join(folder).join("libnccl.so.2");
         std::fs::create_dir_all(root.join(folder)).unwrap();
         std::os::unix::fs::symlink(&*STAND_IN, &file).unwrap();

@@ -28,8 +28,10 @@ fn every_call_computes_what_it_says() -> Outcome {
     let _turn = crate::rig::gpu_turn();
     let stream = CudaContext::new(0)?.new_stream()?;
     let k = Kernels::new(&stream)?;
-    let (xs, ws) = (stream.clone_htod(&[1f32, 2., 3., 4.])?, stream.clone_htod(&[1f32, 0., 1., -1.])?);
-    let (x, w) = (view(&xs, 2), view(&ws, 2));
+    let xs = stream.clone_htod(&[1f32, 2., 3., 4.])?;
+    let ws = stream.clone_htod(&[1f32, 0., 1., -1.])?;
+    let x = view(&xs, 2);
+    let w = view(&ws, 2);
     let [mut y, mut gate, mut up] = [(); 3].map(|()| stream.alloc_zeros::<f32>(4).unwrap());
 
     k.linear(x, w, view_mut(&mut y, 2))?;
@@ -69,7 +71,8 @@ fn every_call_computes_what_it_says() -> Outcome {
     expect(&y, &[8.25]);
     expect(&up, &[0., 1., 1., 2.5]);
 
-    let (index, counts) = (stream.clone_htod(&[1u32, 9])?, stream.clone_htod(&[0u32, 2])?);
+    let index = stream.clone_htod(&[1u32, 9])?;
+    let counts = stream.clone_htod(&[0u32, 2])?;
     k.pack(x, view(&index, 2), view_mut(&mut y, 2))?;
     expect(&y, &[3., 4., 0., 0.]);
     k.unpack(x, view(&index, 2), Some(x.slice(0..2, 1..2)?), view_mut(&mut y, 2))?;
@@ -96,7 +99,8 @@ fn wrong_shapes_are_errors_and_write_nothing() -> Outcome {
     let _turn = crate::rig::gpu_turn();
     let stream = CudaContext::new(0)?.default_stream();
     let mut k = Kernels::new(&stream)?;
-    let (x, mut y) = (stream.clone_htod(&[1f32; 6])?, stream.alloc_zeros::<f32>(4)?);
+    let x = stream.clone_htod(&[1f32; 6])?;
+    let mut y = stream.alloc_zeros::<f32>(4)?;
     let errors = [
         (k.linear(view(&x, 2), view(&x, 3), view_mut(&mut y, 2)), "both 3 and 2 terms"),
         (k.linear(view(&x, 3), view(&x, 3), view_mut(&mut y, 2)), "is 2 x 2, but must be 3 x 3"),

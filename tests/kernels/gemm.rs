@@ -162,19 +162,18 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
             turn += 1;
             rig.clear();
             rig.placing = if turn % 11 == 0 { Placing::Crooked } else { Placing::Padded };
-            let (layout, shape) = (LAYOUTS[turn % 5 % 3], [290, 328]);
+            let layout = LAYOUTS[turn % 5 % 3];
+            let shape = [290, 328];
             let [a, b] = operand_shapes(layout, [290, 328, 200]).map(|shape| rig.integers(dtype, shape));
             // Sixteenths keep the sums exact, and inside GELU's curve.
             rig.set(b, &rig.read(b).iter().map(|&value| value as f32 / 16.0).collect::<Vec<_>>());
-            let (sink, values) =
-                (rig.sink(function, dtype, shape, turn % 7 < 4), exact_product(rig, layout, a, b));
+            let sink = rig.sink(function, dtype, shape, turn % 7 < 4);
+            let values = exact_product(rig, layout, a, b);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, sink.clone())));
             rig.check_sink(&sink, &values);
 
-            let (fused, input) = (
-                rig.read(sink.out),
-                rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>()),
-            );
+            let fused = rig.read(sink.out);
+            let input = rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>());
             let separate = Sink { out: rig.blank(dtype, shape), ..sink };
             rig.run(Kernel::Pointwise { input, sink: separate.clone() });
             assert_close(&format!("{function:?} alone"), &rig.read(separate.out), &fused, 0.0, 0.0);
@@ -217,10 +216,11 @@ fn several_weights_share_an_input(rig: &mut Rig) {
 
 fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
-        let (a, weights, kept) =
-            (rig.integers(dtype, [150, 200]), rig.integers(dtype, [656, 200]), rig.blank(dtype, [150, 656]));
-        let ([w_gate, w_up], [gate, up]) =
-            ([0, 328].map(|at| weights.rows(at, 328)), [0, 328].map(|at| kept.cols(at, 328)));
+        let a = rig.integers(dtype, [150, 200]);
+        let weights = rig.integers(dtype, [656, 200]);
+        let kept = rig.blank(dtype, [150, 656]);
+        let [w_gate, w_up] = [0, 328].map(|at| weights.rows(at, 328));
+        let [gate, up] = [0, 328].map(|at| kept.cols(at, 328));
         let gated =
             Sink { second: Some(up), ..Sink::new(Function::SwiGlu, rig.blank(dtype, [150, 328]), &[gate]) };
         rig.run(Kernel::Gemm(Gemm {
@@ -237,7 +237,8 @@ fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
 
 fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
     const CAPACITY: u64 = 704;
-    let (n, k) = (200, 136);
+    let n = 200;
+    let k = 136;
     for counts in [&[4u64, 4][..], &[8, 0], &[0, 300, 0, 129, 64]] {
         for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
             let groups = counts.len() as u64;
@@ -254,7 +255,8 @@ fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
                 }
                 view
             };
-            let (a, x) = (routed(k), routed(n));
+            let a = routed(k);
+            let x = routed(n);
             let [weight_rows, weight_cols] = operand_shapes(layout, [0, n, k])[1];
             let (b, out) = match layout {
                 Layout::WeightGradient => (x, rig.blank(DType::F32, [groups * k, n])),
@@ -290,9 +292,11 @@ fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
 }
 
 fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
-    let (n, k) = (72, 136);
+    let n = 72;
+    let k = 136;
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
-        let (a, weights) = (rig.integers(dtype, [256, k]), rig.integers(dtype, [3 * 2 * n, k]));
+        let a = rig.integers(dtype, [256, k]);
+        let weights = rig.integers(dtype, [3 * 2 * n, k]);
         let counts = Some(rig.given(DType::U32, [1, 3], &[192.0, 0.0, 64.0]));
         let [gate, up, y] = [(); 3].map(|()| rig.blank(dtype, [256, n]));
         let gated = Sink { second: Some(up), ..Sink::new(Function::SwiGlu, y, &[gate]) };
@@ -312,7 +316,8 @@ fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
 fn gradients_accumulate_in_f32(rig: &mut Rig) {
     for_each_variant(rig, &[Layout::WeightGradient], |rig, dtype, layout| {
         // Rounding to bf16 at each addition would leave 256.
-        let (x, sum) = (rig.given(dtype, [1, 72], &[1.0; 72]), rig.blank(DType::F32, [136, 72]));
+        let x = rig.given(dtype, [1, 72], &[1.0; 72]);
+        let sum = rig.blank(DType::F32, [136, 72]);
         for (value, sink) in
             [(256.0, Sink::store(sum)), (1.0, Sink::accumulate(sum)), (1.0, Sink::accumulate(sum))]
         {
@@ -339,8 +344,10 @@ fn f32_products_are_f32_accurate(rig: &mut Rig) {
 fn repeats_are_bit_identical(rig: &mut Rig) {
     rig.tune(Tuning { shares: Some(5), ..Tuning::default() });
     for dtype in FLOATS {
-        let (dy, x) = (rig.reals(dtype, [700, 136], 1.0), rig.reals(dtype, [700, 264], 1.0));
-        let (out, mut first) = (rig.blank(DType::F32, [136, 264]), None);
+        let dy = rig.reals(dtype, [700, 136], 1.0);
+        let x = rig.reals(dtype, [700, 264], 1.0);
+        let out = rig.blank(DType::F32, [136, 264]);
+        let mut first = None;
         for _ in 0..200 {
             rig.set(out, &vec![f32::NAN; 136 * 264]);
             rig.run(Kernel::Gemm(Gemm::new(Layout::WeightGradient, dy, x, Sink::store(out))));

@@ -13,7 +13,8 @@ const COLS: u64 = 32_768;
 #[ignore = "needs a GPU with 18 GiB"]
 fn no_count_passes_through_32_bits() {
     let mut device = Device::open();
-    let (gpu, stream) = (device.share.gpu.clone(), warpweave::cuda::stream::Stream::new(0).unwrap());
+    let gpu = device.share.gpu.clone();
+    let stream = warpweave::cuda::stream::Stream::new(0).unwrap();
     let memory = DeviceMemory::filled(&gpu, &stream, 4 * ROWS * COLS + (16 << 20), u32::MAX).unwrap();
     let mut free = memory.address;
     let mut matrix = |dtype, rows, cols| {
@@ -22,7 +23,8 @@ fn no_count_passes_through_32_bits() {
         mat
     };
     let [x, y] = [(); 2].map(|()| matrix(DType::Bf16, ROWS, COLS));
-    let (words, small) = (matrix(DType::U32, 1, 3), matrix(DType::F32, ROWS, 8));
+    let words = matrix(DType::U32, 1, 3);
+    let small = matrix(DType::F32, ROWS, 8);
     memory.write(&stream, words.address, bytemuck::cast_slice(&[0, 0, ROWS as u32 - 1])).unwrap();
     let fetch =
         |mat: Mat| (Mat { address: 0, ..mat }, memory.read(&stream, mat.address, mat.extent()).unwrap());
@@ -59,7 +61,8 @@ fn no_count_passes_through_32_bits() {
     );
     assert_close("pack", &last_row(y), &last, 0.0, 0.0);
 
-    let ((a, a_bytes), (b, b_bytes)) = (fetch(x.slice_rows(ROWS - 1, 1)), fetch(y.slice_rows(0, 8)));
+    let (a, a_bytes) = fetch(x.slice_rows(ROWS - 1, 1));
+    let (b, b_bytes) = fetch(y.slice_rows(0, 8));
     let expected = product(Layout::Forward, Host(a, &a_bytes), Host(b, &b_bytes), &[0]);
     for force_mma in [false, true] {
         device.launcher.tuning.force_mma = force_mma;

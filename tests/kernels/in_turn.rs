@@ -100,7 +100,8 @@ impl Stage {
         let windows =
             PeerWindows { channels, addresses: RANKS.map(|_| self.filled(channels.bytes(), 0)).into() };
         for rank in [(last + 1) % 3, (last + 2) % 3, last] {
-            let ((operation, out, expected), share) = (part(self, rank), &self.device.share);
+            let (operation, out, expected) = part(self, rank);
+            let share = &self.device.share;
             let launcher = Launcher::new(&share.gpu, &share.lanes[0], 1, Duration::from_millis(10)).unwrap();
             let collective = collective(rank, operation);
             collective.validate().unwrap();
@@ -127,8 +128,8 @@ fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
         let rows: u64 = counts.iter().sum();
         let sums = added(RANKS.map(|rank| pattern(rank, rows * cols)));
         stage.arrive_last(last, |stage, rank| {
-            let (input, out) =
-                (stage.given(dtype, cols, &pattern(rank, rows * cols)), stage.blank(dtype, rows, cols));
+            let input = stage.given(dtype, cols, &pattern(rank, rows * cols));
+            let out = stage.blank(dtype, rows, cols);
             (Operation::AllReduce { input, out }, out, sums.clone())
         });
         stage.arrive_last(last, |stage, rank| {
@@ -150,12 +151,15 @@ fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
     // Round a ring, rows 1 and 2 of the sender: chosen by an index, or routed by an extent.
     for (cols, routed) in [(5, false), (8200, false), (5, true), (8200, true)] {
         stage.arrive_last(0, |stage, rank| {
-            let (next, previous) = ((rank + 1) % 3, (rank + 2) % 3);
-            let (data, out) = (stage.given(F32, cols, &pattern(rank, 3 * cols)), stage.blank(F32, 2, cols));
+            let next = (rank + 1) % 3;
+            let previous = (rank + 2) % 3;
+            let data = stage.given(F32, cols, &pattern(rank, 3 * cols));
+            let out = stage.blank(F32, 2, cols);
             let [sends, receives] =
                 [(next, data, [1.0, 2.0]), (previous, out, [0.0, 1.0 + f32::from(routed)])].map(
                     |(member, data, numbers)| {
-                        let (rows, extent) = (stage.given(U32, 1, &numbers), stage.given(U32, 2, &numbers));
+                        let rows = stage.given(U32, 1, &numbers);
+                        let extent = stage.given(U32, 2, &numbers);
                         vec![Transfer {
                             member,
                             data,
@@ -192,13 +196,15 @@ fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 
     let products = RANKS.map(|rank| product(layout, &input(rank), &pattern(10 + rank, N * K)));
     let parts = RANKS.map(|rank| {
         let b = stage.given(Bf16, if layout == Layout::Forward { K } else { N }, &pattern(10 + rank, N * K));
-        let (out, each) = (stage.blank(Bf16, rows, N), counts.into());
+        let out = stage.blank(Bf16, rows, N);
+        let each = counts.into();
         let (a, operation, result, expected) = if gathers {
             let own = stage.given(Bf16, K, &share(&input(rank), counts, K, rank));
             let all = stage.blank(Bf16, rows, K);
             (all, Operation::AllGather { input: own, out: all, counts: each }, out, products[rank].clone())
         } else {
-            let (a, own) = (stage.given(Bf16, K, &input(rank)), stage.blank(Bf16, counts[rank], N));
+            let a = stage.given(Bf16, K, &input(rank));
+            let own = stage.blank(Bf16, counts[rank], N);
             let sums = share(&added(products.clone()), counts, N, rank);
             (a, Operation::ReduceScatter { input: out, out: own, counts: each }, own, sums)
         };
@@ -233,13 +239,16 @@ fn fused_kernels_are_exact_on_uneven_rows() {
 #[ignore = "needs a GPU"]
 fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
     let mut stage = Stage::open();
-    let (raised, flags) = (stage.filled(4, 1), stage.filled(4 * 70, 0));
+    let raised = stage.filled(4, 1);
+    let flags = stage.filled(4 * 70, 0);
     let items: Vec<u64> = (0..70).flat_map(|index| [raised, flags + 4 * index]).collect();
     let items = stage.holding(bytemuck::cast_slice(&items));
-    let (step, stamps, metrics) =
-        (stage.holding(&3u64.to_le_bytes()), stage.filled(16, 0), stage.filled(4, 9));
+    let step = stage.holding(&3u64.to_le_bytes());
+    let stamps = stage.filled(16, 0);
+    let metrics = stage.filled(4, 9);
     let words = 2 * (entry::STAMPS + 3);
-    let (ring, launcher) = (stage.filled(2 * 8 * words, 0), &stage.device.launcher);
+    let ring = stage.filled(2 * 8 * words, 0);
+    let launcher = &stage.device.launcher;
     let watch = launcher.watch(0);
     let end = EndStep {
         step,

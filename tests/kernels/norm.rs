@@ -12,9 +12,11 @@ fn the_norm_and_its_gradients_match_float64(rig: &mut Rig) {
             return;
         }
         let [input, gradient, residual] = [(); 3].map(|()| rig.reals(dtype, shape, 2.0));
-        let (gain, scales) = (rig.reals(dtype, [1, cols], 2.0), rig.dense(DType::F32, [rows, 1], f32::NAN));
+        let gain = rig.reals(dtype, [1, cols], 2.0);
+        let scales = rig.dense(DType::F32, [rows, 1], f32::NAN);
         let [x, g, dy, around] = [input, gain, gradient, residual].map(|view| rig.read(view));
-        let (n, all) = (cols as usize, || 0..x.len());
+        let n = cols as usize;
+        let all = || 0..x.len();
         let row_means = |of: &dyn Fn(usize) -> f64| -> Vec<f64> {
             all().step_by(n).map(|first| (first..first + n).map(of).sum::<f64>() / n as f64).collect()
         };
@@ -27,7 +29,8 @@ fn the_norm_and_its_gradients_match_float64(rig: &mut Rig) {
         assert_near(rig, scales, scale.clone());
         assert_near(rig, out, all().map(|i| normed(i) * g[i % n]));
 
-        let (out, along) = (rig.blank(dtype, shape), row_means(&|i| dy[i] * g[i % n] * normed(i)));
+        let out = rig.blank(dtype, shape);
+        let along = row_means(&|i| dy[i] * g[i % n] * normed(i));
         rig.run(Kernel::NormInputGradient(NormInputGradient {
             input,
             gain,

@@ -42,11 +42,10 @@ fn adamw(rig: &mut Rig, shape: [u64; 2], orders: View) -> AdamW<View> {
 
 fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
-        let (master, gradient) = (rig.reals(DType::F32, shape, 1.0), rig.integers(DType::F32, shape));
-        let (rate, rounded) = (
-            rig.given(DType::F32, [1, 1], &[0.125]),
-            (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)),
-        );
+        let master = rig.reals(DType::F32, shape, 1.0);
+        let gradient = rig.integers(DType::F32, shape);
+        let rate = rig.given(DType::F32, [1, 1], &[0.125]);
+        let rounded = (dtype == DType::Bf16).then(|| rig.blank(dtype, shape));
         let expected: Vec<f64> =
             rig.read(master).iter().zip(rig.read(gradient)).map(|(w, g)| w - g / 16.0).collect();
         rig.run(Kernel::Sgd { master, gradient, rounded, rate, scale: 0.5 });
@@ -61,13 +60,14 @@ fn adamw_matches_float64(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
         // The seventh step, with a norm of 4.
         let orders = decide(rig, 6, [1.0, 0.0, 16.0, 0.0], [0, 0]).orders;
-        let (kernel, rounded) =
-            (adamw(rig, shape, orders), (dtype == DType::Bf16).then(|| rig.blank(dtype, shape)));
+        let kernel = adamw(rig, shape, orders);
+        let rounded = (dtype == DType::Bf16).then(|| rig.blank(dtype, shape));
         let [g, w, m, v] =
             [kernel.gradient, kernel.master, kernel.first, kernel.second].map(|view| rig.read(view));
         rig.run(Kernel::AdamW { operands: kernel, rounded, squares: None });
 
-        let ([b1, b2], all) = (BETAS.map(f64::from), || 0..g.len());
+        let [b1, b2] = BETAS.map(f64::from);
+        let all = || 0..g.len();
         let first = |i: usize| b1 * m[i] + (1.0 - b1) * g[i] / 4.000001;
         let second = |i: usize| b2 * v[i] + (1.0 - b2) * (g[i] / 4.000001).powi(2);
         let change = |i| first(i) / (1.0 - b1.powi(7)) / ((second(i) / (1.0 - b2.powi(7))).sqrt() + 0.01);
@@ -81,10 +81,10 @@ fn adamw_matches_float64(rig: &mut Rig) {
 fn adamw_sums_the_gradients_squares_on_its_way(rig: &mut Rig) {
     let orders = decide(rig, 0, [0.0; 4], [0, 0]).orders;
     for length in [4, 300, 2048, 2052, 70_000] {
-        let (gradient, squares) =
-            (rig.integers(DType::F32, [1, length]), rig.list(DType::F32, AdamW::partial_sums(length)));
-        let (operands, rounded) =
-            (AdamW { gradient, ..adamw(rig, [1, length], orders) }, rig.list(DType::Bf16, length));
+        let gradient = rig.integers(DType::F32, [1, length]);
+        let squares = rig.list(DType::F32, AdamW::partial_sums(length));
+        let operands = AdamW { gradient, ..adamw(rig, [1, length], orders) };
+        let rounded = rig.list(DType::Bf16, length);
         rig.run(Kernel::AdamW { operands, rounded: Some(rounded), squares: Some(squares) });
         assert_eq!(
             rig.read(squares).iter().sum::<f64>(),
@@ -112,8 +112,10 @@ fn a_stop_makes_its_update_and_a_non_finite_step_does_not(rig: &mut Rig) {
         let decision = decide(rig, 0, totals, [0, 0]);
         for state in [state, State::Halted] {
             assert_eq!(rig.read(decision.metrics)[metric::STATE], f64::from(state as u8));
-            let (orders, counts) = (decision.orders, rig.given(DType::F32, [1, 2], &[6.0, 2.0]));
-            let (update, shares) = (adamw(rig, [5, 8], orders), rig.dense(DType::F32, [1, 2], 0.5));
+            let orders = decision.orders;
+            let counts = rig.given(DType::F32, [1, 2], &[6.0, 2.0]);
+            let update = adamw(rig, [5, 8], orders);
+            let shares = rig.dense(DType::F32, [1, 2], 0.5);
             let before = rig.read(update.master);
             rig.run(Kernel::AdamW { operands: update, rounded: None, squares: None });
             rig.run(Kernel::Shares(Shares { counts, orders, shares }));

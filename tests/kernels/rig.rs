@@ -190,7 +190,8 @@ impl Rig {
     pub fn check_sink(&self, sink: &Sink<View>, values: &[f64]) {
         let dtype = sink.out.mat.dtype;
         let read = |view: Option<View>| view.map(|view| self.read(view));
-        let (bias, [a, b]) = (read(sink.bias), sink.inputs.map(read));
+        let bias = read(sink.bias);
+        let [a, b] = sink.inputs.map(read);
         let at = |values: &Option<Vec<f64>>, index: usize| {
             values.as_ref().map_or(0.0, |values| values[index % values.len()])
         };
@@ -215,7 +216,8 @@ impl Rig {
         let mut views = Vec::new();
         kernel.map(|view, access| views.push((view, access)));
         let used: BTreeSet<usize> = views.iter().map(|(view, _)| view.buffer).collect();
-        let (mut before, mut bases) = (self.buffers.clone(), vec![0; self.buffers.len()]);
+        let mut before = self.buffers.clone();
+        let mut bases = vec![0; self.buffers.len()];
         let placed = |bases: &[u64]| {
             kernel.map(|view, _| Mat { address: bases[view.buffer] + view.mat.address, ..view.mat })
         };

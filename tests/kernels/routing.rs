@@ -17,7 +17,8 @@ on_both!(
 const STALE: f32 = 999_999.0;
 
 fn route(rig: &mut Rig, scores: View, k: u64) -> Route<View> {
-    let (tokens, experts) = (scores.mat.rows, scores.mat.cols);
+    let tokens = scores.mat.rows;
+    let experts = scores.mat.cols;
     let kernel = Route {
         scores,
         shares: rig.reals(DType::F32, [1, experts], 1.0),
@@ -187,7 +188,8 @@ fn arrivals_are_regrouped_by_expert(rig: &mut Rig) {
         );
         let between = |from: usize, to: usize| f64::from(listed[from][2 * to] + listed[from][2 * to + 1]);
         let runs = |[a, b, c]: [f64; 3]| [0.0, a, a, b, a + b, c];
-        let (sent, received) = ([0, 1, 2].map(|to| between(me, to)), [0, 1, 2].map(|from| between(from, me)));
+        let sent = [0, 1, 2].map(|to| between(me, to));
+        let received = [0, 1, 2].map(|from| between(from, me));
         assert_rounded(rig, extents, [runs(sent), runs(received)].concat());
     }
 }
@@ -195,18 +197,21 @@ fn arrivals_are_regrouped_by_expert(rig: &mut Rig) {
 fn the_backward_of_unpack_is_exact(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, [tokens, cols]| {
         let chosen: Vec<u32> = (0..2 * tokens).map(|_| rig.below(3)).collect();
-        let (order, n) = (sorted(&chosen, 3, 8), cols as usize);
-        let (shape, choice_of_row) =
-            ([order.len() as u64, cols], rig.dense(DType::U32, [order.len() as u64, 1], 0.0));
+        let order = sorted(&chosen, 3, 8);
+        let n = cols as usize;
+        let shape = [order.len() as u64, cols];
+        let choice_of_row = rig.dense(DType::U32, [order.len() as u64, 1], 0.0);
         rig.set(choice_of_row, &order.iter().map(|&choice| choice as f32).collect::<Vec<_>>());
         let [weights, weight_gradient] = [(); 2].map(|()| rig.dense(DType::F32, [tokens, 2], f32::NAN));
         let factors: Vec<f32> = chosen.iter().map(|_| rig.below(9) as f32 / 8.0).collect();
         rig.set(weights, &factors);
-        let (rows, gradient, out) =
-            (rig.integers(dtype, shape), rig.integers(dtype, [tokens, cols]), rig.blank(dtype, shape));
+        let rows = rig.integers(dtype, shape);
+        let gradient = rig.integers(dtype, [tokens, cols]);
+        let out = rig.blank(dtype, shape);
         rig.run(Kernel::Spread(Spread { rows, choice_of_row, weights, gradient, out, weight_gradient }));
 
-        let (y, dy) = (rig.read(rows), rig.read(gradient));
+        let y = rig.read(rows);
+        let dy = rig.read(gradient);
         let spread = |choice: usize, col| {
             factors.get(choice).map_or(0.0, |&w| f64::from(w) * dy[choice / 2 * n + col])
         };

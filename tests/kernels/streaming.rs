@@ -21,8 +21,10 @@ fn gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32(rig: &mut Rig) {
     inputs.extend((-8000..8002).map(|step| step as f32 / 999.0));
     for dtype in FLOATS {
         let shape = [1, inputs.len() as u64];
-        let (x, ones) = (rig.given(dtype, shape, &inputs), rig.given(dtype, shape, &vec![1.0; inputs.len()]));
-        let (y, slope) = (rig.blank(dtype, shape), rig.blank(dtype, shape));
+        let x = rig.given(dtype, shape, &inputs);
+        let ones = rig.given(dtype, shape, &vec![1.0; inputs.len()]);
+        let y = rig.blank(dtype, shape);
+        let slope = rig.blank(dtype, shape);
         rig.run(Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) });
         rig.run(Kernel::Pointwise { input: ones, sink: Sink::new(Function::GeluBackward, slope, &[x]) });
 
@@ -51,8 +53,8 @@ fn functions_and_casts_match_float64(rig: &mut Rig) {
         {
             for out_dtype in FLOATS {
                 rig.clear();
-                let (input, sink) =
-                    (rig.reals(dtype, shape, 6.0), rig.sink(function, out_dtype, shape, extras));
+                let input = rig.reals(dtype, shape, 6.0);
+                let sink = rig.sink(function, out_dtype, shape, extras);
                 rig.run(Kernel::Pointwise { input, sink: sink.clone() });
                 rig.check_sink(&sink, &rig.read(input));
                 if (function, extras) == (Function::Store, false) {
@@ -81,20 +83,25 @@ fn sums_are_exact(rig: &mut Rig) {
 }
 
 fn the_sum_over_ranks_rounds_once(rig: &mut Rig) {
-    let (input, out) = (rig.given(DType::Bf16, [3, 1], &[256.0, 1.0, 1.0]), rig.blank(DType::Bf16, [1, 1]));
+    let input = rig.given(DType::Bf16, [3, 1], &[256.0, 1.0, 1.0]);
+    let out = rig.blank(DType::Bf16, [1, 1]);
     rig.run(Kernel::SumRanks { input, out });
     assert_eq!(rig.read(out), [258.0]);
     for_each_shape(rig, |rig, dtype, [rows, cols]| {
-        let (input, out) = (rig.integers(dtype, [5 * rows, cols]), rig.blank(dtype, [rows, cols]));
+        let input = rig.integers(dtype, [5 * rows, cols]);
+        let out = rig.blank(dtype, [rows, cols]);
         rig.run(Kernel::SumRanks { input, out });
-        let (values, each) = (rig.read(input), (rows * cols) as usize);
+        let values = rig.read(input);
+        let each = (rows * cols) as usize;
         assert_rounded(rig, out, (0..each).map(|index| values[index..].iter().step_by(each).sum()));
     });
 }
 
 fn losses_and_their_gradients_match_float64(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
-        let (input, loss, mut expected) = (rig.reals(dtype, shape, 2.0), rig.list(DType::F32, 1), 0.0);
+        let input = rig.reals(dtype, shape, 2.0);
+        let loss = rig.list(DType::F32, 1);
+        let mut expected = 0.0;
         for target in [None, Some(rig.reals(dtype, shape, 2.0))] {
             let mut errors = rig.read(input);
             errors
@@ -119,7 +126,8 @@ fn losses_and_their_gradients_match_float64(rig: &mut Rig) {
 
 fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, [rows, cols]| {
-        let (input, count) = (rig.integers(dtype, [rows, cols]), rows + 5);
+        let input = rig.integers(dtype, [rows, cols]);
+        let count = rows + 5;
         // Some of the indices are past the last row.
         let sources: Vec<f32> = (0..3 * count).map(|_| rig.below(rows as u32 + 2) as f32).collect();
         let values = rig.read(input);
@@ -128,12 +136,13 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
         };
         let places = || (0..count).flat_map(|row| (0..cols).map(move |col| (row, col)));
 
-        let (index, out) =
-            (rig.given(DType::U32, [1, count], &sources[..count as usize]), rig.blank(dtype, [count, cols]));
+        let index = rig.given(DType::U32, [1, count], &sources[..count as usize]);
+        let out = rig.blank(dtype, [count, cols]);
         rig.run(Kernel::Pack { input, index, limit: None, out });
         assert_rounded(rig, out, places().map(|(row, col)| element(row, col)));
 
-        let (limit, out) = (Some(rig.given(DType::U32, [1, 1], &[3.0])), rig.blank(dtype, [count, cols]));
+        let limit = Some(rig.given(DType::U32, [1, 1], &[3.0]));
+        let out = rig.blank(dtype, [count, cols]);
         rig.run(Kernel::Pack { input, index, limit, out });
         assert_rounded(
             rig,
@@ -143,15 +152,16 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
 
         let index = rig.given(DType::U32, [count, 3], &sources);
         for weights in [None, Some(rig.integers(DType::F32, [count, 3]))] {
-            let (out, factors) =
-                (rig.blank(dtype, [count, cols]), weights.map_or(vec![1.0; sources.len()], |w| rig.read(w)));
+            let out = rig.blank(dtype, [count, cols]);
+            let factors = weights.map_or(vec![1.0; sources.len()], |w| rig.read(w));
             rig.run(Kernel::Unpack { input, index, weights, addend: None, out });
             let combined = |(row, col)| {
                 (3 * row..3 * row + 3).map(|choice| factors[choice as usize] * element(choice, col)).sum()
             };
             assert_rounded(rig, out, places().map(combined));
 
-            let (addend, sums) = (rig.integers(dtype, [count, cols]), rig.read(out));
+            let addend = rig.integers(dtype, [count, cols]);
+            let sums = rig.read(out);
             rig.run(Kernel::Unpack { input, index, weights, addend: Some(addend), out });
             assert_rounded(rig, out, sums.iter().zip(rig.read(addend)).map(|(sum, value)| sum + value));
         }
@@ -160,7 +170,8 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
 
 fn random_numbers_follow_the_step_and_the_rule(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
-        let (out, step) = (rig.blank(dtype, shape), rig.given(DType::U32, [1, 2], &[5.0, 1.0]));
+        let out = rig.blank(dtype, shape);
+        let step = rig.given(DType::U32, [1, 2], &[5.0, 1.0]);
         rig.run(Kernel::Normal { out, step, draw: Draw { seed: 7, per_step: 3, index: 2, first: 0 } });
         let draw = ((1 << 32) + 5) * 3 + 2;
         assert_rounded(

@@ -14,7 +14,8 @@ everywhere!(
 );
 
 fn probe(venue: Venue, arguments: &str) -> TempDir {
-    let (_turn, folder) = (turn(venue), tempfile::tempdir().unwrap());
+    let _turn = turn(venue);
+    let folder = tempfile::tempdir().unwrap();
     succeeds(runtime(&format!("probe {arguments} {} --output-dir", flags(venue))).arg(folder.path()));
     folder
 }

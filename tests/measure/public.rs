@@ -11,15 +11,23 @@ fn collectives_in<T: Element + DeviceRepr + Copy + Into<f64>>(
     rank: &Communicator,
     from: fn(f32) -> T,
 ) -> Result<()> {
-    let (stream, me, counts) = (rank.stream(), rank.rank(), [70_001, 0, 130]);
+    let stream = rank.stream();
+    let me = rank.rank();
+    let counts = [70_001, 0, 130];
     let value = |rank: usize, index: usize| (1 + (5 * rank + index) % 23) as f32;
-    let (length, owner) = (counts.iter().sum(), |index| if index < counts[0] { 0 } else { 2 });
+    let length = counts.iter().sum();
+    let owner = |index| if index < counts[0] { 0 } else { 2 };
     let data = || stream.clone_htod(&Vec::from_iter((0..length).map(|index| from(value(me, index)))));
-    let (a, b, c, dropped) = (data()?, data()?, data()?, data()?);
+    let a = data()?;
+    let b = data()?;
+    let c = data()?;
+    let dropped = data()?;
     rank.barrier()?;
 
-    let (summed, gathered) = (rank.all_reduce(a)?, rank.all_gather(&counts, b)?);
-    let (dropped, scattered) = (rank.all_reduce(dropped)?, rank.reduce_scatter(&counts, c)?);
+    let summed = rank.all_reduce(a)?;
+    let gathered = rank.all_gather(&counts, b)?;
+    let dropped = rank.all_reduce(dropped)?;
+    let scattered = rank.reduce_scatter(&counts, c)?;
     drop(dropped);
     let scattered = scattered.wait()?;
     assert!(summed.is_complete()? && gathered.is_complete()?);
@@ -66,8 +74,10 @@ fn a_wait_holds_only_the_streams_that_need_the_result() {
     let _turn = turn(PEER);
     let outcome = job(PEER, 2).run_on_gpus(|host| {
         Communicator::serve(host, 2, true, |rank| {
-            let (stream, waiting) = (rank.stream(), rank.stream().context().new_stream()?);
-            let (ones, marker) = (stream.clone_htod(&[1f32; 64])?, stream.context().new_event(None)?);
+            let stream = rank.stream();
+            let waiting = rank.stream().context().new_stream()?;
+            let ones = stream.clone_htod(&[1f32; 64])?;
+            let marker = stream.context().new_event(None)?;
             marker.record(&waiting)?;
             rank.barrier()?;
             // Rank 1 starts only when rank 0 has looked, so until then the sum cannot end.
@@ -121,7 +131,8 @@ fn wrong_counts_foreign_buffers_and_an_absent_rank_are_named() {
         std::thread::sleep(Duration::from_secs(1));
         Ok(())
     };
-    let (_turn, job) = (turn(PEER), Job { timeout: Duration::from_secs(2), ..job(PEER, 2) });
+    let _turn = turn(PEER);
+    let job = Job { timeout: Duration::from_secs(2), ..job(PEER, 2) };
     let error = job.run_on_gpus(|rank| Communicator::serve(rank, 2, true, body)).unwrap_err();
     assert_eq!(error.to_string(), "rank 0: waited 2s for rank 1");
 }

@@ -11,7 +11,9 @@ use warpweave::report::{Folder, SuiteReport, TrainingReport};
 use warpweave::train::{Settings, Training};
 
 fn the_suite_writes_the_courses_files(venue: Venue) {
-    let (_turn, root, name) = (turn(venue), tempfile::tempdir().unwrap(), "<script>\"a,b\"&");
+    let _turn = turn(venue);
+    let root = tempfile::tempdir().unwrap();
+    let name = "<script>\"a,b\"&";
     let mut command = runtime(&format!("suite --cycles 1 --skip-nsys {} --run-id {name}", flags(venue)));
     let printed = succeeds(command.current_dir(&root));
     let order: Vec<&str> =
@@ -95,7 +97,8 @@ fn the_suite_runs_on_the_gpu() {
 
 /// Trains in this process, with a fault in the collectives of three configurations.
 fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
-    let (name, preset) = (run.configuration.name, run.configuration.preset);
+    let name = run.configuration.name;
+    let preset = run.configuration.preset;
     let settings =
         Settings { preset, warmup: 0, cycles: run.cycles, profile: false, timeline: true, export: false };
     let mut training = Training::new(settings, Venue::Cpu)?;
@@ -125,8 +128,8 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
 
 #[test]
 fn broken_collectives_fail_every_check() {
-    let (root, placement) =
-        (tempfile::tempdir().unwrap(), Placement::choose(Device::Cpu, Transport::Auto, 4).unwrap());
+    let root = tempfile::tempdir().unwrap();
+    let placement = Placement::choose(Device::Cpu, Transport::Auto, 4).unwrap();
     let suite = Suite::open(root.path(), "broken", 1).unwrap();
     let one_short = fingerprints(&CONFIGURATIONS[1], "GPU", &kernels(&[("AllReduce_Sum", 3)])).unwrap();
     let profile = |_: &Folder| Profile::Fingerprints(one_short);
@@ -172,7 +175,8 @@ fn kernels(launches: &[(&str, usize)]) -> String {
 
 #[test]
 fn a_fingerprint_is_an_exact_count_for_each_process() {
-    let (sum, exchange) = ("AllReduce_Sum_f32_RING_LL", "SendRecv");
+    let sum = "AllReduce_Sum_f32_RING_LL";
+    let exchange = "SendRecv";
     let expected: [&[_]; 5] = [
         &[(sum, 4)],
         &[(sum, 2), ("AllGather_RING_LL", 2), ("ReduceScatter_Sum_f32_RING_LL", 2)],

@@ -9,7 +9,9 @@ use warpweave::report::Trace;
 everywhere!(a_trace_has_every_rank_on_one_clock);
 
 fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
-    let (_turn, folder, name) = (turn(venue), tempfile::tempdir().unwrap(), "../\"a\",\n<b>");
+    let _turn = turn(venue);
+    let folder = tempfile::tempdir().unwrap();
+    let name = "../\"a\",\n<b>";
     let arguments =
         "--pp-microbatches 2 --d-model 64 --hidden 64 --warmup 1 --cycles 2 --trace t.json --output-dir rows";
     succeeds(runtime(&format!("train {arguments} {} --config", flags(venue))).arg(name).current_dir(&folder));

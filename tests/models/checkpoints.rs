@@ -20,7 +20,8 @@ const DATA: &str = "--data x.npy --targets y.npy";
 #[track_caller]
 fn are_the_same(desk: &Desk, [a, b]: [&str; 2]) {
     for column in ["step", "loss", "balance_loss", "grad_norm", "lr"] {
-        let (left, right) = (desk.column(a, column), desk.column(b, column));
+        let left = desk.column(a, column);
+        let right = desk.column(b, column);
         let first = left.iter().zip(&right).enumerate().find(|(_, (left, right))| left != right);
         assert!(left == right, "{column}: {} and {} rows, and first {first:?}", left.len(), right.len());
     }
@@ -55,7 +56,8 @@ fn three_steps_a_restart_and_three_more_give_the_same_bits_as_six() {
 #[test]
 #[ignore = "needs a GPU"]
 fn bf16_adamw_restarts_to_the_bit_on_the_gpu() {
-    let (_turn, sizes) = (turn(PEER), "--layers 2 --d-model 256 --hidden 384 --batch 576");
+    let _turn = turn(PEER);
+    let sizes = "--layers 2 --d-model 256 --hidden 384 --batch 576";
     for layout in ["swiglu --tp 2 --sp --pp 2 --microbatches 3", "moe --experts 4 --dp 2 --ep 2"] {
         let run = format!("--model {layout} {sizes} --dtype bf16 --clip 0.1 {DATA} {}", flags(PEER));
         restarts_to_the_bit(&run, 256);
@@ -65,7 +67,8 @@ fn bf16_adamw_restarts_to_the_bit_on_the_gpu() {
 #[test]
 fn a_checkpoint_resumes_under_any_other_layout() {
     for source in [DATA, ""] {
-        let (desk, run) = (Desk::new(), format!("{EXPERTS} --adam-eps 1e-4 {source}"));
+        let desk = Desk::new();
+        let run = format!("{EXPERTS} --adam-eps 1e-4 {source}");
         desk.put_data(47, 16);
         desk.train(&format!("{run} --steps 6 --save straight"));
         desk.train(&format!("{run} --steps 2 --save out --tp 3 --pp 2 --microbatches 3"));
@@ -92,7 +95,8 @@ fn running(mut command: Command) -> Child {
 }
 
 fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(venue: Venue) {
-    let (_turn, desk) = (turn(venue), Desk::new());
+    let _turn = turn(venue);
+    let desk = Desk::new();
     let run = format!("{EXPERTS} --dtype bf16 --dp 2 --ep 2 {DATA} {}", flags(venue));
     desk.put_data(47, 16);
     let mut child = running(desk.command(&format!("train {run} --steps 100000 --save out")));
@@ -109,15 +113,17 @@ fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(venue: Venue) {
 
 #[test]
 fn a_kill_at_any_moment_of_a_save_leaves_a_checkpoint_that_opens() {
-    let (desk, run) = (Desk::new(), "--model swiglu --layers 2 --d-model 128 --hidden 256 --batch 2 --tp 2");
+    let desk = Desk::new();
+    let run = "--model swiglu --layers 2 --d-model 128 --hidden 256 --batch 2 --tp 2";
     desk.train(&format!("{run} --steps 1 --save out"));
-    let (partial, whole) =
-        (desk.path("out/checkpoint.safetensors.partial"), desk.read(CHECKPOINT).len() as u64);
+    let partial = desk.path("out/checkpoint.safetensors.partial");
+    let whole = desk.read(CHECKPOINT).len() as u64;
     let mut cut_short = 0;
     for part in 0..=12 {
         let _ = std::fs::remove_file(&partial);
         let line = format!("train {run} --steps 100000 --save out --resume out --save-every 1");
-        let (mut child, start) = (running(desk.command(&line)), Instant::now());
+        let mut child = running(desk.command(&line));
+        let start = Instant::now();
         while !partial.metadata().is_ok_and(|file| file.len() >= whole * part / 12) {
             assert!(start.elapsed() < Duration::from_secs(60), "no save began");
         }
@@ -157,8 +163,8 @@ fn with_room_for(bytes: u64, mut command: Command) -> Command {
 fn a_full_disk_is_an_error_and_the_previous_checkpoint_survives() {
     let desk = Desk::new();
     desk.train(&format!("{EXPERTS} --steps 2 --save out"));
-    let (before, line) =
-        (desk.read(CHECKPOINT), format!("train {EXPERTS} --dp 2 --steps 4 --save out --resume out"));
+    let before = desk.read(CHECKPOINT);
+    let line = format!("train {EXPERTS} --dp 2 --steps 4 --save out --resume out");
     for room in [2000, before.len() / 2, before.len() - 1] {
         fails(
             &mut with_room_for(room as u64, desk.command(&line)),
@@ -179,7 +185,8 @@ fn a_run_that_cannot_write_its_metrics_saves_its_work_and_fails() {
 
 #[test]
 fn a_step_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint() {
-    let (desk, run) = (Desk::new(), format!("{EXPERTS} --pp 2 --dp 2 --ep 2 {DATA}"));
+    let desk = Desk::new();
+    let run = format!("{EXPERTS} --pp 2 --dp 2 --ep 2 {DATA}");
     desk.put_data(200, 16);
     let mut file = desk.read("x.npy");
     let row_117 = file.len() - 4 * 16 * 83;
@@ -194,7 +201,8 @@ fn a_step_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint() 
 
 #[test]
 fn an_update_that_overflows_is_not_saved() {
-    let (desk, run) = (Desk::new(), "--model mlp --layers 1 --d-model 4 --hidden 4 --save out");
+    let desk = Desk::new();
+    let run = "--model mlp --layers 1 --d-model 4 --hidden 4 --save out";
     desk.train(&format!("{run} --steps 1"));
     let before = desk.read(CHECKPOINT);
     fails(
@@ -206,7 +214,8 @@ fn an_update_that_overflows_is_not_saved() {
 
 #[test]
 fn a_checkpoint_that_does_not_suit_is_refused_and_none_is_overwritten() {
-    let (desk, model) = (Desk::new(), "--model mlp --d-model 4 --hidden 4");
+    let desk = Desk::new();
+    let model = "--model mlp --d-model 4 --hidden 4";
     desk.train(&format!("{model} --steps 3 --save out"));
     let before = desk.read(CHECKPOINT);
     let edited = |from: &[u8], to: &[u8]| {
@@ -238,7 +247,8 @@ fn a_checkpoint_that_does_not_suit_is_refused_and_none_is_overwritten() {
 
 #[test]
 fn two_runs_cannot_save_to_one_folder() {
-    let (desk, line) = (Desk::new(), "train --model mlp --d-model 4 --hidden 4 --steps 100000000 --save out");
+    let desk = Desk::new();
+    let line = "train --model mlp --d-model 4 --hidden 4 --steps 100000000 --save out";
     let mut first = running(desk.command(line));
     let second = desk.command(line).output().unwrap();
     first.kill().and_then(|()| first.wait()).unwrap();
@@ -248,7 +258,8 @@ fn two_runs_cannot_save_to_one_folder() {
 #[test]
 fn a_checkpoint_of_format_1_resumes() {
     let run = "--model moe --experts 2 --top-k 1 --layers 1 --d-model 4 --hidden 3 --batch 5 --balance 0.5 --lr 0.05";
-    let (desk, fixture) = (Desk::new(), include_bytes!("../data/checkpoint-1.safetensors"));
+    let desk = Desk::new();
+    let fixture = include_bytes!("../data/checkpoint-1.safetensors");
     desk.put_data(7, 4);
     desk.put(CHECKPOINT, fixture);
     desk.train(&format!("{run} {DATA} --steps 3 --save out --resume out --dp 2 --ep 2"));

@@ -16,7 +16,8 @@ fn learns_the_teacher_alike_on_any_layout(venue: Venue) {
     for (block, layout) in
         [("mlp", "--tp 2 --dp 2"), ("swiglu", "--tp 2 --sp --pp 2"), ("moe", "--dp 4 --ep 2")]
     {
-        let (desk, run) = (Desk::new(), format!("--model {block} {SMALL} --lr 0.01"));
+        let desk = Desk::new();
+        let run = format!("--model {block} {SMALL} --lr 0.01");
         desk.train(&format!("{run} --steps 5 --output-dir alone"));
         desk.train(&format!("{run} --steps 200 --output-dir out {layout} --microbatches 2 {}", flags(venue)));
         let losses = desk.column("out", "loss");
@@ -55,7 +56,8 @@ fn a_pipe_gets_plain_lines_and_the_metrics_have_their_columns() {
 
 #[test]
 fn a_run_says_when_its_rate_runs_out_before_its_steps() {
-    let (desk, run) = (Desk::new(), format!("--model mlp {SMALL} --lr-warmup 2 --lr-decay-steps 3"));
+    let desk = Desk::new();
+    let run = format!("--model mlp {SMALL} --lr-warmup 2 --lr-decay-steps 3");
     assert!(!desk.train(&format!("{run} --steps 5")).contains("note"));
     assert!(desk.train(&format!("{run} --steps 6 --output-dir out")).contains("the rate is 0 after step 5"));
     let rates = desk.column("out", "lr");
@@ -64,7 +66,9 @@ fn a_run_says_when_its_rate_runs_out_before_its_steps() {
 
 #[test]
 fn a_terminal_gets_a_bar() {
-    let (mut ours, mut theirs, desk) = (0, 0, Desk::new());
+    let mut ours = 0;
+    let mut theirs = 0;
+    let desk = Desk::new();
     // SAFETY: it opens two descriptors, which nothing else owns.
     let [ours, theirs] = unsafe {
         assert_eq!(libc::openpty(&raw mut ours, &raw mut theirs, null_mut(), null(), null()), 0);
@@ -97,7 +101,8 @@ fn verify_takes_trains_flags_and_names_the_worst_tensor() {
 
 #[test]
 fn verify_fails_where_f32_cannot_hold_the_gradient() {
-    let (desk, huge) = (Desk::new(), [1e30f32; 16]);
+    let desk = Desk::new();
+    let huge = [1e30f32; 16];
     desk.put("x.npy", npy("<f4", false, &[1, 16], bytemuck::cast_slice(&huge)));
     for (flags, cause) in [
         ("--layers 1 --data x.npy --targets x.npy", "differs from the float64 model"),
@@ -159,7 +164,8 @@ fn bad_flags_are_refused_with_their_cause() {
 
 /// The most memory that a run had which no file backs, in KiB.
 fn peak_memory(desk: &Desk, line: &str) -> u64 {
-    let (mut child, mut peak) = (desk.command(line).stdout(Stdio::null()).spawn().unwrap(), 0);
+    let mut child = desk.command(line).stdout(Stdio::null()).spawn().unwrap();
+    let mut peak = 0;
     while child.try_wait().unwrap().is_none() {
         let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
         let own = status

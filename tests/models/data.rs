@@ -24,7 +24,8 @@ fn little_endian(kind: &str, value: f32) -> Vec<u8> {
 
 #[test]
 fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
-    let (desk, shape @ [a, b, cols]) = (Desk::new(), [3, 4, 37]);
+    let desk = Desk::new();
+    let shape @ [a, b, cols] = [3, 4, 37];
     for (kind, order, fortran) in ["f2", "V2", "f4", "f8"].into_iter().flat_map(|kind| {
         [("<", false), ("<", true), (">", false), (">", true)].map(|(order, f)| (kind, order, f))
     }) {
@@ -50,7 +51,8 @@ fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
 
 #[test]
 fn a_batch_that_threads_share_keeps_its_order() {
-    let (desk, values) = (Desk::new(), (0..1001 * 300).map(value).collect::<Vec<_>>());
+    let desk = Desk::new();
+    let values = (0..1001 * 300).map(value).collect::<Vec<_>>();
     let array =
         open_array(&desk.put("x.npy", npy("<f4", false, &[1001, 300], bytemuck::cast_slice(&values))));
     let expected: Vec<f32> = values.iter().cycle().skip(7 * 300).take(2500 * 300).copied().collect();
@@ -59,7 +61,8 @@ fn a_batch_that_threads_share_keeps_its_order() {
 
 #[test]
 fn other_writers_headers_are_read() {
-    let (desk, data) = (Desk::new(), encode(DType::F32, &[1.0, 2.0]));
+    let desk = Desk::new();
+    let data = encode(DType::F32, &[1.0, 2.0]);
     let header = "{\"shape\":(1L,2L),\"fortran_order\":False,\"descr\":\"=f4\"}";
     let version_2 =
         [b"\x93NUMPY\x02\x00", &(header.len() as u32).to_le_bytes()[..], header.as_bytes(), &data].concat();
@@ -70,7 +73,8 @@ fn other_writers_headers_are_read() {
 
 #[test]
 fn a_safetensors_file_gives_its_only_tensor_or_the_one_named() {
-    let (desk, expected) = (Desk::new(), (0..12).map(value).collect::<Vec<_>>());
+    let desk = Desk::new();
+    let expected = (0..12).map(value).collect::<Vec<_>>();
     for (kind, dtype) in [("f2", Dtype::F16), ("V2", Dtype::BF16), ("f4", Dtype::F32), ("f8", Dtype::F64)] {
         let bytes: Vec<u8> = expected.iter().flat_map(|&value| little_endian(kind, value)).collect();
         let rows = ("out:0", dtype, vec![2, 2, 3], &bytes[..]);
@@ -84,9 +88,10 @@ fn a_safetensors_file_gives_its_only_tensor_or_the_one_named() {
 
 #[test]
 fn a_bad_file_is_refused_with_its_name_and_the_cause() {
-    let (desk, data) = (Desk::new(), [0; 96]);
-    let (good, tensor) =
-        (npy("<f4", false, &[6, 4], &data), |name| (name, Dtype::F32, vec![6, 4], &data[..]));
+    let desk = Desk::new();
+    let data = [0; 96];
+    let good = npy("<f4", false, &[6, 4], &data);
+    let tensor = |name| (name, Dtype::F32, vec![6, 4], &data[..]);
     let one = safetensors([tensor("x")]);
     let edited =
         |from: &str, to: &str| String::from_utf8(one.clone()).unwrap().replace(from, to).into_bytes();
@@ -145,7 +150,8 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause() {
 
 #[test]
 fn a_file_cut_anywhere_is_refused() {
-    let (desk, data) = (Desk::new(), [0; 8]);
+    let desk = Desk::new();
+    let data = [0; 8];
     for file in [npy("<f4", false, &[1, 2], &data), safetensors([("x", Dtype::F32, vec![1, 2], &data[..])])] {
         for length in 1..file.len() {
             let message = open_array(&desk.put("cut", &file[..length])).unwrap_err().to_string();

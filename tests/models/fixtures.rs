@@ -67,8 +67,8 @@ pub fn random(seed: u64, count: usize) -> Vec<f32> {
 }
 
 pub fn npy(descr: &str, fortran: bool, shape: &[usize], data: &[u8]) -> Vec<u8> {
-    let (order, shape) =
-        (if fortran { "True" } else { "False" }, shape.iter().map(|length| format!("{length}, ")));
+    let order = if fortran { "True" } else { "False" };
+    let shape = shape.iter().map(|length| format!("{length}, "));
     let shape: String = shape.collect();
     npy_with(&format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}  \n"), data)
 }
@@ -106,7 +106,8 @@ pub fn is_close<A: Copy + Into<f64>, B: Copy + Into<f64>>(
     assert_eq!(actual.len(), expected.len(), "{name}");
     let largest = expected.iter().fold(0.0, |largest, &value| value.into().abs().max(largest));
     for (index, (&actual, &expected)) in actual.iter().zip(expected).enumerate() {
-        let (actual, expected): (f64, f64) = (actual.into(), expected.into());
+        let actual: f64 = actual.into();
+        let expected: f64 = expected.into();
         assert!((actual - expected).abs() <= bound * largest, "{name}[{index}] is {actual}, not {expected}");
     }
 }

@@ -48,7 +48,8 @@ fn faultless(case: &Case) -> Observed {
     {
         metrics[place] = value as f32;
     }
-    let (shares, disagreements) = (pass.shares.to_f32(), Vec::new());
+    let shares = pass.shares.to_f32();
+    let disagreements = Vec::new();
     Observed {
         gradients: pass.gradients,
         output: pass.output,

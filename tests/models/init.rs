@@ -64,7 +64,8 @@ fn initial_weights_and_an_export_loaded_again_do_not_depend_on_the_layout() {
     for (block, layout) in
         [("mlp", "--tp 3 --pp 2"), ("moe --experts 4", "--tp 2 --sp --dp 4 --ep 2 --dtype bf16")]
     {
-        let (desk, model) = (Desk::new(), format!("--model {block} --layers 2 {SIZES} --steps 0"));
+        let desk = Desk::new();
+        let model = format!("--model {block} --layers 2 {SIZES} --steps 0");
         desk.train(&format!("{model} --seed 5 --save alone"));
         desk.train(&format!("{model} --seed 5 {layout} --save sharded"));
         desk.train(&format!("{model} {layout} --init alone --save loaded"));
@@ -80,7 +81,8 @@ fn weights_that_do_not_suit_the_model_are_refused() {
     let desk = llama();
     std::fs::remove_file(desk.path("sharded/part-3.safetensors")).unwrap();
     desk.put("config.json", "{\"hidden_size\": 6}");
-    let (ones, nans) = (encode(DType::F32, &[1.0; 30]), encode(DType::F32, &[f32::NAN; 30]));
+    let ones = encode(DType::F32, &[1.0; 30]);
+    let nans = encode(DType::F32, &[f32::NAN; 30]);
     let layer = |gate: &[u8], extra: Option<&'static str>| {
         let names = ["layers.0.gate_proj.weight", "layers.0.up_proj.weight", "layers.0.down_proj.weight"];
         let weights = (0..3)

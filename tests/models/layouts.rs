@@ -22,8 +22,10 @@ fn any_run() -> impl Strategy<Value = String> {
     let widths = (4..40usize, 0..40usize, 0..24usize, 1..=3usize, 1..=3usize);
     (layout, model, widths, select(&["sgd", "adamw"][..]), 0..1000u64).prop_map(|(layout, model, widths, optimizer, seed)| {
         let ([tp, pp, dp, ep], sp, (schedule, chunks), microbatches) = layout;
-        let ((block, bare, more_layers), (d_model, more_hidden, more_rows, each, top_k)) = (model, widths);
-        let (layers, hidden) = (pp * chunks + more_layers, tp.max(3) + more_hidden);
+        let (block, bare, more_layers) = model;
+        let (d_model, more_hidden, more_rows, each, top_k) = widths;
+        let layers = pp * chunks + more_layers;
+        let hidden = tp.max(3) + more_hidden;
         let batch = dp * microbatches * if sp { tp } else { 1 } + more_rows;
         let mut line = format!(
             "--model {block} --layers {layers} --d-model {d_model} --hidden {hidden} --batch {batch} --tp {tp} \
@@ -85,7 +87,8 @@ fn both_types_agree(venue: Venue, layout: &str) {
     for ((line, case), observed) in lines.iter().zip(&cases).zip(observe(venue, &cases.each_ref())) {
         let wrong = mismatches(case, &observed);
         if !wrong.is_empty() {
-            let (first, last) = (&wrong[..wrong.len().min(6)], &wrong[wrong.len().saturating_sub(6)..]);
+            let first = &wrong[..wrong.len().min(6)];
+            let last = &wrong[wrong.len().saturating_sub(6)..];
             report += &format!(
                 "{line}: {} mismatches\n{}\n... {}\n",
                 wrong.len(),

@@ -24,7 +24,8 @@ pub fn recipe(line: &str) -> Recipe {
 
 /// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
 pub fn observe(venue: Venue, cases: &[&Case]) -> Vec<Observed> {
-    let (_turn, world) = (turn(venue), cases[0].recipe.mesh().world());
+    let _turn = turn(venue);
+    let world = cases[0].recipe.mesh().world();
     for case in cases {
         let programs: Vec<_> = (0..world).map(|rank| case.recipe.lower(rank).program).collect();
         check(&programs.iter().collect::<Vec<_>>())

@@ -36,7 +36,8 @@ fn train_in_float64(case: &mut Case, batch: usize, steps: u64) -> Vec<[f64; 4]> 
             Matrix::from_fn(batch, all.cols, |row, col| all.at((step as usize * batch + row) % all.rows, col))
         };
         let pass = case.dense().pass(&rows(&case.inputs), &rows(&case.targets));
-        let (norm, rate) = (pass.norm(), rate(&optimizer, step));
+        let norm = pass.norm();
+        let rate = rate(&optimizer, step);
         let scale = optimizer.clip.map_or(1.0, |clip| (f64::from(clip) / (norm + 1e-6)).min(1.0));
         for (name, weight) in &mut case.weights {
             for (index, value) in weight.values.iter_mut().enumerate() {
@@ -61,7 +62,9 @@ fn train_in_float64(case: &mut Case, batch: usize, steps: u64) -> Vec<[f64; 4]> 
 
 /// Runs `line` from the case's weights on its rows, and compares the metrics and the weights' changes.
 fn follows_float64(venue: Venue, line: &str, mut case: Case, steps: u64) -> (Desk, Vec<[f64; 4]>) {
-    let (_turn, desk, weights) = (turn(venue), Desk::new(), case.recipe.model.weights(0));
+    let _turn = turn(venue);
+    let desk = Desk::new();
+    let weights = case.recipe.model.weights(0);
     let values: Vec<_> = weights.iter().map(|weight| case.weights[&weight.name].to_f32()).collect();
     let tensors = weights.iter().zip(&values);
     desk.put(
@@ -82,8 +85,8 @@ fn follows_float64(venue: Venue, line: &str, mut case: Case, steps: u64) -> (Des
     let batch = case.recipe.batch as usize;
     let expected = train_in_float64(&mut case, batch, steps);
     for (at, column) in ["loss", "balance_loss", "grad_norm", "lr"].into_iter().enumerate() {
-        let (actual, expected) =
-            (desk.column("out", column), expected.iter().map(|row| row[at]).collect::<Vec<_>>());
+        let actual = desk.column("out", column);
+        let expected = expected.iter().map(|row| row[at]).collect::<Vec<_>>();
         is_close(&format!("{line}: {actual:?} for {expected:?}: {column}"), &actual, &expected, 1e-5);
     }
     let export = load(&desk.path("out/model.safetensors"));

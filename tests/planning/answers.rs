@@ -24,7 +24,8 @@ fn traffic_follows_from_the_sizes() {
         plan("swiglu --layers 6 --d-model 64 --hidden 256 --batch 960 --tp 2 --pp 3 --dp 4 --microbatches 5");
     let row = |group, ranks, collective, calls, bytes| json!({"group": group, "ranks": ranks, "collective": collective, "calls": calls, "bytes": bytes, "worst_bytes": bytes});
     // The middle stage has two layers, each with one bucket of sharded weights and one for its norm.
-    let (microbatch, layer) = (960 / 4 / 5 * 64 * 4, (3 * 64 * 256 / 2 + 64) * 4);
+    let microbatch = 960 / 4 / 5 * 64 * 4;
+    let layer = (3 * 64 * 256 / 2 + 64) * 4;
     let expected = [
         row("tp", 2, "AllReduce", 2 * 2 * 5, 2 * 2 * 5 * microbatch),
         row("pp", 3, "Send", 2 * 5, 2 * 5 * microbatch),

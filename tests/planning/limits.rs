@@ -8,7 +8,8 @@ const GIB: u64 = 1 << 30;
 
 /// As under `ulimit -v`.
 fn capped(bytes: u64, arguments: &str) -> Command {
-    let (mut command, limit) = (runtime(arguments), libc::rlimit { rlim_cur: bytes, rlim_max: bytes });
+    let mut command = runtime(arguments);
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
     // SAFETY: the call is safe between fork and exec, and only reads the struct.
     let cap = move || match unsafe { libc::setrlimit(libc::RLIMIT_AS, &raw const limit) } {
         0 => Ok(()),

@@ -57,7 +57,9 @@ fn observe<T: Send>(
         }
         let timed =
             Vec::from_iter((0..program.ops.len()).filter(|&op| program.ops[op].collective().is_some()));
-        let (mut executor, mut steps, mut log) = (rank.load(program, &timed)?, Vec::new(), Log::new());
+        let mut executor = rank.load(program, &timed)?;
+        let mut steps = Vec::new();
+        let mut log = Log::new();
         upload(&mut *executor, &training.parameters, |weight, part, origin, size| {
             let zeros = one_sided && weight.name.ends_with("router.weight");
             Start::Fresh.block(weight, if zeros { Part::Gradient } else { part }, origin, size)
@@ -105,7 +107,8 @@ fn planned(plan: &Plan, worst: bool) -> Vec<Log> {
 fn logged(recipe: &Recipe, logs: &[Log], worst: bool) -> Vec<Log> {
     let mesh = recipe.mesh();
     let of_stage = |stage: usize| {
-        let (mut log, group) = (logs[stage * mesh.tp].clone(), mesh.group(Axis::Ep, stage * mesh.tp));
+        let mut log = logs[stage * mesh.tp].clone();
+        let group = mesh.group(Axis::Ep, stage * mesh.tp);
         for (key, [_, bytes]) in log.iter_mut().filter(|(key, _)| key.1 == "AllToAll" && !worst) {
             *bytes = (0..group.size).map(|member| logs[group.rank(member)][key][1]).sum::<u64>()
                 / group.size as u64;
@@ -177,24 +180,29 @@ fn the_layouts_for_the_gpu_take_8_to_60_gb() {
 #[test]
 #[ignore = "needs a GPU of 80 GB"]
 fn five_large_layouts_have_the_planned_traffic_and_memory() {
-    let (_turn, _context) = (turn(PEER), Gpu::open(0).unwrap());
+    let _turn = turn(PEER);
+    let _context = Gpu::open(0).unwrap();
     let used = || mem_get_info().map(|(free, total)| (total - free) as f64 / 1e9).unwrap();
     println!("{:.2} GB are in use with a context and no rank", used());
     println!("planned GB  observed GB   error  modelled ms  measured ms   error  traffic  layout");
     let holds = LARGE.map(|flags| {
         let recipe = large(flags);
         // Ranks share the multiprocessors and the memory's bandwidth, and a message is a read and a write of that.
-        let (h100, ranks) = (Hardware::h100(recipe.dtype), recipe.mesh().world() as f64);
+        let h100 = Hardware::h100(recipe.dtype);
+        let ranks = recipe.mesh().world() as f64;
         let share = Hardware {
             flops_per_second: h100.flops_per_second / ranks,
             memory_bytes_per_second: h100.memory_bytes_per_second / ranks,
             link_bytes_per_second: h100.memory_bytes_per_second / ranks / 2.0,
             ..h100
         };
-        let (plan, before) = (Plan::new(&recipe, &share).unwrap(), used());
+        let plan = Plan::new(&recipe, &share).unwrap();
+        let before = used();
         let Observed { logs, seconds, sample } = observe(PEER, &recipe, false, used);
-        let (bytes, fall) = (allocated(&plan) as f64 / 1e9, sample - before);
-        let (modelled, measured) = (1e3 * plan.modelled_step_seconds, 1e3 * seconds);
+        let bytes = allocated(&plan) as f64 / 1e9;
+        let fall = sample - before;
+        let modelled = 1e3 * plan.modelled_step_seconds;
+        let measured = 1e3 * seconds;
         let [memory, time] = [bytes / fall, modelled / measured].map(|ratio| 100.0 * (ratio - 1.0));
         let exact = planned(&plan, false) == logged(&recipe, &logs, false);
         let traffic = if exact { "exact" } else { "WRONG" };

@@ -45,7 +45,9 @@ pub fn product(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
         |&row: &u64| if layout.a_transposed() { a.0.slice_cols(row, 1) } else { a.0.slice_rows(row, 1) };
     let left: Vec<f64> = rows.iter().flat_map(|row| Host(line(row), a.1).values()).collect();
     let (n, k) = if layout.b_transposed() { (b.0.cols, b.0.rows) } else { (b.0.rows, b.0.cols) };
-    let (m, n, k) = (rows.len(), n as usize, k as usize);
+    let m = rows.len();
+    let n = n as usize;
+    let k = k as usize;
     let blocks = if m * n * k == 0 { 0 } else { b.0.rows.div_ceil(BLOCK) };
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(1 + n * k / (1 << 20));
 
@@ -54,8 +56,10 @@ pub fn product(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
         for first in (thread as u64..blocks).step_by(threads).map(|block| block * BLOCK) {
             let count = BLOCK.min(b.0.rows - first);
             let right = Host(b.0.slice_rows(first, count), b.1).values();
-            let (first, count, right, [k_, n_]) =
-                (first as usize, count as usize, right.as_ptr(), [k as isize, n as isize]);
+            let first = first as usize;
+            let count = count as usize;
+            let right = right.as_ptr();
+            let [k_, n_] = [k as isize, n as isize];
             // SAFETY: the block is `count` of B's rows, which are terms of the sums or columns of the product.
             unsafe {
                 if layout.b_transposed() {

@@ -56,7 +56,8 @@ impl Case {
 }
 
 fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
-    let (mut case, me) = (Case::new(THREE, rank), rank.rank());
+    let mut case = Case::new(THREE, rank);
+    let me = rank.rank();
     let shapes = [
         (DType::F32, 1, [1, 1, 1]),
         (DType::Bf16, 165, [3, 0, 4]),
@@ -64,13 +65,15 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
         (DType::F32, 1024, [700, 1, 900]),
     ];
     for (dtype, cols, counts) in shapes {
-        let (total, first) = (counts.iter().sum::<u64>() * cols, counts[..me].iter().sum::<u64>() * cols);
+        let total = counts.iter().sum::<u64>() * cols;
+        let first = counts[..me].iter().sum::<u64>() * cols;
         let patterns = [0, 1, 2].map(|rank| pattern(rank, total));
         let sums: Vec<f32> =
             (0..total as usize).map(|index| patterns.iter().map(|values| values[index]).sum()).collect();
         let own = sums[first as usize..][..(counts[me] * cols) as usize].to_vec();
         let input = case.input(dtype, cols, pattern(me, total));
-        let (reduced, scattered) = (case.output(dtype, cols, sums.clone()), case.output(dtype, cols, own));
+        let reduced = case.output(dtype, cols, sums.clone());
+        let scattered = case.output(dtype, cols, own);
         let gathered = case.output(dtype, cols, sums);
         case.step.collective(Axis::Tp, Operation::AllReduce { input, out: reduced });
         case.step
@@ -83,7 +86,8 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
 
     // An all-to-all in which rank 1 has nothing to send or receive, and then an all-reduce.
     let rows = |from: usize, to: usize| [[2, 0, 5], [0, 0, 0], [1, 0, 3]][from][to] * 33;
-    let (mut sends, mut receives) = (Vec::new(), Vec::new());
+    let mut sends = Vec::new();
+    let mut receives = Vec::new();
     for peer in 0..3 {
         sends
             .push(Transfer::whole(peer, case.input(DType::Bf16, 33, pattern(3 * me + peer, rows(me, peer)))));
@@ -95,13 +99,14 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
     case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
     // Rounding at each addition, as NCCL does, could give 256.
     let terms = if picks_rows { [256.0, 1.0, 1.0] } else { [254.0, 2.0, 2.0] };
-    let (input, out) =
-        (case.input(DType::Bf16, 1, vec![terms[me]]), case.output(DType::Bf16, 1, vec![258.0]));
+    let input = case.input(DType::Bf16, 1, vec![terms[me]]);
+    let out = case.output(DType::Bf16, 1, vec![258.0]);
     case.step.collective(Axis::Tp, Operation::AllReduce { input, out });
 
     // Round a ring: rows 2, 0 and 1 of the sender become rows 1, 0 and 2 of the receiver.
     for cols in [5, 4096].into_iter().filter(|_| picks_rows) {
-        let (next, previous) = ((me + 1) % 3, (me + 2) % 3);
+        let next = (me + 1) % 3;
+        let previous = (me + 2) % 3;
         let theirs = pattern(previous, 3 * cols);
         let arrived = [0, 2, 1].map(|row| &theirs[row * cols as usize..][..cols as usize]).concat();
         let [picked, placed] =
@@ -135,18 +140,19 @@ fn every_collective_is_exact_through_cuda_ipc() {
 
 /// Each step multiplies fresh random rows while the rows before are summed in two groups. The host repeats the last.
 fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
-    let (mesh, me) = (Mesh::new(4, 1, 2), rank.rank());
+    let mesh = Mesh::new(4, 1, 2);
+    let me = rank.rank();
     let mut case = Case::new(mesh, rank);
     let identity = case.input(DType::F32, 64, (0..64 * 64).map(|index| f32::from(index % 65 == 0)).collect());
     for (index, axis) in (0..4).zip([Axis::Tp, Axis::Dp, Axis::World, Axis::Tp]) {
-        let (group, draw) =
-            (mesh.group(axis, me), |rank: usize| Draw { seed: rank as u64, per_step: 4, index, first: 0 });
+        let group = mesh.group(axis, me);
+        let draw = |rank: usize| Draw { seed: rank as u64, per_step: 4, index, first: 0 };
         let value =
             |rank: usize, at| gpu_kernels::random::normal(draw(rank).seed, draw(rank).at(steps - 1), at);
         let sums = (0..256 * 64)
             .map(|at| (0..group.size).fold(0.0, |sum, member| sum + value(group.rank(member), at)));
-        let (input, out) =
-            (case.step.temporary(DType::F32, 256, 64), case.output(DType::F32, 64, sums.collect()));
+        let input = case.step.temporary(DType::F32, 256, 64);
+        let out = case.output(DType::F32, 64, sums.collect());
         case.step.kernel(Kernel::Normal { out: input, step: case.step.step(), draw: draw(me) });
         case.step.collective(axis, Operation::AllReduce { input, out });
         let product = case.step.like(input);
@@ -174,11 +180,13 @@ fn eight_ranks_with_both_lanes_busy_finish_1000_steps_across_a_wrap_of_the_count
 fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
     let _turn = turn(PEER);
     let body = |rank: &CudaRank| {
-        let (group, lane) = (Mesh::new(8, 1, 1).group(Axis::World, rank.rank()), &rank.share.lanes[1]);
+        let group = Mesh::new(8, 1, 1).group(Axis::World, rank.rank());
+        let lane = &rank.share.lanes[1];
         let memory =
             rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), 32, 1f32.to_bits())?);
         let [one, other] = [0, 16].map(|offset| Mat::dense(memory.address + offset, DType::F32, 1, 1));
-        let (link, mut actions) = (rank.link(group)?, Vec::new());
+        let link = rank.link(group)?;
+        let mut actions = Vec::new();
         for (input, out) in [(one, other), (other, one)] {
             let collective = Collective { group, operation: Operation::AllReduce { input, out } };
             actions.extend(link.prepare(&rank.launcher, &collective, 0)?);
@@ -201,7 +209,8 @@ fn absent_rank(venue: Venue, timeout: Duration, fails: bool) -> warpweave::Error
     let _turn = turn(venue);
     let body = |rank: &dyn Rank| {
         let mut case = Case::new(THREE, rank);
-        let (weight, rate) = (case.input(DType::F32, 1, vec![5.0]), case.input(DType::F32, 1, vec![1.0]));
+        let weight = case.input(DType::F32, 1, vec![5.0]);
+        let rate = case.input(DType::F32, 1, vec![1.0]);
         let sum = case.step.like(weight);
         case.step.collective(Axis::Tp, Operation::AllReduce { input: weight, out: sum });
         case.step.kernel(Kernel::Sgd { master: weight, gradient: sum, rounded: None, rate, scale: 1.0 });

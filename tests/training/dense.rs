@@ -42,7 +42,8 @@ impl Dense {
             .map(|w| w.initial().iter().map(|&v| f64::from(round(preset.dtype, v))).collect::<Vec<_>>());
         let gradients = weights.clone().map(|weight| vec![0.0; weight.len()]);
         let mut dense = Self { losses: [0.0; 4], input_gradients: Default::default(), gradients };
-        let (is_pipeline, width) = (preset.mode == Mode::Pp, preset.d_model);
+        let is_pipeline = preset.mode == Mode::Pp;
+        let width = preset.d_model;
         let draws = if is_pipeline { preset.microbatches } else { 1 };
         let mean = 1.0 / (draws * preset.rows() * width) as f64;
 
@@ -81,14 +82,17 @@ impl Dense {
 }
 
 fn compare(rank: &dyn Rank, venue: Venue, settings: Settings) -> warpweave::Result<()> {
-    let (preset, me) = (settings.preset, rank.rank());
-    let (dense, training) = (Dense::new(&preset), Training::new(settings, venue)?);
+    let preset = settings.preset;
+    let me = rank.rank();
+    let dense = Dense::new(&preset);
+    let training = Training::new(settings, venue)?;
     let mut lowered = training.steps[me].clone();
     lowered
         .parameters
         .iter()
         .for_each(|parameter| lowered.program.buffers[parameter.gradient.buffer].persistent = true);
-    let (mut executor, mut loss) = (rank.load(&lowered.program, &[])?, f32::NAN);
+    let mut executor = rank.load(&lowered.program, &[])?;
+    let mut loss = f32::NAN;
     Weights::new(preset.weights().into()).upload(&mut *executor, &lowered.parameters)?;
     executor.run(1, &mut |step| loss = step.metrics[LOSS])?;
 
@@ -112,10 +116,8 @@ fn compare(rank: &dyn Rank, venue: Venue, settings: Settings) -> warpweave::Resu
         let expected: Vec<f64> =
             parameter.rows_in_whole().flat_map(|row| dense.gradients[index][row].to_vec()).collect();
         let gradient = check("gradient", parameter.gradient, &expected, tolerance);
-        let (initial, rate) = (
-            parameter.weight.initial(),
-            if matches!(preset.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 },
-        );
+        let initial = parameter.weight.initial();
+        let rate = if matches!(preset.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
         let shard = parameter.rows_in_whole().flat_map(|row| &initial[row]);
         let updated: Vec<f64> =
             shard.zip(gradient).map(|(&w, gradient)| f64::from(w) - rate * gradient / 2.0).collect();

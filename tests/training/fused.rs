@@ -37,7 +37,8 @@ impl Trial {
     }
 
     fn random(&mut self, rows: u64, cols: u64) -> View {
-        let (out, step) = (self.blank(rows, cols), self.step.step());
+        let out = self.blank(rows, cols);
+        let step = self.step.step();
         self.seed += 1;
         self.step.kernel(Kernel::Normal { out, step, draw: Draw::each_step(self.seed) });
         out
@@ -63,12 +64,15 @@ impl Trial {
 
     /// A reduce-scatter, and then an all-gather of its result through the same workspace.
     fn scatter_then_gather(&mut self, axis: Axis, counts: &[u64], layout: Layout, cols: u64) {
-        let (me, total) = (self.step.group(axis).me, counts.iter().sum());
-        let (x, w) = (self.random(total, 72), self.weight(layout, cols, 72));
+        let me = self.step.group(axis).me;
+        let total = counts.iter().sum();
+        let x = self.random(total, 72);
+        let w = self.weight(layout, cols, 72);
         let weights = [(self.weight(layout, 328, cols), 328), (self.weight(layout, 24, cols), 24)];
         let [ours, theirs] = [(); 2].map(|()| {
-            let (partial, own, all) =
-                (self.blank(total, cols), self.blank(counts[me], cols), self.blank(total, cols));
+            let partial = self.blank(total, cols);
+            let own = self.blank(counts[me], cols);
+            let all = self.blank(total, cols);
             let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
             let parts = vec![(w1, Sink::new(Function::Gelu, gelu, &[])), (w2, Sink::store(plain))];
             let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
@@ -110,7 +114,8 @@ impl Trial {
         let program = self.step.finish().for_peer_memory();
         assert_eq!(program.ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count(), self.fused_ops);
         be_late(200);
-        let (mut executor, mut metrics) = (rank.load(&program, &[])?, Vec::new());
+        let mut executor = rank.load(&program, &[])?;
+        let mut metrics = Vec::new();
         for &steps in batches {
             be_late(50);
             executor.run(steps, &mut |step| metrics = step.metrics)?;
@@ -186,15 +191,21 @@ fn with_two_ranks(timeout: u64, body: impl Fn(&Communicator) -> Result<()> + Syn
 #[ignore = "needs a GPU"]
 fn each_replay_of_a_captured_call_sees_its_own_input() {
     let outcome = with_two_ranks(40, |rank| {
-        let (fused, stream, me) = (rank.fused(8, 8)?, rank.stream(), rank.rank());
+        let fused = rank.fused(8, 8)?;
+        let stream = rank.stream();
+        let me = rank.rank();
         // SAFETY: everything runs on one stream, and a capture must not wait for events from outside it.
         unsafe { stream.context().disable_event_tracking() };
         let filled = |length, value: f32| stream.clone_htod(&vec![bf16::from_f32(value); length]);
-        let (mut x, w, mut gathered, mut h, mut y) =
-            (filled(64, 0.0)?, filled(64, 1.0)?, filled(128, 0.0)?, filled(128, 0.0)?, filled(64, 0.0)?);
+        let mut x = filled(64, 0.0)?;
+        let w = filled(64, 1.0)?;
+        let mut gathered = filled(128, 0.0)?;
+        let mut h = filled(128, 0.0)?;
+        let mut y = filled(64, 0.0)?;
         rank.barrier()?;
         stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let (weight, all) = (Matrix::new(&w, 8, 8)?, MatrixMut::new(&mut gathered, 16, 8)?);
+        let weight = Matrix::new(&w, 8, 8)?;
+        let all = MatrixMut::new(&mut gathered, 16, 8)?;
         fused.all_gather_linear(
             Pass::Forward,
             &[8, 8],
@@ -236,10 +247,13 @@ fn disagreement_wrong_shapes_and_an_absent_rank_are_named() {
             refusal.kind() == ErrorKind::Input && refusal.to_string().contains("rank 1 for [8, 16]"),
             "{refusal}"
         );
-        let (fused, zeros) = (rank.fused(8, 8)?, || rank.stream().alloc_zeros::<bf16>(256));
-        let (x, mut y) = (zeros()?, zeros()?);
+        let fused = rank.fused(8, 8)?;
+        let zeros = || rank.stream().alloc_zeros::<bf16>(256);
+        let x = zeros()?;
+        let mut y = zeros()?;
         let mut call = |rows: &[usize], k| {
-            let (input, w) = (Matrix::new(&x, rows.iter().sum(), k)?, Matrix::new(&x, 8, k)?);
+            let input = Matrix::new(&x, rows.iter().sum(), k)?;
+            let w = Matrix::new(&x, 8, k)?;
             fused.linear_reduce_scatter(Pass::Forward, rows, input, w, MatrixMut::new(&mut y, rows[0], 8)?)
         };
         for (rows, k, cause) in [

@@ -22,7 +22,8 @@ fn collectives(program: &Program) -> Vec<usize> {
 #[test]
 fn the_checker_rejects_a_missing_receive() {
     let message = verdict(Mode::Pp, |programs| {
-        let (receive, program) = (collectives(&programs[1])[1], &mut programs[1]);
+        let receive = collectives(&programs[1])[1];
+        let program = &mut programs[1];
         program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
         program.ops.remove(receive);
     });
@@ -35,7 +36,8 @@ fn the_checker_rejects_a_missing_receive() {
 #[test]
 fn the_checker_rejects_swapped_collectives() {
     let message = verdict(Mode::TpSp, |programs| {
-        let (at, program) = (collectives(&programs[2]), &mut programs[2]);
+        let at = collectives(&programs[2]);
+        let program = &mut programs[2];
         program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
         program.ops.swap(at[0], at[1]);
     });
@@ -100,7 +102,8 @@ fn fusing_saves_kernels_and_keeps_the_bits() {
     let mut training = Training::new(settings, Venue::Cpu).unwrap();
     let weights =
         |training: &Training| job(Venue::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
-    let (fused, kernels) = (weights(&training), training.steps[0].program.ops.len());
+    let fused = weights(&training);
+    let kernels = training.steps[0].program.ops.len();
     training.steps = (0..4).map(|rank| settings.preset.training(rank, true)).collect();
     assert_eq!(training.steps[0].program.ops.len(), kernels + 2);
     assert!(weights(&training) == fused);
@@ -128,7 +131,8 @@ proptest! {
         let mut step = Builder::new(Mesh::new(1, 1, 1), 0, 1);
         let views: Vec<View> = sizes.iter().map(|&rows| step.temporary(DType::F32, rows, 64)).collect();
         for (from, to, row, communicates) in copies {
-            let (input, out) = (views[from].rows(row, 1), views[to].rows(row, 1));
+            let input = views[from].rows(row, 1);
+            let out = views[to].rows(row, 1);
             if communicates {
                 step.collective(Axis::Tp, Operation::AllReduce { input, out });
             } else {
@@ -136,7 +140,8 @@ proptest! {
             }
         }
         let program = step.finish();
-        let (lanes, last_uses) = (Lanes::new(&program), program.last_uses());
+        let lanes = Lanes::new(&program);
+        let last_uses = program.last_uses();
         let arena = Arena::new(&program, &lanes);
 
         // Which ops each one follows, from the streams' order and the waits alone.

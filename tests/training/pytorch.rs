@@ -59,15 +59,14 @@ fn weight_mismatch(name: &str, settings: Settings, trained: &[Vec<f32>]) -> Opti
             };
             let index =
                 settings.preset.weights().iter().position(|weight| *weight == parameter.weight).unwrap();
-            let (initial, last) = (shard(&parameter.weight.initial()), shard(&trained[index]));
+            let initial = shard(&parameter.weight.initial());
+            let last = shard(&trained[index]);
             assert_eq!([parameter.master.mat.rows, parameter.master.mat.cols], expected.shape);
             assert_close("initial values", &initial[..4], &expected.first_initial, 0.0, 2e-8);
 
             let change = || last.iter().zip(&initial).map(|(last, initial)| last - initial);
-            let (size, dot) = (
-                norm(change()),
-                change().zip(&initial).map(|(change, initial)| change * initial).sum::<f64>(),
-            );
+            let size = norm(change());
+            let dot = change().zip(&initial).map(|(change, initial)| change * initial).sum::<f64>();
             let agrees = (size / expected.change_norm - 1.0).abs() < 1e-3
                 && (dot / expected.change_dot_initial - 1.0).abs() < 1e-2;
             if !agrees {
@@ -143,7 +142,8 @@ fn check_files(folder: &Path, name: &str, rank: usize, expected: &Recorded) {
 fn the_seven_configurations_give_pytorchs_numbers(venue: Venue) {
     let _turn = turn(venue);
     for (name, mode, batch, microbatches) in CONFIGURATIONS {
-        let (folder, settings) = (tempfile::tempdir().unwrap(), settings(mode, batch, microbatches));
+        let folder = tempfile::tempdir().unwrap();
+        let settings = settings(mode, batch, microbatches);
         let sizes =
             format!("--mode {} --batch {batch} --microbatches {microbatches} --cycles 6", mode.name());
         let mut command = runtime(&format!("train --config {name} {sizes} --timeout 40 {}", flags(venue)));
@@ -173,7 +173,8 @@ fn the_seven_configurations_give_pytorchs_numbers(venue: Venue) {
 /// Trains `tp_ar_b32` with a fault in each op that `fault` finds, and returns what the checks and PyTorch say.
 fn train_with(fault: impl Fn(usize, &mut Op) -> bool) -> (Option<String>, Option<String>) {
     let settings = settings(Mode::TpAr, 32, 1);
-    let (mut training, mut faults) = (Training::new(settings, Venue::Cpu).unwrap(), 0);
+    let mut training = Training::new(settings, Venue::Cpu).unwrap();
+    let mut faults = 0;
     for lowered in training.steps.iter_mut().chain(&mut training.evaluations) {
         let rank = lowered.program.rank;
         lowered.program.ops.iter_mut().for_each(|op| faults += usize::from(fault(rank, op)));

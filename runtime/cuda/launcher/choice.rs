@@ -108,8 +108,9 @@ impl Problem {
             ),
             Grouping::Depth => (down * u64::from(groups), down * u64::from(groups), k / groups),
         };
-        let (tiles, workers, steps) =
-            (likely * u64::from(c.columns), u64::from(c.workers), k.div_ceil(c.step));
+        let tiles = likely * u64::from(c.columns);
+        let workers = u64::from(c.workers);
+        let steps = k.div_ceil(c.step);
         let unit = |steps: u32| f64::from(steps) * c.step_cycles + c.unit_cycles;
 
         // If all of B stays in L2, going row by row reads A once. Otherwise a wave should be about square.

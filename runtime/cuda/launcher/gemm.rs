@@ -44,7 +44,8 @@ impl Launcher {
         slow_link: bool,
         argument: impl FnOnce(HopperGemm, TensorMap) -> FusedGemm,
     ) -> Result<Launch> {
-        let ((own, _, counts), parts) = (fused.rows(), fused.gemm.parts.iter().collect::<Vec<_>>());
+        let (own, _, counts) = fused.rows();
+        let parts = fused.gemm.parts.iter().collect::<Vec<_>>();
         let budget = budget.clamp(1, self.multiprocessors);
         let pairing = if budget > 1 && fused.capacity()[0] > TILE_ROWS.into() {
             Pairing::Stacked
@@ -101,7 +102,8 @@ impl<'a> Product<'a> {
         budget: u32,
         tuning: Tuning,
     ) -> Self {
-        let ((m, k), counts) = (gemm.m_k(), gemm.counts.unwrap_or_default().address);
+        let (m, k) = gemm.m_k();
+        let counts = gemm.counts.unwrap_or_default().address;
         let grouping = match (gemm.counts, gemm.layout) {
             (None, _) => Grouping::None,
             (_, Layout::WeightGradient) => Grouping::Depth,
@@ -160,7 +162,8 @@ impl<'a> Product<'a> {
     }
 
     fn for_hopper(&self, plan: &Plan, pairing: Pairing) -> Result<HopperGemm> {
-        let (gemm, Schedule { m, grouping, groups, .. }) = (self.core(plan), plan.schedule);
+        let gemm = self.core(plan);
+        let Schedule { m, grouping, groups, .. } = plan.schedule;
         let mut b_maps = [TensorMap::default(); MAX_PARTS];
         for (map, part) in b_maps.iter_mut().zip(&gemm.parts[..self.parts.len()]) {
             let stack =
@@ -170,10 +173,8 @@ impl<'a> Product<'a> {
         // Rows of a stage that are never loaded only feed rows of the product that are never stored.
         let a_rows =
             if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
-        let (a_map, slabs) = (
-            tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?,
-            Slabs::new(&self.problem.widths, self.problem.gated),
-        );
+        let a_map = tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?;
+        let slabs = Slabs::new(&self.problem.widths, self.problem.gated);
         Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2, rest: self.rest() })
     }
 
@@ -194,7 +195,8 @@ impl<'a> Product<'a> {
         pairing: Pairing,
         argument: A,
     ) -> Result<Launch> {
-        let (budget, cluster) = (self.problem.budget, pairing.blocks());
+        let budget = self.problem.budget;
+        let cluster = pairing.blocks();
         let launch = self.launcher.launch(
             entry,
             plan.units.min((budget / cluster).into()) as u32 * cluster,

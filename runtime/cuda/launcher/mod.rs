@@ -53,11 +53,14 @@ impl Launch {
         }
         // SAFETY: attributes are plain data. The argument has the type that the kernel's entry in the table names.
         unsafe {
-            let (mut attributes, mut count): ([sys::CUlaunchAttribute; 2], _) = (std::mem::zeroed(), 0);
+            let mut attributes: [sys::CUlaunchAttribute; 2] = std::mem::zeroed();
+            let mut count = 0;
             if self.cluster > 1 {
                 attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
                 let size = &mut attributes[count].value.clusterDim;
-                (size.x, size.y, size.z) = (self.cluster, 1, 1);
+                size.x = self.cluster;
+                size.y = 1;
+                size.z = 1;
                 count += 1;
             }
             if self.starts_early {
@@ -148,8 +151,8 @@ impl Launcher {
 
     /// A launch of `blocks` blocks. With none, it does nothing.
     pub fn launch<A: 'static>(&self, entry: Entry<A>, blocks: u32, argument: A) -> Result<Launch> {
-        let (function, starts_early) =
-            (self.gpu.function(&entry.0, self.target())?, self.target() == Target::Sm90a);
+        let function = self.gpu.function(&entry.0, self.target())?;
+        let starts_early = self.target() == Target::Sm90a;
         Ok(Launch {
             variant: entry.0,
             tiling: None,

@@ -63,8 +63,8 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             )
         }
         Kernel::SumRanks { input, out } => {
-            let (spacing, ranks) =
-                (out.rows * input.stride * input.dtype.bytes(), input.rows / out.rows.max(1));
+            let spacing = out.rows * input.stride * input.dtype.bytes();
+            let ranks = input.rows / out.rows.max(1);
             let [out, first] =
                 if input.is_dense() { flat([out, input.slice_rows(0, out.rows)]) } else { [out, input] };
             let sweep = sweep(&[out, Mat { rows: first.rows.max(ranks), ..first }], reduce::RANK_DEPTH)?;
@@ -81,7 +81,8 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
         }
         Kernel::Pack { input, index, limit, out } => {
             let limit = limit.unwrap_or_default().address;
-            let (sweep, index) = (sweep(&[out, input], permute::DEPTH)?, Mat { stride: 1, ..index });
+            let sweep = sweep(&[out, input], permute::DEPTH)?;
+            let index = Mat { stride: 1, ..index };
             launcher.launch(
                 table::pack,
                 sweep.patches,
@@ -107,7 +108,8 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
         }
         Kernel::Sgd { master, gradient, rounded, rate, scale } => {
             let mats @ [master, gradient, rounded] = flat([master, gradient, rounded.unwrap_or_default()]);
-            let (sweep, watch) = (sweep(&mats, optimizer::DEPTH)?, launcher.watch(op));
+            let sweep = sweep(&mats, optimizer::DEPTH)?;
+            let watch = launcher.watch(op);
             let args = optimizer::Sgd { master, gradient, rounded, rate: rate.address, scale, watch, sweep };
             launcher.launch(table::sgd, sweep.patches, args)
         }
@@ -125,7 +127,8 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             by_row(launcher, table::rms_norm_dgrad, norm, &[input, gain, gradient, residual, out])
         }
         Kernel::NormWeightGradient(operands) => {
-            let (inputs, accumulate) = ([operands.input, operands.gradient], operands.accumulate != 0);
+            let inputs = [operands.input, operands.gradient];
+            let accumulate = operands.accumulate != 0;
             let (blocks, sum) = axis_sum(launcher, &inputs, Over::EachColumn, operands.out, accumulate)?;
             launcher.launch(table::rms_norm_wgrad, blocks, GainSum { operands, sum })
         }
@@ -142,7 +145,8 @@ pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Res
             let mats @ [master, first, second, gradient, rounded] =
                 flat([adamw.master, adamw.first, adamw.second, adamw.gradient, rounded.unwrap_or_default()]);
             let operands = optimizer::AdamW { master, first, second, gradient, ..adamw };
-            let (sweep, watch) = (sweep(&mats, optimizer::DEPTH)?, launcher.watch(op));
+            let sweep = sweep(&mats, optimizer::DEPTH)?;
+            let watch = launcher.watch(op);
             launcher.launch(
                 table::adamw,
                 sweep.patches,
@@ -204,7 +208,8 @@ fn total(
     accumulate: bool,
 ) -> Result<(u32, Total)> {
     let mats @ [input, target, gradient] = flat(mats);
-    let (sweep, scratch) = (sweep(&mats, reduce::DEPTH)?, launcher.scratch());
+    let sweep = sweep(&mats, reduce::DEPTH)?;
+    let scratch = launcher.scratch();
     let args = Total {
         input,
         target,
@@ -226,7 +231,8 @@ fn axis_sum(
     out: Mat,
     accumulate: bool,
 ) -> Result<(u32, AxisSum)> {
-    let (input, lanes) = (inputs[0], lanes(inputs));
+    let input = inputs[0];
+    let lanes = lanes(inputs);
     let vectors = input.cols / u64::from(lanes);
     let (sharers, blocks) = if over == Over::EachRow {
         let sharers = if vectors >= u64::from(THREADS) * reduce::DEPTH as u64 { THREADS } else { 32 };
@@ -240,6 +246,7 @@ fn axis_sum(
         let sharers = (BLOCKS / strips.max(1)).min(input.rows / 128).clamp(1, 256);
         (sharers as u32, strips * sharers)
     };
-    let (accumulate, scratch) = (accumulate.into(), launcher.scratch());
+    let accumulate = accumulate.into();
+    let scratch = launcher.scratch();
     Ok((grid(blocks)?, AxisSum { input, out: out.address, accumulate, lanes, sharers, scratch }))
 }

@@ -15,7 +15,8 @@ const SHORT_SUMS_DEPTH: u64 = 16;
 /// The launch, if the product is thin and the tuning asks for no tiles.
 pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, tuning: Tuning) -> Option<Result<Launch>> {
     let ([(b, sink)], (m, k)) = (&gemm.parts[..], gemm.m_k()) else { return None };
-    let (args, n) = (Thin { a: gemm.a, b: *b, output: output(sink) }, sink.out.cols);
+    let args = Thin { a: gemm.a, b: *b, output: output(sink) };
+    let n = sink.out.cols;
     let suits = |mat: &Mat| mat.dtype == DType::F32 && !mat.is_empty() && mat.splits_into(4);
     let tiled = tuning.force_mma || tuning.width.is_some() || tuning.shares.is_some();
     if tiled

@@ -110,7 +110,9 @@ impl Collectives {
                 rig.fill(data)?;
                 rig.align()?;
                 queues.record(Queue::COMPUTE, &rig.start)?;
-                let (called, handle, returned) = (Instant::now(), call.start()?, Instant::now());
+                let called = Instant::now();
+                let handle = call.start()?;
+                let returned = Instant::now();
                 let work_completed_after_return = handle.is_complete()?;
                 handle.hold(Queue::COMPUTE)?;
                 let waited = Instant::now();
@@ -140,11 +142,9 @@ impl Collectives {
             let length = size_bytes / 4;
             let [direct, input, shard, gathered] =
                 rig.place(DType::F32, [length, length, length / rig.world as u64, length]);
-            let (whole, scatter, gather) = (
-                rig.all_reduce(direct, direct)?,
-                rig.reduce_scatter(input, shard)?,
-                rig.all_gather(shard, gathered)?,
-            );
+            let whole = rig.all_reduce(direct, direct)?;
+            let scatter = rig.reduce_scatter(input, shard)?;
+            let gather = rig.all_gather(shard, gathered)?;
             rig.fill(input)?;
             rig.run(&[&whole, &scatter, &gather].repeat(self.warmups as usize))?;
             let ways = [("direct", vec![&whole], direct), ("rs_ag", vec![&scatter, &gather], gathered)];
@@ -180,7 +180,8 @@ impl Collectives {
         rig.run(&cuts.iter().map(|tasks| &tasks[0]).collect::<Vec<_>>())?;
         for (cycle, tasks) in self.alternating(&cuts) {
             rig.poison(out)?;
-            let (count, duration_us) = (tasks.len() as u64, rig.time(0, &tasks.iter().collect::<Vec<_>>())?);
+            let count = tasks.len() as u64;
+            let duration_us = rig.time(0, &tasks.iter().collect::<Vec<_>>())?;
             let row = row! {
                 total_bytes,
                 fragment_count: count,
@@ -197,7 +198,8 @@ impl Collectives {
     }
 
     fn decode<Q: Queues>(&self, rig: &Rig<Q>, log: &mut Log) -> Result<()> {
-        let (collectives, mut cases) = (self.decode_collectives as usize, Vec::new());
+        let collectives = self.decode_collectives as usize;
+        let mut cases = Vec::new();
         let [input, out] = rig.place(DType::F16, [DECODE_TOKENS[3] * HIDDEN_SIZE; 2]);
         rig.fill(input)?;
         for tokens in DECODE_TOKENS {
@@ -282,7 +284,9 @@ impl Probe for Collectives {
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let (rig, mut files, mut contracts) = (Rig::new(queues)?, Vec::new(), Vec::new());
+        let rig = Rig::new(queues)?;
+        let mut files = Vec::new();
+        let mut contracts = Vec::new();
         let rank = rig.rank;
         self.affinity.pin(rank)?;
         for section in self.chosen() {
@@ -305,7 +309,8 @@ impl Probe for Collectives {
 
     fn summary(&self, findings: &Findings) -> String {
         let table = |section: Section| {
-            let (name, (keys, values)) = (section.name(), section.summary_columns());
+            let name = section.name();
+            let (keys, values) = section.summary_columns();
             format!("{name}\n{}\n", medians(findings.rows(&format!("_{name}.csv")), keys, values))
         };
         let contracts = || findings.rows("_contracts.csv");

@@ -36,7 +36,8 @@ fn reduce<Q: Queues>(rig: &Rig<Q>, dtype: DType, own: &[f32]) -> Result<(Vec<f32
     rig.poison(copies)?;
     rig.run(&[&rig.all_reduce(sums, sums)?, &rig.all_gather(sums, copies)?])?;
     let [sums, copies] = [sums, copies].map(|mat| rig.queues.read(mat.address, mat.extent()));
-    let (sums, copies) = (decode(dtype, &sums?), decode(dtype, &copies?));
+    let sums = decode(dtype, &sums?);
+    let copies = decode(dtype, &copies?);
     let equal = copies.iter().zip(sums.iter().cycle()).all(|(a, b)| a == b || a.is_nan() && b.is_nan());
     Ok((sums, equal))
 }
@@ -44,8 +45,8 @@ fn reduce<Q: Queues>(rig: &Rig<Q>, dtype: DType, own: &[f32]) -> Result<(Vec<f32
 pub fn measure<Q: Queues>(rig: &Rig<Q>, log: &mut Log) -> Result<()> {
     let cases = cases();
     let own: Vec<f32> = cases.iter().map(|(_, values)| values[rig.rank]).collect();
-    let ((halves, halves_equal), (singles, singles_equal)) =
-        (reduce(rig, DType::F16, &own)?, reduce(rig, DType::F32, &own)?);
+    let (halves, halves_equal) = reduce(rig, DType::F16, &own)?;
+    let (singles, singles_equal) = reduce(rig, DType::F32, &own)?;
     log.contract("fp16-replicas-equal".into(), halves_equal, "every rank has the same f16 sums");
     log.contract("fp32-replicas-equal".into(), singles_equal, "every rank has the same f32 sums");
 

@@ -69,7 +69,8 @@ pub struct Rig<'a, Q: Queues> {
 
 impl<'a, Q: Queues> Rig<'a, Q> {
     pub fn new(queues: &'a Q) -> Result<Self> {
-        let (group, event) = (queues.group(), || queues.event());
+        let group = queues.group();
+        let event = || queues.event();
         Ok(Self {
             queues,
             rank: group.me,
@@ -132,7 +133,8 @@ impl<'a, Q: Queues> Rig<'a, Q> {
 
     /// How many of a matrix's elements differ from `expected` in any bit.
     pub fn wrong(&self, mat: Mat, expected: &Data) -> Result<u64> {
-        let (expected, size) = (expected.block(&mat), mat.dtype.bytes() as usize);
+        let expected = expected.block(&mat);
+        let size = mat.dtype.bytes() as usize;
         let count = |block: Mat| {
             let actual = self.queues.read(block.address, block.extent())?;
             let pairs = actual.chunks(size).zip(expected.chunks(size));
@@ -159,7 +161,8 @@ impl<'a, Q: Queues> Rig<'a, Q> {
 
     /// Runs collectives back to back from an aligned start, and returns the device's time for all but the `untimed`.
     pub fn time(&self, untimed: usize, tasks: &[&Q::Task]) -> Result<f64> {
-        let (queues, lane) = (self.queues, Queue::COMMUNICATION);
+        let queues = self.queues;
+        let lane = Queue::COMMUNICATION;
         self.align()?;
         for (index, task) in tasks.iter().enumerate() {
             if index == untimed {

@@ -58,7 +58,8 @@ impl Timing {
         let enqueued = Instant::now();
         let ask =
             || if style == Style::Synchronous { Ok(f64::NAN) } else { handle.is_complete().map(f64::from) };
-        let (after_enqueue, waiting) = (ask()?, Instant::now());
+        let after_enqueue = ask()?;
+        let waiting = Instant::now();
         if style == Style::SynchronizeDevice {
             rig.queues.synchronize()?;
         } else {
@@ -67,7 +68,9 @@ impl Timing {
                 handle.block()?;
             }
         }
-        let (waited, after_wait, returned) = (Instant::now(), ask()?, Instant::now());
+        let waited = Instant::now();
+        let after_wait = ask()?;
+        let returned = Instant::now();
         let dependency_us = rig.stop(Queue::COMPUTE)?;
         Ok(row
             .with("host_call_us", microseconds(called, returned))
@@ -88,7 +91,8 @@ impl Probe for Timing {
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let (rig, mut rows) = (Rig::new(queues)?, Vec::new());
+        let rig = Rig::new(queues)?;
+        let mut rows = Vec::new();
         for size_bytes in self.sizes_kib.iter().map(|kib| kib << 10) {
             let (data, mut call) = warm_all_reduce(&rig, size_bytes)?;
             for (style, mode) in Self::STYLES {
@@ -122,7 +126,8 @@ pub struct StreamScope {
 impl Probe for StreamScope {
     fn needs(&self, job: &Job) -> Result<Needs> {
         check_repeats("--cycles", self.cycles, 1)?;
-        let (cycles, timeout) = (self.sleep_cycles, job.timeout);
+        let cycles = self.sleep_cycles;
+        let timeout = job.timeout;
         require!(
             Duration::from_nanos(cycles) < timeout,
             "--sleep-cycles {cycles} may outlast the --timeout of {timeout:?}"
@@ -136,10 +141,14 @@ impl Probe for StreamScope {
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let (rig, size_bytes, mut rows) = (Rig::new(queues)?, self.bytes_mib << 20, Vec::new());
-        let (waiting, free) = (Queue::extra(0), Queue::extra(1));
-        let (sleep, waiting_done, free_done) =
-            (queues.sleep(self.sleep_cycles)?, queues.event()?, queues.event()?);
+        let rig = Rig::new(queues)?;
+        let size_bytes = self.bytes_mib << 20;
+        let mut rows = Vec::new();
+        let waiting = Queue::extra(0);
+        let free = Queue::extra(1);
+        let sleep = queues.sleep(self.sleep_cycles)?;
+        let waiting_done = queues.event()?;
+        let free_done = queues.event()?;
         // A stream's first use may allocate, which must not happen beside a kernel that waits for a peer.
         queues.record(waiting, &waiting_done)?;
         queues.record(free, &free_done)?;
@@ -151,14 +160,15 @@ impl Probe for StreamScope {
             queues.enqueue(Queue::COMPUTE, &sleep)?;
             queues.record(Queue::COMPUTE, &rig.end)?;
 
-            let (handle, asked) = (call.start()?, Instant::now());
+            let handle = call.start()?;
+            let asked = Instant::now();
             handle.hold(waiting)?;
             let host_wait_us = microseconds(asked, Instant::now());
             queues.record(waiting, &waiting_done)?;
             queues.record(free, &free_done)?;
             queues.block(&free_done)?;
-            let (free_first, completed_after_wait) =
-                (!queues.has_passed(&waiting_done)?, handle.is_complete()?);
+            let free_first = !queues.has_passed(&waiting_done)?;
+            let completed_after_wait = handle.is_complete()?;
 
             queues.block(&waiting_done)?;
             let wait_held = handle.is_complete()?;
@@ -180,8 +190,8 @@ impl Probe for StreamScope {
 
     fn summary(&self, findings: &Findings) -> String {
         let count = |name| findings.rows(".csv").filter(|row| row.holds(name)).count();
-        let (all, free_first) =
-            (findings.rows(".csv").count(), count("free_stream_finished_before_wait_stream"));
+        let all = findings.rows(".csv").count();
+        let free_first = count("free_stream_finished_before_wait_stream");
         format!(
             "{}the free stream finished first in {free_first} of {all} calls\n\
              the host's wait returned before the collective ended in {} of {all}\n",

@@ -37,13 +37,16 @@ impl Pattern {
 
     /// Its task, on fresh data. `length` is that of the larger buffer.
     fn prepare<Q: Queues>(self, rig: &Rig<Q>, dtype: DType, length: u64) -> Result<(Q::Task, Expected)> {
-        let (rank, world, share) = (rig.rank, rig.world, length / rig.world as u64);
+        let rank = rig.rank;
+        let world = rig.world;
+        let share = length / rig.world as u64;
         let lengths = match self {
             Self::AllGather => [share, length],
             Self::ReduceScatter => [length, share],
             _ => [length; 2],
         };
-        let ([input, out], mine) = (rig.place(dtype, lengths), rank as u64 * share);
+        let [input, out] = rig.place(dtype, lengths);
+        let mine = rank as u64 * share;
         let part = |mat: Mat, member: usize| mat.slice_cols(member as u64 * share, share);
         let from_each =
             |first| (0..world).map(|from| (part(out, from), Data { first, ..Data::of(from) })).collect();
@@ -64,9 +67,10 @@ impl Pattern {
                 )
             }
             Self::SendRecv => {
-                let (next, previous) = ((rank + 1) % world, (rank + world - 1) % world);
-                let (sends, receives) =
-                    (vec![Transfer::whole(next, input)], vec![Transfer::whole(previous, out)]);
+                let next = (rank + 1) % world;
+                let previous = (rank + world - 1) % world;
+                let sends = vec![Transfer::whole(next, input)];
+                let receives = vec![Transfer::whole(previous, out)];
                 (rig.task(Operation::Exchange { sends, receives })?, vec![(out, Data::of(previous))])
             }
         })
@@ -109,7 +113,8 @@ impl Probe for Sweep {
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let (rig, mut own) = (Rig::new(queues)?, Vec::new());
+        let rig = Rig::new(queues)?;
+        let mut own = Vec::new();
         let sizes = |pattern| self.lengths(rig.world as u64).map(move |length| (pattern, length));
         let cases = || self.patterns.iter().copied().flat_map(sizes);
         for (pattern, length) in cases() {
@@ -124,8 +129,8 @@ impl Probe for Sweep {
         let ranks = queues.rank().share_value(&own)?;
         let row = |(case, (pattern, length)): (usize, (Pattern, u64))| {
             let time_us = ranks.iter().map(|rank| rank[case].0).fold(0.0, f64::max);
-            let (size_bytes, wrong) =
-                (length * self.dtype.bytes(), ranks.iter().map(|rank| rank[case].1).sum::<u64>());
+            let size_bytes = length * self.dtype.bytes();
+            let wrong = ranks.iter().map(|rank| rank[case].1).sum::<u64>();
             let bandwidth = size_bytes as f64 / time_us / 1e3;
             row! {
                 collective: format!("{pattern:?}"),

@@ -45,7 +45,8 @@ impl Configuration {
     /// From the sizes alone. It shares nothing with the lowering that it checks.
     pub fn expected_traffic(&self) -> Vec<Traffic> {
         let Preset { mode, batch, d_model, hidden, microbatches, dtype } = self.preset;
-        let (activation, weight) = (batch * d_model, hidden * d_model);
+        let activation = batch * d_model;
+        let weight = hidden * d_model;
         // `elements` is the mean over the ranks, so it is the same however the experts' load is skewed.
         let of = |operation, calls, elements: u64| Traffic {
             operation,

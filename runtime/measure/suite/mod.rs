@@ -185,10 +185,8 @@ impl Suite {
     }
 
     fn plan(&self, configuration: Configuration, name: &str) -> Run {
-        let (rows, log) = (
-            self.folder.path(&format!("raw/rows/{name}")),
-            self.folder.path(&format!("raw/runtime/{name}.log")),
-        );
+        let rows = self.folder.path(&format!("raw/rows/{name}"));
+        let log = self.folder.path(&format!("raw/runtime/{name}.log"));
         Run { configuration, warmup: WARMUP, cycles: self.cycles, rows, log, trace: None }
     }
 

@@ -62,15 +62,16 @@ impl Nsys {
 
     /// A row for each process of each profiled configuration.
     pub fn profile(&self, trainer: &Trainer, folder: &Folder) -> Result<Vec<Row>> {
-        let (trainer, mut rows) = (Trainer { venue: self.placement.venue, ..trainer.clone() }, Vec::new());
+        let trainer = Trainer { venue: self.placement.venue, ..trainer.clone() };
+        let mut rows = Vec::new();
         // A report records the environment, so it stays apart from what may be published.
         let private = Folder::open(&folder.path("private"))?;
         for configuration in CONFIGURATIONS.into_iter().filter(|configuration| configuration.profiled) {
             let name = configuration.name;
-            let (report, kernels) =
-                (format!("nsys_{name}.nsys-rep"), private.path(&format!("{name}_gpu.csv")));
-            let (own, log) =
-                (private.path(&format!("rows_{name}")), folder.path(&format!("raw/nsys/{name}.log")));
+            let report = format!("nsys_{name}.nsys-rep");
+            let kernels = private.path(&format!("{name}_gpu.csv"));
+            let own = private.path(&format!("rows_{name}"));
+            let log = folder.path(&format!("raw/nsys/{name}.log"));
             let run = Run { configuration, warmup: 2, cycles: 1, rows: own, log, trace: None };
             private.remove(&report)?;
 
@@ -115,9 +116,11 @@ pub fn fingerprints(configuration: &Configuration, gpu: &str, output: &str) -> R
     let traffic = configuration.expected_traffic();
     let fingerprint = |launches: &Vec<&Row>| {
         let device = format!("{gpu} ({})", launches[0].text("DevId"));
-        let (mut row, mut pass) = (row! { config: configuration.name, device, profile_private: 1u8 }, true);
+        let mut row = row! { config: configuration.name, device, profile_private: 1u8 };
+        let mut pass = true;
         for (kernel, operations) in KERNELS {
-            let (name, key) = (format!("Kernel_{kernel}"), kernel.to_lowercase());
+            let name = format!("Kernel_{kernel}");
+            let key = kernel.to_lowercase();
             let seen: Vec<&Row> = launches
                 .iter()
                 .copied()

@@ -32,7 +32,8 @@ impl Trainer {
 
     /// Adds what follows the executable's name.
     pub(super) fn arguments<'a>(&self, command: &'a mut Command, run: &Run) -> &'a mut Command {
-        let (Run { configuration, warmup, cycles, .. }, timeout) = (run, self.timeout.as_secs_f64());
+        let Run { configuration, warmup, cycles, .. } = run;
+        let timeout = self.timeout.as_secs_f64();
         let Preset { mode, batch, d_model, hidden, microbatches, .. } = configuration.preset;
         let place = match self.venue {
             Venue::Cpu => "--device cpu".into(),
@@ -53,7 +54,8 @@ impl Trainer {
 
     /// Runs a command to its end, with all its output in `log`.
     pub(super) fn finish(&self, command: &mut Command, log: &Path) -> Result<()> {
-        let (program, limit) = (command.get_program().display().to_string(), PATIENCE + self.timeout);
+        let program = command.get_program().display().to_string();
+        let limit = PATIENCE + self.timeout;
         Folder::open_for(log)?;
         let mut wait = || {
             let file = File::create(log)?;

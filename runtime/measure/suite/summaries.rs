@@ -17,7 +17,8 @@ pub fn performance(iterations: &[Row]) -> Vec<Row> {
         let steps = groups(rows.iter().copied(), &["replicate", "iteration"]);
         let critical =
             |name| steps.iter().map(|ranks| quantile(&numbers(ranks, name), 1.0)).collect::<Vec<_>>();
-        let (gpu, host) = (critical("step_gpu_us"), critical("step_host_us"));
+        let gpu = critical("step_gpu_us");
+        let host = critical("step_host_us");
         row! {
             config: rows[0].text("config"),
             logical_iterations: steps.len(),
@@ -51,7 +52,8 @@ pub fn traffic(operations: &[Row], steps: u64) -> Vec<Row> {
 pub fn model(operations: &[Row], steps: u64) -> Vec<Row> {
     let mut model = Vec::new();
     for configuration in CONFIGURATIONS {
-        let (config, formula) = (configuration.name, configuration.expected_traffic());
+        let config = configuration.name;
+        let formula = configuration.expected_traffic();
         let logged = || operations.iter().filter(|row| row.text("config") == config);
         let mut names: Vec<&str> = formula.iter().map(|traffic| traffic.operation).collect();
         names.extend(logged().map(|row| row.text("operation")));
@@ -62,8 +64,8 @@ pub fn model(operations: &[Row], steps: u64) -> Vec<Row> {
             let (expected_calls, expected_bytes) = expected
                 .map_or((0, 0), |traffic| (steps * WORLD as u64 * traffic.calls, steps * traffic.bytes));
             let rows: Vec<&Row> = logged().filter(|row| row.text("operation") == operation).collect();
-            let (observed_calls, observed_bytes) =
-                (rows.len() as u64, numbers(&rows, "payload_bytes").iter().sum::<f64>() as u64);
+            let observed_calls = rows.len() as u64;
+            let observed_bytes = numbers(&rows, "payload_bytes").iter().sum::<f64>() as u64;
             let pass = u8::from((expected_calls, expected_bytes) == (observed_calls, observed_bytes));
             model.push(row! { config, operation, steps, expected_calls, observed_calls, expected_bytes, observed_bytes, pass });
         }

@@ -155,7 +155,8 @@ impl Training {
         let lowered = &self.steps[rank.rank()];
         let mut executor = self.load(rank)?;
 
-        let (mut steps, mut seen) = (Vec::new(), 0);
+        let mut steps = Vec::new();
+        let mut seen = 0;
         let mut keep = |step| {
             seen += 1;
             steps.extend((seen > warmup).then_some(step));
@@ -201,10 +202,12 @@ impl Training {
 
     /// Compares the sharded forward pass with the unsharded model in float64.
     pub fn evaluate(&self, rank: &dyn Rank) -> Result<Agreement> {
-        let (preset, lowered) = (&self.settings.preset, &self.evaluations[rank.rank()]);
+        let preset = &self.settings.preset;
+        let lowered = &self.evaluations[rank.rank()];
         let mut executor = self.ready(rank, lowered, &[])?;
         executor.run(1, &mut drop)?;
-        let (rows, mut actual) = (reference::sampled_rows(preset.rows()), Vec::new());
+        let rows = reference::sampled_rows(preset.rows());
+        let mut actual = Vec::new();
         for (output, &row) in
             lowered.result.iter().flat_map(|output| rows.iter().map(move |row| (output, row)))
         {

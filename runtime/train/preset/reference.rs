@@ -42,7 +42,9 @@ pub(super) fn sampled_rows(rows: u64) -> Vec<u64> {
 
 /// These rows of what a rank should put out for the check's input.
 pub(super) fn output(preset: &Preset, weights: &Weights, rank: usize, rows: &[u64]) -> Vec<f64> {
-    let (seed, width, dtype) = (preset.input_seeds(rank)[1], preset.d_model, preset.dtype);
+    let seed = preset.input_seeds(rank)[1];
+    let width = preset.d_model;
+    let dtype = preset.dtype;
     let input = |rows: &[u64]| -> Vec<f64> {
         let elements = rows.iter().flat_map(|row| row * width..(row + 1) * width);
         elements.map(|index| round(dtype, normal(seed, 0, index)).into()).collect()
@@ -65,12 +67,14 @@ pub(super) fn output(preset: &Preset, weights: &Weights, rank: usize, rows: &[u6
 fn linear(x: &[f64], weights: &Weights, index: usize, dtype: DType) -> Vec<f64> {
     const BLOCK: usize = 256;
     let (weight, values) = weights.get(index);
-    let (n, k) = (weight.rows as usize, weight.cols as usize);
+    let n = weight.rows as usize;
+    let k = weight.cols as usize;
     let m = x.len() / k;
     let mut y = vec![0.0; m * n];
     for (block, values) in values.chunks(BLOCK * k).enumerate().filter(|_| m > 0) {
         let w: Vec<f64> = values.iter().map(|&value| round(dtype, value).into()).collect();
-        let (to, cols) = (y[BLOCK * block..].as_mut_ptr(), w.len() / k);
+        let to = y[BLOCK * block..].as_mut_ptr();
+        let cols = w.len() / k;
         // SAFETY: `x` is m x k, `w` is cols x k, and the result is `cols` of the n columns of `y`.
         unsafe {
             matrixmultiply::dgemm(

@@ -47,7 +47,8 @@ impl Weights {
         lowered: &Lowered,
     ) -> Result<Vec<Vec<f32>>> {
         let whole = |weight: &Weight| {
-            let (own, mut values) = (lowered.parameters.iter().find(|own| own.weight == *weight), Vec::new());
+            let own = lowered.parameters.iter().find(|own| own.weight == *weight);
+            let mut values = Vec::new();
             let take = |rows: &[f32]| {
                 values.extend(rows);
                 Ok(())
