@@ -14,9 +14,10 @@ use std::time::Instant;
 use support::race::{Heat, Races, entrant};
 use support::ranks::Crew;
 use warpweave::cuda::driver::{Properties, cuda_version, gpu_count};
-use warpweave::fused::{Case, Contest, Method, Scenario, SetUp, Step};
-use warpweave::report::{Folder, spelled};
-use warpweave::statistics::{geometric_mean, quantile};
+use warpweave::files::Folder;
+use warpweave::tools::fused::{Benchmark, Case, Method, Scenario, SetUp, Step};
+use warpweave::tools::spelled;
+use warpweave::tools::statistics::{geometric_mean, quantile};
 use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
 
 const WORLDS: [usize; 3] = [2, 4, 8];
@@ -74,11 +75,11 @@ fn heat(case: Case) -> Heat<'static> {
         methods.extend([Method::FusedNowait, Method::FusedNowaitNomemcpy]);
     }
     let crew = Rc::new(Crew::start(case.running(), move |rank, desk| {
-        let contest = Contest::new(rank, case, u32::MAX)?;
-        contest.check(false)?;
-        desk.serve(rank, |method, times| match contest.why_skipped(Method::ALL[method].0) {
+        let benchmark = Benchmark::new(rank, case, u32::MAX)?;
+        benchmark.check(false)?;
+        desk.serve(rank, |method, times| match benchmark.why_skipped(Method::ALL[method].0) {
             Some(_) => Ok(f64::NAN),
-            None => contest.time(Method::ALL[method].0, 1, times as u32),
+            None => benchmark.time(Method::ALL[method].0, 1, times as u32),
         })
     }));
     // A method that cannot run here answers with no time.

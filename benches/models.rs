@@ -8,11 +8,11 @@ use support::float64::assert_close;
 use support::race::{Entrant, Heat, Races, entrant};
 use support::ranks::{Crew, step_microseconds};
 use support::torch::Torch;
+use warpweave::backend::Rank;
 use warpweave::cuda::Gpu;
 use warpweave::cuda::driver::cuda_version;
-use warpweave::executor::Rank;
 use warpweave::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, Source, metric};
-use warpweave::plan::DType;
+use warpweave::program::DType;
 use warpweave::train::Start;
 
 const PEER: &str = include_str!("peers/models.py");
@@ -118,7 +118,7 @@ fn main() -> warpweave::Result<()> {
     let parallelism = Parallelism { tp: 2, pp: 2, sp: true, microbatches: 8, ..Parallelism::ALONE };
     let peers = [
         Peer::start("torch.compile", "dense", dense),
-        Peer::start("torch.compile, grouped product", "grouped", experts),
+        Peer::start("torch.compile, grouped GEMM", "grouped", experts),
         Peer::start("torch.compile, loop over experts", "loop", experts),
     ];
     let [alone, routed, sharded] = [dense, experts, Recipe { parallelism, ..dense }].map(Ours::start);

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use support::gpu::Track;
 use support::race::{Entrant, Heat, Races, entrant};
 use support::ranks::{Crew, step_microseconds};
-use warpweave::launch::Venue;
-use warpweave::model::{Mode, Preset, WORLD};
-use warpweave::plan::{DType, Gemm, Kernel, Mat, Work};
-use warpweave::train::{Settings, Training};
+use warpweave::launch::Backend;
+use warpweave::program::{DType, Gemm, Kernel, Mat, Work};
+use warpweave::tools::presets::{Mode, Preset, WORLD};
+use warpweave::tools::presets::{Settings, Training};
 
 fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
     let crew = Crew::start(WORLD, move |rank, desk| {
@@ -22,29 +22,29 @@ fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
 
 fn heat(track: &Track, preset: Preset) -> Heat<'_> {
     let settings = Settings { preset, warmup: 0, cycles: 1, profile: false, timeline: false, export: false };
-    let training = Arc::new(Training::new(settings, Venue::SharedGpu).unwrap());
-    let products = |rank: usize| {
+    let training = Arc::new(Training::new(settings, Backend::SharedGpu).unwrap());
+    let gemms = |rank: usize| {
         training.steps[rank].program.ops.iter().filter_map(|op| match op.work.map(|view, _| view.mat) {
             Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
             _ => None,
         })
     };
     let flops = |gemm: Gemm<Mat>| 2.0 * (gemm.a.rows * gemm.a.cols * gemm.parts[0].1.out.cols) as f64;
-    let work = (0..WORLD).flat_map(products).map(flops).sum();
+    let work = (0..WORLD).flat_map(gemms).map(flops).sum();
 
     let peer = if preset.dtype == DType::Bf16 {
         track.clear();
         let random = |mat: Mat| track.random(preset.dtype, [mat.rows, mat.cols]);
-        let same: Vec<_> = products(0)
+        let same: Vec<_> = gemms(0)
             .map(|gemm| (gemm.layout, [gemm.a, gemm.parts[0].0, gemm.parts[0].1.out].map(random)))
             .collect();
-        // SAFETY: the matrices have the shapes of a checked product, and are in the track's pool.
+        // SAFETY: the matrices have the shapes of a checked GEMM, and are in the track's pool.
         let all = || {
             (0..WORLD)
                 .flat_map(|_| &same)
                 .for_each(|(layout, [a, b, out])| unsafe { track.cublas.gemm(*layout, a, b, out) }.unwrap())
         };
-        Some(track.replaying("cuBLAS on the products alone", 1, all))
+        Some(track.replaying("cuBLAS on the GEMMs alone", 1, all))
     } else {
         let Preset { mode, batch, microbatches, d_model, hidden, .. } = preset;
         track.pytorch(
@@ -83,7 +83,7 @@ fn main() -> warpweave::Result<()> {
         races.race("small", name, || heat(&track, preset));
     }
     let method = "Ours is a whole step of the slowest of four ranks, each on its share of the GPU: input, forward, backward, \
-        collectives and update.\nThe peers have the whole GPU and no communication. cuBLAS runs only the four ranks' products, \
+        collectives and update.\nThe peers have the whole GPU and no communication. cuBLAS runs only the four ranks' gemms, \
         into bf16. PyTorch replays\nboth replicas' rows through the unsharded model as a CUDA graph.\n\n\
         Speed-up is the peer's time over ours, the median of 10 interleaved samples. Rates are TFLOP/s.";
     races.report("training", &format!("{}\n\n{method}", track.describe()));

@@ -48,12 +48,6 @@ impl Error {
     }
 }
 
-impl From<cudarc::driver::DriverError> for Error {
-    fn from(error: cudarc::driver::DriverError) -> Self {
-        crate::cuda::driver::failure("a call of the driver", error)
-    }
-}
-
 /// An [`Error`] of a kind, with a formatted message.
 macro_rules! error {
     ($kind:ident, $($message:tt)*) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($message)*)) };

@@ -1,9 +1,9 @@
 //! The `runtime` command.
 
-use warpweave::launch::{QUEUES, Seat};
+use warpweave::launch::{QUEUES, RankEnv};
 
 fn main() -> std::process::ExitCode {
-    if !Seat::find().is_ok_and(|seat| seat.is_some_and(|seat| seat.world > 1)) {
+    if !RankEnv::find().is_ok_and(|rank_env| rank_env.is_some_and(|rank_env| rank_env.world > 1)) {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(QUEUES, "32") };
     }

@@ -1,6 +1,6 @@
 //! Between the bytes of a matrix and f32, on the host.
 
-use crate::plan::DType;
+use gpu_kernels::matrix::DType;
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use half::{bf16, f16};

@@ -1,10 +1,10 @@
 //! The CPU's twins, for a machine with no GPU.
 
-use crate::support::float64::{Host, assert_close, gelu, product};
+use crate::support::float64::{Host, assert_close, gelu, gemm};
 use criterion::Criterion;
 use std::time::Duration;
 use warpweave::cpu::{Memory, run_kernel};
-use warpweave::plan::{DType, Function, Gemm, Kernel, Layout, Mat, Over, Sink};
+use warpweave::program::{DType, Epilogue, Function, Gemm, Kernel, Layout, Mat, Over};
 
 pub fn time(criterion: &mut Criterion) {
     const SIDE: u64 = 512;
@@ -23,12 +23,12 @@ pub fn time(criterion: &mut Criterion) {
     let cases = [
         (
             "linear",
-            Kernel::Gemm(Gemm::new(Layout::Forward, a, b, Sink::store(out))),
-            product(Layout::Forward, Host(a, &bytes), Host(b, &bytes), &[0]),
+            Kernel::Gemm(Gemm::new(Layout::Forward, a, b, Epilogue::store(out))),
+            gemm(Layout::Forward, Host(a, &bytes), Host(b, &bytes), &[0]),
         ),
         (
             "gelu",
-            Kernel::Pointwise { input: a, sink: Sink::new(Function::Gelu, out, &[]) },
+            Kernel::Pointwise { input: a, epilogue: Epilogue::new(Function::Gelu, out, &[]) },
             rows().take(1).flatten().map(|&x| gelu(x)).collect(),
         ),
         (

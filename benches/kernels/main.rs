@@ -1,9 +1,9 @@
 //! Our kernels against cuBLAS, PyTorch and a device copy. Each result is checked before it is timed.
 //!
-//! With `WARPWEAVE_SWEEP=1` every other tiling of a product races too, which is how the choice of tiles is fitted.
+//! With `WARPWEAVE_SWEEP=1` every other tiling of a GEMM races too, which is how the choice of tiles is fitted.
 
 mod cpu;
-mod products;
+mod gemm;
 mod streaming;
 #[path = "../support/mod.rs"]
 mod support;
@@ -19,10 +19,10 @@ fn main() -> warpweave::Result<()> {
     }
     let track = Track::open()?;
     let mut races = Races::new(150);
-    products::race_all(&mut races, &track);
+    gemm::race_all(&mut races, &track);
     streaming::race_all(&mut races, &track);
     let method = "Speed-up is the peer's time over ours: the median of 10 interleaved samples, each a run of CUDA graph \
-        replays on normal random data.\nRates are TFLOP/s for products (M x N x K) and TB/s otherwise.";
+        replays on normal random data.\nRates are TFLOP/s for gemms (M x N x K) and TB/s otherwise.";
     races.report("kernels", &format!("{}\n\n{method}", track.describe()));
     races.finish();
     Ok(())

@@ -5,8 +5,8 @@ use crate::support::gpu::{Track, sampled_rows};
 use crate::support::race::{Heat, Races, entrant};
 use warpweave::cuda::launcher::Tuning;
 use warpweave::cudarc::driver::sys::cuMemcpyDtoDAsync_v2;
-use warpweave::plan::DType::{self, Bf16, F32};
-use warpweave::plan::{Function, Kernel, Mat, Over, Sink};
+use warpweave::program::DType::{self, Bf16, F32};
+use warpweave::program::{Epilogue, Function, Kernel, Mat, Over};
 
 const BYTES: u64 = 512 << 20;
 const COLS: u64 = 8192;
@@ -62,8 +62,10 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                 _ => (Function::Store, like(if dtype == F32 { Bf16 } else { F32 }, rows)),
             };
             let kept = like(dtype, rows);
-            let kernel =
-                Kernel::Pointwise { input: x, sink: Sink::new(function, out, &[kept][..function.inputs()]) };
+            let kernel = Kernel::Pointwise {
+                input: x,
+                epilogue: Epilogue::new(function, out, &[kept][..function.inputs()]),
+            };
             (kernel, out, zipped(sample(x), sample(kept), |v, a| apply(function, v, a, 0.0)[0]))
         }
         "sum" | "row_sums" | "column_sums" => {

@@ -6,13 +6,13 @@ use super::torch::Torch;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 use warpweave::Result;
-use warpweave::cuda::cublas::Cublas;
 use warpweave::cuda::driver::cuda_version;
 use warpweave::cuda::launcher::{Launch, Launcher, Tuning};
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::cuda::stream::{Event, Stream};
-use warpweave::cuda::{Gpu, Share};
-use warpweave::plan::{DType, Draw, Kernel, Mat};
+use warpweave::cuda::{Gpu, SmPartition};
+use warpweave::program::{DType, Draw, Kernel, Mat};
+use warpweave::tools::cublas::Cublas;
 
 const POOL_BYTES: u64 = 4 << 30;
 
@@ -24,15 +24,15 @@ pub struct Track {
     /// Its first 1024 bytes are zeros, and matrices follow.
     pool: DeviceMemory,
     used: Cell<u64>,
-    share: Share,
+    partition: SmPartition,
 }
 
 impl Track {
     pub fn open() -> Result<Self> {
-        let share = Share::whole(&Gpu::open(0)?)?;
-        let gpu = &share.gpu;
-        let stream = &share.lanes[0];
-        let all = share.multiprocessors;
+        let partition = SmPartition::whole(&Gpu::open(0)?)?;
+        let gpu = &partition.gpu;
+        let stream = &partition.streams[0];
+        let all = partition.multiprocessors;
         Ok(Self {
             cublas: Cublas::new(gpu, stream, all)?,
             torch: Torch::spawn(include_str!("../peers/pytorch.py"))
@@ -42,13 +42,13 @@ impl Track {
             launcher: Launcher::new(gpu, stream, all, Duration::from_secs(10))?.into(),
             pool: DeviceMemory::filled(gpu, stream, POOL_BYTES, 0)?,
             used: Cell::new(1024),
-            share,
+            partition,
         })
     }
 
     /// The hardware and versions, for a result file.
     pub fn describe(&self) -> String {
-        let gpu = &self.share.gpu.properties.name;
+        let gpu = &self.partition.gpu.properties.name;
         let cuda = cuda_version().unwrap();
         let cublas = self.cublas.version().unwrap();
         let torch = self.torch.as_ref().map_or("none", |(_, version)| version);
@@ -59,7 +59,7 @@ impl Track {
     }
 
     pub fn stream(&self) -> &Stream {
-        &self.share.lanes[0]
+        &self.partition.streams[0]
     }
 
     /// Frees every matrix.

@@ -4,8 +4,8 @@ use criterion::{Criterion, SamplingMode};
 use std::fmt::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
-use warpweave::report::Folder;
-use warpweave::statistics::{geometric_mean, quantile};
+use warpweave::files::Folder;
+use warpweave::tools::statistics::{geometric_mean, quantile};
 
 const SAMPLES: usize = 10;
 

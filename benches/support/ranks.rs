@@ -5,9 +5,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 use warpweave::Result;
+use warpweave::backend::{Executor, Rank};
 use warpweave::cuda::CudaRank;
-use warpweave::executor::{Executor, Rank};
-use warpweave::launch::{Job, Venue};
+use warpweave::launch::{Backend, Job};
 
 /// What to time, and how many times.
 type Request = (usize, u64);
@@ -33,7 +33,7 @@ impl Desk {
     pub fn serve(&self, rank: &dyn Rank, mut time: impl FnMut(usize, u64) -> Result<f64>) -> Result<()> {
         let mut answer = 0.0;
         loop {
-            let slowest = rank.share_value(&answer)?.into_iter().fold(0.0, f64::max);
+            let slowest = rank.all_gather_value(&answer)?.into_iter().fold(0.0, f64::max);
             if rank.rank() == 0 {
                 let _ = self.answers.send(slowest);
             }
@@ -51,7 +51,7 @@ impl Desk {
                     received => Some(received.into_iter().collect::<Vec<Request>>()),
                 }
             });
-            if let Some(requests) = &rank.share_value(&news.flatten())?[0] {
+            if let Some(requests) = &rank.all_gather_value(&news.flatten())?[0] {
                 return Ok(requests.first().copied());
             }
         }
@@ -73,7 +73,7 @@ impl Crew {
     ) -> Self {
         let (ask, requests) = channel();
         let (answers, answered) = channel();
-        let job = Job::new(Venue::SharedGpu, world, Duration::from_secs(20));
+        let job = Job::new(Backend::SharedGpu, world, Duration::from_secs(20));
         let desk = Desk { requests: requests.into(), answers };
         let thread = std::thread::spawn(move || job.run_on_gpus(|rank| body(rank, &desk)).map(drop).unwrap());
         answered.recv().expect("the ranks have failed");

@@ -4,9 +4,9 @@ use super::{PlacementFlags, say};
 use crate::Result;
 use crate::cuda::driver::{Properties, gpu_count};
 use crate::cuda::nccl;
-use crate::doctor::{self, Finding, State, machine};
 use crate::error::error;
-use crate::launch::{Seat, Transport, Venue};
+use crate::launch::{Backend, RankEnv, Transport};
+use crate::tools::doctor::{self, Finding, State, machine};
 use clap::Args;
 
 /// Check the driver, GPUs, NCCL and nsys, and run a kernel and a collective over each transport
@@ -30,20 +30,20 @@ impl Flags {
             failed |= finding.state == State::Failed;
             say(finding);
         };
-        let seat = Seat::find()?;
-        if seat.as_ref().is_none_or(|seat| seat.is_launched() && seat.rank == 0) {
+        let rank_env = RankEnv::find()?;
+        if rank_env.as_ref().is_none_or(|rank_env| rank_env.is_launched() && rank_env.rank == 0) {
             say(format_args!("Warpweave {}\n", env!("CARGO_PKG_VERSION")));
-            seat.iter().for_each(|seat| say(format_args!("{seat}\n")));
+            rank_env.iter().for_each(|rank_env| say(format_args!("{rank_env}\n")));
             machine::survey().into_iter().for_each(&mut report);
         }
         let PlacementFlags { transport, timeout, no_peer_memory, .. } = self.placement;
-        if let Some(seat) = seat {
-            over_nccl(seat.world)?;
+        if let Some(rank_env) = rank_env {
+            over_nccl(rank_env.world)?;
         } else {
-            report(doctor::on_threads(Venue::Cpu, timeout));
-            if self.placement.choose(1)?.0.venue != Venue::Cpu {
+            report(doctor::on_threads(Backend::Cpu, timeout));
+            if self.placement.choose(1)?.0.backend != Backend::Cpu {
                 if transport != Transport::Nccl && !no_peer_memory {
-                    report(doctor::on_threads(Venue::SharedGpu, timeout));
+                    report(doctor::on_threads(Backend::SharedGpu, timeout));
                 }
                 let fit = (0..gpu_count()?).all(|gpu| Properties::of(gpu).is_ok());
                 if transport != Transport::Peer && nccl::version().is_ok() && fit {

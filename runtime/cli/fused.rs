@@ -3,9 +3,10 @@
 use super::{PlacementFlags, launched_or, say};
 use crate::Result;
 use crate::error::require;
-use crate::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
-use crate::launch::{Placement, Venue};
-use crate::report::{Folder, spelled};
+use crate::files::Folder;
+use crate::launch::{Backend, Placement};
+use crate::tools::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
+use crate::tools::spelled;
 use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 use serde_json::json;
@@ -79,11 +80,11 @@ impl Flags {
             .transpose()?;
         let (placement, job) = self.placement.choose(case.running())?;
         require!(
-            case.set_up == SetUp::Ranks || placement.venue == Venue::SharedGpu,
+            case.set_up == SetUp::Ranks || placement.backend == Backend::SharedGpu,
             "--set-up {} needs a GPU and peer memory",
             spelled(self.set_up)
         );
-        if placement.venue == Venue::Cpu {
+        if placement.backend == Backend::Cpu {
             case = case.scaled_down();
         }
         if job.is_origin() {
@@ -124,9 +125,9 @@ impl Flags {
     }
 
     fn set_up_name(&self, placement: &Placement) -> String {
-        match (self.set_up, placement.venue) {
-            (_, Venue::Cpu) => "cpu, scaled down".into(),
-            (SetUp::Ranks, Venue::Processes { .. }) if placement.times_are_meaningful() => {
+        match (self.set_up, placement.backend) {
+            (_, Backend::Cpu) => "cpu, scaled down".into(),
+            (SetUp::Ranks, Backend::Processes { .. }) if placement.times_are_meaningful() => {
                 "a GPU each".into()
             }
             (SetUp::Ranks, _) => "shared".into(),
@@ -142,7 +143,7 @@ impl Flags {
                 .map(|times| times.iter().sum::<f64>() / times.len() as f64)
         };
         let transport =
-            if self.set_up == SetUp::Pcie { "the copy engine" } else { placement.venue.transport() };
+            if self.set_up == SetUp::Pcie { "the copy engine" } else { placement.backend.transport() };
         let row = |(method, name_of_method): (Method, &'static str)| {
             let times = measured.times_us(method);
             let us = mean(method);
@@ -175,7 +176,7 @@ impl Flags {
                 hidden: us.zip(bounds).map(|(us, (compute, comms))| (compute + comms - us) / comms),
                 note,
                 device: &placement.device,
-                transport: placement.venue.transport(),
+                transport: placement.backend.transport(),
                 times_meaningful: placement.times_are_meaningful().into(),
             }
         };
@@ -185,7 +186,7 @@ impl Flags {
 
 /// A result that did not have the unfused form's bits has already ended the run.
 fn print_agreement(measured: &Measured) {
-    let line = |of: &dyn Fn(&crate::fused::Agreement) -> Option<String>| {
+    let line = |of: &dyn Fn(&crate::tools::fused::Agreement) -> Option<String>| {
         measured
             .agreement
             .iter()

@@ -3,8 +3,8 @@
 use crate::Result;
 use crate::error::{error, require};
 use crate::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
-use crate::plan::DType;
-use crate::report::spelled;
+use crate::program::DType;
+use crate::tools::spelled;
 use crate::train::Files;
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;

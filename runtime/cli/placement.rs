@@ -3,7 +3,7 @@
 use super::{Cli, figure};
 use crate::Result;
 use crate::error::require;
-use crate::launch::{Device, Job, Placement, Seat, Transport, Venue};
+use crate::launch::{Backend, Device, Job, Placement, RankEnv, Transport};
 use clap::{ArgMatches, Args, CommandFactory};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,7 +31,7 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 /// The number of ranks that a launcher started, or else `default`.
 pub fn launched_or(default: usize) -> usize {
-    Seat::find().ok().flatten().map_or(default, |seat| seat.world)
+    RankEnv::find().ok().flatten().map_or(default, |rank_env| rank_env.world)
 }
 
 impl PlacementFlags {
@@ -41,7 +41,7 @@ impl PlacementFlags {
             "--no-peer-memory cannot be used with --transport peer"
         );
         let mut placement = Placement::choose(self.device, self.transport, world)?;
-        if self.no_peer_memory && placement.venue == Venue::SharedGpu && world > 1 {
+        if self.no_peer_memory && placement.backend == Backend::SharedGpu && world > 1 {
             placement = Placement::choose(self.device, Transport::Nccl, world)?;
         }
         let mut job = Job { peer_memory: !self.no_peer_memory, ..placement.job(self.timeout) };

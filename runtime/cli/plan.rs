@@ -3,8 +3,8 @@
 use super::{ModelFlags, PlacementFlags, figure, say};
 use crate::Result;
 use crate::error::require;
-use crate::estimate::{Hardware, Plan, check_sample, rank_layouts};
-use crate::plan::DType;
+use crate::program::DType;
+use crate::tools::plan::{Hardware, Plan, check_sample, rank_layouts};
 use clap::{Args, value_parser};
 use serde_json::json;
 
@@ -32,7 +32,7 @@ struct HardwareFlags {
     /// A GPU's memory [default: 79]
     #[arg(long, value_name = "GIB", value_parser = figure)]
     gpu_memory: Option<f64>,
-    /// Its sustained speed at products in --dtype [default: 650 for bf16, 80 for f32]
+    /// Its sustained speed at GEMMs in --dtype [default: 650 for bf16, 80 for f32]
     #[arg(long, value_name = "TFLOP/S", value_parser = figure)]
     gpu_tflops: Option<f64>,
     /// Its memory's bandwidth [default: 2900]

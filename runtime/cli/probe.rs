@@ -3,11 +3,11 @@
 use super::{PlacementFlags, launched_or, say};
 use crate::Result;
 use crate::error::require;
-use crate::measure::probes::{
+use crate::files::Folder;
+use crate::program::DType;
+use crate::tools::probes::{
     self, Affinity, Collectives, MAX_WORLD, Pattern, Probe, Section, StreamScope, Sweep, Timing,
 };
-use crate::plan::DType;
-use crate::report::Folder;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand, ValueEnum};
 use std::path::{Path, PathBuf};

@@ -3,9 +3,10 @@
 use super::{PlacementFlags, say};
 use crate::Result;
 use crate::error::error;
-use crate::measure::suite::{Nsys, Profile, Suite, Trainer};
-use crate::model::WORLD;
-use crate::report::{Folder, SuiteReport};
+use crate::files::Folder;
+use crate::tools::presets::WORLD;
+use crate::tools::suite::SuiteReport;
+use crate::tools::suite::{Nsys, Profile, Suite, Trainer};
 use clap::Args;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -39,7 +40,7 @@ impl Flags {
         let root = std::path::absolute(&self.root).map_err(|cause| error!(Input, "--root: {cause}"))?;
         let executable = std::env::current_exe()
             .map_err(|cause| error!(Failed, "this program cannot be found: {cause}"))?;
-        let trainer = Trainer { executable, venue: job.venue, timeout: job.timeout };
+        let trainer = Trainer { executable, backend: job.backend, timeout: job.timeout };
         if !job.is_origin() {
             let scratch =
                 tempfile::tempdir().map_err(|cause| error!(Failed, "no folder for logs: {cause}"))?;

@@ -4,10 +4,13 @@ use super::model::{ONLY_FOR_MODELS, SizeFlags, describe};
 use super::progress::Progress;
 use super::{ModelFlags, PlacementFlags, say};
 use crate::error::{error, require};
+use crate::files::Folder;
 use crate::launch::signals;
-use crate::model::{Mode, Optimizer, Preset, WORLD};
-use crate::report::{Folder, TrainingReport};
-use crate::train::{Data, Ending, Event, Files, Run, Settings, Start, Training, check_recipe, save};
+use crate::model::Optimizer;
+use crate::tools::presets::TrainingReport;
+use crate::tools::presets::{Mode, Preset, WORLD};
+use crate::tools::presets::{Settings, Training, save};
+use crate::train::{Data, Ending, Event, Files, Run, Start, check_recipe};
 use crate::{Error, Result};
 use clap::Args;
 use std::path::PathBuf;
@@ -124,7 +127,7 @@ impl Flags {
         let export = open(&self.common.run.save)?;
         let trace = self.trace.as_deref().map(Folder::open_for).transpose()?;
         let (placement, job) = self.placement.choose(WORLD)?;
-        let mut training = Training::new(settings, placement.venue)?;
+        let mut training = Training::new(settings, placement.backend)?;
         training.traced = trace.is_some();
         training.check_memory(&placement)?;
         if job.is_origin() {

@@ -5,8 +5,8 @@ use super::{ModelFlags, PlacementFlags, say};
 use crate::Result;
 use crate::error::error;
 use crate::model::{Recipe, Source};
+use crate::tools::verify::{Case, Verdict};
 use crate::train::check_recipe;
-use crate::verify::{Case, Verdict};
 use clap::Args;
 
 /// Mismatches beyond these are only counted.

@@ -3,9 +3,9 @@
 use super::Memory;
 use super::kernels::sum_in_order;
 use crate::Result;
+use crate::backend::Mailbox;
 use crate::error::require;
-use crate::launch::Mailbox;
-use crate::plan::{Collective, Mat, Transfer};
+use crate::program::{Collective, Mat, Transfer};
 use crate::values::decode;
 use gpu_kernels::operands::Cells;
 

@@ -1,31 +1,31 @@
-//! Matrix products on the CPU.
+//! GEMMs on the CPU.
 
 use super::Memory;
 use super::kernels::drain;
-use crate::plan::{Gemm, Layout, Mat};
+use crate::program::{Gemm, Layout, Mat};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 
 pub fn run(memory: &mut Memory, gemm: &Gemm<Mat>) {
     let capacity = gemm.a.rows;
     let counts = gemm.counts.map_or(vec![capacity], |counts| memory.indices(&counts));
-    for (b, sink) in &gemm.parts {
+    for (b, epilogue) in &gemm.parts {
         let mut first = 0;
         for (group, count) in (0..).zip(&counts) {
             let rows = count.next_multiple_of(GROUP_ALIGNMENT.into()).min(capacity - first);
-            let (b, sink) = if gemm.layout == Layout::WeightGradient {
-                (b.slice_rows(first, rows), sink.rows(group * gemm.a.cols, gemm.a.cols))
+            let (b, epilogue) = if gemm.layout == Layout::WeightGradient {
+                (b.slice_rows(first, rows), epilogue.rows(group * gemm.a.cols, gemm.a.cols))
             } else {
-                (b.slice_rows(group * gemm.spacing(b), gemm.first_b(b).rows), sink.rows(first, rows))
+                (b.slice_rows(group * gemm.spacing(b), gemm.first_b(b).rows), epilogue.rows(first, rows))
             };
-            let values = product(memory, gemm.layout, &gemm.a.slice_rows(first, rows), &b, &sink.out);
-            drain(memory, &sink, values);
+            let values = multiply(memory, gemm.layout, &gemm.a.slice_rows(first, rows), &b, &epilogue.out);
+            drain(memory, &epilogue, values);
             first += rows;
         }
     }
 }
 
-/// The product in f32, shaped like `out`.
-fn product(memory: &Memory, layout: Layout, a: &Mat, b: &Mat, out: &Mat) -> Vec<f32> {
+/// The GEMM in f32, shaped like `out`.
+fn multiply(memory: &Memory, layout: Layout, a: &Mat, b: &Mat, out: &Mat) -> Vec<f32> {
     let m = out.rows as usize;
     let n = out.cols as usize;
     let k = if layout.a_transposed() { a.rows } else { a.cols } as usize;

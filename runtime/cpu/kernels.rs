@@ -2,7 +2,7 @@
 
 use super::{Memory, rows};
 use crate::Result;
-use crate::plan::{Kernel, Mat, Over, Sink};
+use crate::program::{Epilogue, Kernel, Mat, Over};
 use crate::values::round;
 use gpu_kernels::operands::Independent;
 use gpu_kernels::optimizer::{AdamW, descend};
@@ -13,7 +13,7 @@ pub fn run_kernel(memory: &mut Memory, kernel: &Kernel<Mat>) -> Result<()> {
     kernel.validate()?;
     match kernel {
         Kernel::Gemm(gemm) => super::gemm::run(memory, gemm),
-        Kernel::Pointwise { input, sink } => drain(memory, sink, memory.read(input)),
+        Kernel::Pointwise { input, epilogue } => drain(memory, epilogue, memory.read(input)),
         Kernel::Sum { input, over, out, accumulate } => {
             let mut sums = vec![0.0; (out.rows * out.cols) as usize];
             for (index, value) in (0..).zip(memory.read(input)) {
@@ -116,26 +116,26 @@ fn adamw(memory: &mut Memory, kernel: &AdamW, rounded: Option<&Mat>, squares: Op
         .for_each(|(mat, new)| memory.write(mat, new));
 }
 
-/// Passes values through a sink's function and stores the results.
-pub(super) fn drain(memory: &mut Memory, sink: &Sink<Mat>, mut values: Vec<f32>) {
+/// Passes values through an epilogue's function and stores the results.
+pub(super) fn drain(memory: &mut Memory, epilogue: &Epilogue<Mat>, mut values: Vec<f32>) {
     let read = |mat: Option<Mat>| mat.map(|mat| memory.read(&mat));
-    let bias = read(sink.bias);
-    let inputs = sink.inputs.map(read);
+    let bias = read(epilogue.bias);
+    let inputs = epilogue.inputs.map(read);
     let mut seconds = Vec::new();
     for (index, value) in values.iter_mut().enumerate() {
-        *value = round(sink.out.dtype, *value);
+        *value = round(epilogue.out.dtype, *value);
         if let Some(bias) = &bias {
-            *value = round(sink.out.dtype, *value + bias[index % bias.len()]);
+            *value = round(epilogue.out.dtype, *value + bias[index % bias.len()]);
         }
         let input = |which: usize| [inputs[which].as_ref().map_or(0.0, |input| input[index])];
-        let ([first], [second]) = sink.function.apply([*value], input(0), input(1));
+        let ([first], [second]) = epilogue.function.apply([*value], input(0), input(1));
         *value = first;
-        if sink.second.is_some() {
+        if epilogue.second.is_some() {
             seconds.push(second);
         }
     }
-    memory.write(&sink.out, &values);
-    if let Some(second) = &sink.second {
+    memory.write(&epilogue.out, &values);
+    if let Some(second) = &epilogue.second {
         memory.write(second, &seconds);
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::error::error;
-use crate::plan::{DType, Mat};
+use crate::program::{DType, Mat};
 use crate::values::{decode_into, encode_into};
 use gpu_kernels::operands::Cells;
 use std::borrow::Cow;

@@ -1,21 +1,19 @@
 //! Runs a program on a thread, one op after another. Every GPU kernel has its twin here.
 
-mod asynchronous;
 mod collectives;
 mod gemm;
 mod kernels;
 mod memory;
 mod rows;
 
-pub use asynchronous::CpuQueues;
 pub use collectives::run as run_collective;
 pub use kernels::run_kernel;
 pub use memory::Memory;
 
 use crate::Result;
-use crate::executor::{Driver, Executor, Rank, Step};
-use crate::launch::Mailbox;
-use crate::plan::{Arena, Lanes, Mat, Program, View, Work};
+use crate::backend::Mailbox;
+use crate::backend::{Driver, Executor, Rank, Step};
+use crate::program::{Arena, Mat, Program, StreamOrder, View, Work};
 use std::sync::LazyLock;
 use std::time::Instant;
 
@@ -27,16 +25,16 @@ impl Rank for CpuRank {
         self.0.rank
     }
 
-    fn share(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.0.share(bytes)
+    fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.0.all_gather_bytes(bytes)
     }
 
     fn barrier(&self) -> Result<()> {
-        self.share(Vec::new()).map(drop)
+        self.all_gather_bytes(Vec::new()).map(drop)
     }
 
     fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>> {
-        let arena = Arena::new(program, &Lanes::new(program));
+        let arena = Arena::new(program, &StreamOrder::new(program));
         let work: Vec<_> =
             program.ops.iter().map(|op| op.work.map(|view, _| arena.resolve(0, view))).collect();
         let inbox = |work: &Work<Mat>| if let Work::Fused(fused) = work { fused.inbox_bytes() } else { 0 };

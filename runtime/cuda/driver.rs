@@ -36,6 +36,12 @@ pub(crate) fn failure(call: &str, error: DriverError) -> Error {
     }
 }
 
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        failure("a call of the driver", error)
+    }
+}
+
 /// Starts the driver and counts the GPUs, or says why there are none.
 pub fn gpu_count() -> Result<usize> {
     static COUNT: OnceLock<Result<usize>> = OnceLock::new();

@@ -10,20 +10,20 @@ use super::launcher::Launch;
 use super::memory::DeviceMemory;
 use super::stream::{Event, Graph};
 use super::transport::Action;
+use crate::backend::{Driver, Executor, Rank, Reporter, Step};
 use crate::error::{error, require};
-use crate::executor::{Driver, Executor, Rank, Reporter, Step};
-use crate::plan::{Arena, Axis, Lane, Lanes, Op, Program, View, Work};
+use crate::program::{Arena, Axis, Op, Program, StreamKind, StreamOrder, View, Work};
 use crate::{Error, Result};
 use gpu_kernels::watch::{Expired, NO_PEER};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Instant;
 
-/// An op, ready for its lane.
+/// An op, ready for its stream.
 struct Prepared {
     wait: Option<usize>,
     actions: Vec<Action>,
-    /// Recorded after it, if an op of the other lane waits for it.
+    /// Recorded after it, if an op of the other stream waits for it.
     done: Option<Event>,
 }
 
@@ -47,11 +47,11 @@ pub struct CudaExecutor<'a> {
 impl<'a> CudaExecutor<'a> {
     pub fn load(rank: &'a CudaRank, program: &'a Program, timed: &[usize]) -> Result<Self> {
         let workspaces = open_groups(rank, program)?;
-        let lanes = Lanes::new(program);
-        let arena = Arena::new(program, &lanes);
+        let order = StreamOrder::new(program);
+        let arena = Arena::new(program, &order);
         // NaN everywhere, so that reading what nothing wrote shows.
         let memory =
-            rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), arena.bytes, u32::MAX)?);
+            rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), arena.bytes, u32::MAX)?);
         let resolve = |view| arena.resolve(memory.address, view);
         let journal =
             rank.free_late(Journal::new(rank, resolve(program.step), resolve(program.metrics), timed.len())?);
@@ -62,7 +62,7 @@ impl<'a> CudaExecutor<'a> {
         let mut ops = Vec::<Prepared>::new();
         for (index, op) in program.ops.iter().enumerate() {
             let id = index as u32;
-            let budget = if lanes.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX };
+            let budget = if order.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX };
             let actions = match op.work.map(|view, _| resolve(view)) {
                 Work::Kernel(kernel) => launcher
                     .prepare(&kernel, id, budget)
@@ -75,23 +75,23 @@ impl<'a> CudaExecutor<'a> {
                     .map(|one| vec![one]),
             };
             let mut actions: Vec<Action> = actions.map_err(|error| error.within(op))?;
-            if op.lane() == Lane::Communication || lanes.waits[index].is_some() {
-                actions = actions.into_iter().map(Action::in_turn).collect();
+            if op.stream() == StreamKind::Communication || order.waits[index].is_some() {
+                actions = actions.into_iter().map(Action::without_pdl).collect();
             }
             rank.mark(id, &mut actions);
             if let Ok(position) = timed.binary_search(&index) {
                 actions.push(Action::Launch(journal.stamp(rank, position + 1)?));
             }
-            if let Some(waited) = lanes.waits[index] {
+            if let Some(waited) = order.waits[index] {
                 ops[waited].done = Some(Event::new()?);
             }
-            ops.push(Prepared { wait: lanes.waits[index], actions, done: None });
+            ops.push(Prepared { wait: order.waits[index], actions, done: None });
         }
 
         let begin_run = journal.stamp(rank, 0)?;
         let end_step = journal.end_step(rank)?;
-        let forks = program.ops.iter().any(|op| op.lane() == Lane::Communication);
-        let end_step = if forks { end_step.in_turn() } else { end_step };
+        let forks = program.ops.iter().any(|op| op.stream() == StreamKind::Communication);
+        let end_step = if forks { end_step.without_pdl() } else { end_step };
         let fork = Event::new()?;
         let join = Event::new()?;
         let mut this = Self {
@@ -148,13 +148,13 @@ impl<'a> CudaExecutor<'a> {
 
     /// Gives the streams one step, to run or to capture.
     fn enqueue(&self, name_ranges: bool) -> Result<()> {
-        let lanes @ [compute, communication] = &self.rank.share.lanes;
-        let forks = self.program.ops.iter().any(|op| op.lane() == Lane::Communication);
+        let streams @ [compute, communication] = &self.rank.partition.streams;
+        let forks = self.program.ops.iter().any(|op| op.stream() == StreamKind::Communication);
         if forks {
             communication.follow(compute, &self.fork)?;
         }
         for (op, prepared) in self.program.ops.iter().zip(&self.ops) {
-            let stream = &lanes[op.lane() as usize];
+            let stream = &streams[op.stream() as usize];
             let _range = name_ranges.then(|| nvtx::range!("{op}"));
             if let Some(event) = prepared.wait.and_then(|waited| self.ops[waited].done.as_ref()) {
                 stream.wait_for(event)?;
@@ -256,7 +256,7 @@ fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<W
             .filter(|op| op.collective().is_some_and(|collective| collective.group.axis == axis));
         ops.map(capacity).reduce(larger)
     });
-    let everyone = (rank as &dyn Rank).share_value(&needs)?;
+    let everyone = (rank as &dyn Rank).all_gather_value(&needs)?;
     let mut workspaces = BTreeMap::new();
     rank.free_retired();
     for (index, axis) in Axis::ALL.into_iter().enumerate() {
@@ -304,8 +304,8 @@ impl Executor for CudaExecutor<'_> {
 impl Drop for CudaExecutor<'_> {
     /// What was enqueued uses this executor's memory, so it must end first. After a failure it has been cancelled.
     fn drop(&mut self) {
-        for lane in &self.rank.share.lanes {
-            let _ = self.rank.guarded("ending the last step", || lane.synchronize());
+        for stream in &self.rank.partition.streams {
+            let _ = self.rank.guarded("ending the last step", || stream.synchronize());
         }
     }
 }

@@ -6,8 +6,8 @@ use super::journal::AHEAD;
 use super::memory::{DeviceMemory, PinnedMemory};
 use super::stream::{Event, Stream};
 use crate::Result;
-use crate::executor::Driver;
-use crate::plan::Mat;
+use crate::backend::Driver;
+use crate::program::Mat;
 
 pub struct Feeder {
     data: Option<Data>,
@@ -27,7 +27,7 @@ struct Data {
 impl Feeder {
     pub fn new(rank: &CudaRank, feed: Option<Mat>, stop: Option<Mat>) -> Result<Self> {
         let data = |place: Mat| -> Result<Data> {
-            let gpu = &rank.share.gpu;
+            let gpu = &rank.partition.gpu;
             let words = place.extent().div_ceil(8).max(1) as usize;
             Ok(Data {
                 place,
@@ -42,14 +42,14 @@ impl Feeder {
 
     /// Comes before a step's launch. The step [`AHEAD`] before it must have ended.
     pub fn feed(&self, rank: &CudaRank, step: u64, driver: &mut dyn Driver) -> Result<()> {
-        let [compute, communication] = &rank.share.lanes;
+        let [compute, communication] = &rank.partition.streams;
         if let Some(data) = &self.data {
             let slot = &data.slots[(step % AHEAD) as usize];
             let bytes = data.place.extent() as usize;
             // SAFETY: the slot is that long, and the copy that last read it belonged to a step that has ended.
             driver.feed(step, unsafe { std::slice::from_raw_parts_mut(slot.address as *mut u8, bytes) })?;
             let copy = |to: u64, from: u64, stream: &Stream| {
-                // SAFETY: all three buffers are that long, and the executor frees them only once its lanes are idle.
+                // SAFETY: all three buffers are that long, and the executor frees them only once its streams are idle.
                 unsafe { cu!(cuMemcpyAsync(to, from, bytes, stream.raw())) }
             };
             communication.wait_for(&data.taken)?;

@@ -1,4 +1,4 @@
-//! The two ways to run a fused op: one kernel over peer memory, or pieces on two lanes over any transport.
+//! The two ways to run a fused op: one kernel over peer memory, or pieces on two streams over any transport.
 
 use super::driver::cu;
 use super::launcher::{Launch, Launcher};
@@ -6,11 +6,11 @@ use super::memory::DeviceMemory;
 use super::stream::{Event, Stream};
 use super::transport::{Action, Link};
 use super::window::Window;
-use super::{CudaRank, Share};
+use super::{CudaRank, SmPartition};
 use crate::Result;
+use crate::backend::Rank;
 use crate::error::{error, require};
-use crate::executor::Rank;
-use crate::plan::{Fused, Group, Kernel, Lane, Layout, Mat, Piece, Work};
+use crate::program::{Fused, Group, Kernel, Layout, Mat, Piece, StreamKind, Work};
 use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, UNLIMITED, WindowPlan};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::peer::MAX_MEMBERS;
@@ -50,10 +50,10 @@ impl FusedWindows {
     }
 
     /// Every word of every window must start as the same number.
-    pub fn new(share: &Share, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
-        let stream = &share.lanes[0];
+    pub fn new(partition: &SmPartition, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
+        let stream = &partition.streams[0];
         let next = addresses[(me + 1) % addresses.len()];
-        let counters = DeviceMemory::filled(&share.gpu, stream, plan.counter_bytes(), 0)?;
+        let counters = DeviceMemory::filled(&partition.gpu, stream, plan.counter_bytes(), 0)?;
         let [from, to] = [next, addresses[me]].map(|window| window + plan.slot(0));
         // SAFETY: both slots are that long, and hold nothing yet.
         let link_speed = unsafe { link_speed(stream, from, to, plan.slot_bytes.min(16 << 20)) }?;
@@ -153,12 +153,16 @@ impl Workspace {
     pub fn open(rank: &CudaRank, group: Group, capacity: [u64; 2], pieces: bool) -> Result<Rc<Self>> {
         let plan = FusedWindows::plan(group.size, capacity)?;
         let way = if pieces || !rank.launcher.runs_wgmma() || !rank.uses_peer_memory(group)? {
-            let inbox =
-                DeviceMemory::filled(&rank.share.gpu, rank.stream(), group.size as u64 * plan.slot_bytes, 0)?;
+            let inbox = DeviceMemory::filled(
+                &rank.partition.gpu,
+                rank.stream(),
+                group.size as u64 * plan.slot_bytes,
+                0,
+            )?;
             Way::Pieces { link: rank.link(group)?, inbox }
         } else {
             let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
-            let windows = FusedWindows::new(&rank.share, plan, window.addresses.clone(), group.me)?;
+            let windows = FusedWindows::new(&rank.partition, plan, window.addresses.clone(), group.me)?;
             // Measuring the link wrote to this rank's window, so no peer may use it before now.
             rank.barrier()?;
             Way::OneKernel { windows, _window: window }
@@ -174,7 +178,7 @@ impl Workspace {
         }
     }
 
-    /// Checks an op and prepares it for the compute lane, on at most `budget` multiprocessors.
+    /// Checks an op and prepares it for the compute stream, on at most `budget` multiprocessors.
     pub fn prepare(&self, rank: &CudaRank, fused: &Fused<Mat>, op: u32, budget: u32) -> Result<Action> {
         fused.validate()?;
         let [rows, cols] = fused.capacity();
@@ -188,7 +192,7 @@ impl Workspace {
                 windows.launch(&rank.launcher, fused, op, budget, Omit::Nothing).map(Action::Launch)
             }
             Way::Pieces { link, inbox } => {
-                on_two_lanes(rank, &fused.pieces(inbox.address), |work| match work {
+                on_two_streams(rank, &fused.pieces(inbox.address), |work| match work {
                     Work::Kernel(kernel) => {
                         unsplit(rank, kernel, op, budget.min(rank.budget_beside_collective()))
                     }
@@ -200,20 +204,20 @@ impl Workspace {
     }
 }
 
-/// A kernel whose sums, if it is a product, run in the order of the fused kernels'.
+/// A kernel whose sums, if it is a GEMM, run in the order of the fused kernels'.
 pub fn unsplit(rank: &CudaRank, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Action>> {
     let tuning = super::launcher::Tuning { shares: Some(1), ..rank.launcher.tuning };
     Ok(rank.launcher.prepare_with(kernel, op, budget, tuning)?.into_iter().map(Action::Launch).collect())
 }
 
-/// Pieces as one action for the compute lane, which forks the communication lane and joins it again.
-pub fn on_two_lanes(
+/// Pieces as one action for the compute stream, which forks the communication stream and joins it again.
+pub fn on_two_streams(
     rank: &CudaRank,
     pieces: &[Piece],
     prepare: impl Fn(&Work<Mat>) -> Result<Vec<Action>>,
 ) -> Result<Action> {
     let prepared = |(work, wait): &Piece| {
-        let actions: Vec<Action> = prepare(work)?.into_iter().map(Action::in_turn).collect();
+        let actions: Vec<Action> = prepare(work)?.into_iter().map(Action::without_pdl).collect();
         Ok((matches!(work, Work::Collective(_)), *wait, actions, Event::new()?))
     };
     let pieces = pieces.iter().map(prepared).collect::<Result<Vec<_>>>()?;
@@ -221,7 +225,7 @@ pub fn on_two_lanes(
     let join = Event::new()?;
     // SAFETY: an action does not outlive its rank.
     let communication =
-        unsafe { Stream::from_raw(rank.share.lanes[Lane::Communication as usize].raw(), false) };
+        unsafe { Stream::from_raw(rank.partition.streams[StreamKind::Communication as usize].raw(), false) };
     Ok(Action::Call(Box::new(move |compute| {
         communication.follow(compute, &fork)?;
         for (communicates, wait, actions, done) in &pieces {

@@ -4,8 +4,8 @@ use super::CudaRank;
 use super::launcher::Launch;
 use super::memory::{DeviceMemory, PinnedMemory};
 use crate::Result;
-use crate::executor::Step;
-use crate::plan::Mat;
+use crate::backend::Step;
+use crate::program::Mat;
 use gpu_kernels::journal::{EndStep, Stamp, entry};
 use gpu_kernels::table;
 use gpu_kernels::watch::Expired;
@@ -23,7 +23,7 @@ pub struct Journal {
 impl Journal {
     /// For a program with this step number and these metrics, and `timed` ops.
     pub fn new(rank: &CudaRank, step: Mat, metrics: Mat, timed: usize) -> Result<Self> {
-        let stamps = DeviceMemory::filled(&rank.share.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
+        let stamps = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
         let mut args = EndStep {
             step: step.address,
             status: rank.launcher.watch(0).status,
@@ -34,7 +34,7 @@ impl Journal {
             metric_count: metrics.cols as u32,
             entries: AHEAD as u32,
         };
-        let ring = PinnedMemory::new(&rank.share.gpu, (AHEAD * args.entry_words()) as usize)?;
+        let ring = PinnedMemory::new(&rank.partition.gpu, (AHEAD * args.entry_words()) as usize)?;
         args.ring = ring.address;
         Ok(Self { args, ring, _stamps: stamps })
     }
@@ -43,7 +43,7 @@ impl Journal {
     pub fn stamp(&self, rank: &CudaRank, index: usize) -> Result<Launch> {
         rank.launcher
             .launch(table::stamp, 1, Stamp { to: self.args.stamps + 8 * index as u64 })
-            .map(Launch::in_turn)
+            .map(Launch::without_pdl)
     }
 
     /// The launch that ends a step.

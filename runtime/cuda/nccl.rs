@@ -4,7 +4,7 @@ use super::libraries::{Wanted, functions};
 use super::stream::Stream;
 use crate::Result;
 use crate::error::{error, require};
-use crate::plan::{Collective, DType, Group, Mat, Operation};
+use crate::program::{Collective, DType, Group, Mat, Operation};
 use cudarc::driver::sys::CUstream;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;

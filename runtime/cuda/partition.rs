@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 /// Each rank has two streams, and a context has at most 32 hardware queues.
 const MAX_RANKS: usize = 16;
-/// Those of the compute and communication lanes.
+/// Those of the compute and communication streams.
 const PRIORITIES: [i32; 2] = [0, -1];
 
 struct GreenContext(sys::CUgreenCtx);
@@ -26,19 +26,19 @@ impl Drop for GreenContext {
 }
 
 /// The multiprocessors that one rank has, and its streams on them.
-pub struct Share {
-    /// By [`crate::plan::Lane`].
-    pub lanes: [Stream; 2],
+pub struct SmPartition {
+    /// By [`crate::program::StreamKind`].
+    pub streams: [Stream; 2],
     pub multiprocessors: u32,
     _green: Option<GreenContext>,
     pub gpu: Arc<Gpu>,
 }
 
-impl Share {
+impl SmPartition {
     /// All of a GPU.
     pub fn whole(gpu: &Arc<Gpu>) -> Result<Self> {
-        let lanes = [Stream::new(PRIORITIES[0])?, Stream::new(PRIORITIES[1])?];
-        Ok(Self { lanes, multiprocessors: gpu.properties.multiprocessors, _green: None, gpu: gpu.clone() })
+        let streams = [Stream::new(PRIORITIES[0])?, Stream::new(PRIORITIES[1])?];
+        Ok(Self { streams, multiprocessors: gpu.properties.multiprocessors, _green: None, gpu: gpu.clone() })
     }
 
     /// Equal shares that do not overlap.
@@ -60,7 +60,7 @@ impl Share {
                 });
                 let multiprocessors = resource.__bindgen_anon_1.sm.smCount;
                 Ok(Self {
-                    lanes: [compute?, communication?],
+                    streams: [compute?, communication?],
                     multiprocessors,
                     _green: Some(green),
                     gpu: gpu.clone(),

@@ -1,19 +1,20 @@
-//! A rank on a GPU: its share, its groups, and how it meets the others on the host.
+//! A rank on a GPU: its partition, its groups, and how it meets the others on the host.
 
-use super::Share;
+use super::SmPartition;
 use super::executor::CudaExecutor;
 use super::launcher::Launcher;
 use super::memory::DeviceMemory;
 use super::nccl::Communicator;
-use super::reach::Reach;
+use super::peer_access::PeerAccess;
 use super::stream::Stream;
 use super::transport::Link;
 use super::window::PeerGroup;
 use crate::Result;
+use crate::backend::Mailbox;
+use crate::backend::{Executor, Rank};
 use crate::error::{error, require};
-use crate::executor::{Executor, Rank};
-use crate::launch::{Mailbox, Watchdog};
-use crate::plan::{Axis, Collective, DType, Group, Mat, Mesh, Operation, Program};
+use crate::launch::Watchdog;
+use crate::program::{Axis, Collective, DType, Group, Mat, Mesh, Operation, Program};
 use gpu_kernels::peer::MAX_MEMBERS;
 use gpu_kernels::watch::{Expired, NO_PEER};
 use std::any::Any;
@@ -40,48 +41,49 @@ pub enum Peers {
 pub struct CudaRank {
     links: RefCell<BTreeMap<Group, Rc<Link>>>,
     allocations: RefCell<Vec<Rc<dyn Any>>>,
-    pub(super) reach: RefCell<Reach>,
+    pub(super) reach: RefCell<PeerAccess>,
     /// The number of the last op that began to communicate over NCCL.
     pub(super) last_begun: DeviceMemory,
     pub launcher: Launcher,
-    pub share: Share,
+    pub partition: SmPartition,
     pub peers: Peers,
     /// What the counters in its windows start at.
     pub first_count: u32,
 }
 
 impl CudaRank {
-    /// Binds the share's context to this thread.
-    pub fn new(share: Share, peers: Peers, timeout: Duration, first_count: u32) -> Result<Self> {
-        share.gpu.bind()?;
-        let launcher = Launcher::new(&share.gpu, &share.lanes[0], share.multiprocessors, timeout)?;
+    /// Binds the partition's context to this thread.
+    pub fn new(partition: SmPartition, peers: Peers, timeout: Duration, first_count: u32) -> Result<Self> {
+        partition.gpu.bind()?;
+        let launcher =
+            Launcher::new(&partition.gpu, &partition.streams[0], partition.multiprocessors, timeout)?;
         if matches!(peers, Peers::Threads(_)) {
-            share.lanes.iter().try_for_each(|lane| launcher.wake(lane))?;
+            partition.streams.iter().try_for_each(|stream| launcher.wake(stream))?;
         }
         Ok(Self {
             links: RefCell::default(),
             allocations: RefCell::default(),
             reach: RefCell::default(),
-            last_begun: DeviceMemory::filled(&share.gpu, &share.lanes[0], 4, u32::MAX)?,
+            last_begun: DeviceMemory::filled(&partition.gpu, &partition.streams[0], 4, u32::MAX)?,
             launcher,
-            share,
+            partition,
             peers,
             first_count,
         })
     }
 
-    /// The compute lane's stream.
+    /// The compute stream's stream.
     pub fn stream(&self) -> &Stream {
-        &self.share.lanes[0]
+        &self.partition.streams[0]
     }
 
     pub fn over_nccl(&self) -> bool {
         matches!(self.peers, Peers::Processes { over_nccl: true, .. })
     }
 
-    /// What a product may take while a collective runs. A share of a GPU is too small to divide.
+    /// What a GEMM may take while a collective runs. A partition of a GPU is too small to divide.
     pub fn budget_beside_collective(&self) -> u32 {
-        let all = self.share.multiprocessors;
+        let all = self.partition.multiprocessors;
         if matches!(self.peers, Peers::Processes { .. }) { all - (all / 4).min(16) } else { all }
     }
 
@@ -90,7 +92,7 @@ impl CudaRank {
         self.check_waits_after(self.stream(), group)
     }
 
-    /// [`Self::check_waits`], which waits for this stream's work and not for the compute lane's.
+    /// [`Self::check_waits`], which waits for this stream's work and not for the compute stream's.
     pub fn check_waits_after(&self, stream: &Stream, group: Group) -> Result<()> {
         match self.launcher.expired(stream)? {
             None => Ok(()),
@@ -181,7 +183,7 @@ impl CudaRank {
         Ok(())
     }
 
-    /// Waits for the compute lane, which every step ends on.
+    /// Waits for the compute stream, which every step ends on.
     pub fn drain(&self, what: &str) -> Result<()> {
         self.poll(what, || self.stream().is_idle())
     }
@@ -227,7 +229,7 @@ impl CudaRank {
     fn gather(&self, world: &Communicator, size: usize, bytes: &[u8], each: u64) -> Result<Vec<u8>> {
         let stream = self.stream();
         let words = each.div_ceil(4);
-        let memory = DeviceMemory::filled(&self.share.gpu, stream, 4 * words * size as u64, 0)?;
+        let memory = DeviceMemory::filled(&self.partition.gpu, stream, 4 * words * size as u64, 0)?;
         let out = Mat::dense(memory.address, DType::U32, size as u64, words);
         let input = out.slice_rows(self.rank() as u64, 1);
         memory.write(stream, input.address, bytes)?;
@@ -249,9 +251,9 @@ impl Rank for CudaRank {
         }
     }
 
-    fn share(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+    fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let (world, size) = match &self.peers {
-            Peers::Threads(mailbox) => return mailbox.share(bytes),
+            Peers::Threads(mailbox) => return mailbox.all_gather_bytes(bytes),
             Peers::Processes { world, size, .. } => (world, *size),
         };
         let lengths: Vec<u64> = bytemuck::pod_collect_to_vec(&self.gather(
@@ -271,7 +273,7 @@ impl Rank for CudaRank {
 
     fn barrier(&self) -> Result<()> {
         match &self.peers {
-            Peers::Threads(mailbox) => mailbox.share(Vec::new()).map(drop),
+            Peers::Threads(mailbox) => mailbox.all_gather_bytes(Vec::new()).map(drop),
             Peers::Processes { world, watchdog, .. } => {
                 watchdog.guard("meeting the other ranks", || world.barrier())
             }

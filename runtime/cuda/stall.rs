@@ -6,7 +6,7 @@ use super::stream::Stream;
 use super::transport::Action;
 use super::{CudaRank, Peers};
 use crate::error::error;
-use crate::plan::Program;
+use crate::program::Program;
 use crate::{Error, ErrorKind, Result};
 use gpu_kernels::watch::{Expired, NO_PEER};
 use std::collections::BTreeSet;

@@ -6,7 +6,7 @@ use super::nccl::Communicator;
 use super::stream::Stream;
 use super::window::PeerGroup;
 use crate::Result;
-use crate::plan::{Collective, Mat};
+use crate::program::{Collective, Mat};
 use std::rc::Rc;
 
 /// One group's transport.
@@ -33,10 +33,10 @@ impl Link {
         collective: &Collective<Mat>,
         op: u32,
     ) -> Result<Vec<Action>> {
-        Ok(self.prepare_in_line(launcher, collective, op)?.into_iter().map(Action::in_turn).collect())
+        Ok(self.prepare_in_line(launcher, collective, op)?.into_iter().map(Action::without_pdl).collect())
     }
 
-    /// [`Self::prepare`] for the compute lane, where a kernel may start early without taking room from another.
+    /// [`Self::prepare`] for the compute stream, where a kernel may start early without taking room from another.
     pub fn prepare_in_line(
         self: &Rc<Self>,
         launcher: &Launcher,
@@ -61,10 +61,10 @@ impl Link {
 }
 
 impl Action {
-    /// See [`Launch::in_turn`].
-    pub fn in_turn(self) -> Self {
+    /// See [`Launch::without_pdl`].
+    pub fn without_pdl(self) -> Self {
         match self {
-            Self::Launch(launch) => Self::Launch(launch.in_turn()),
+            Self::Launch(launch) => Self::Launch(launch.without_pdl()),
             other => other,
         }
     }

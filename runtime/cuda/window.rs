@@ -5,15 +5,15 @@ use super::launcher::{Launch, Launcher};
 use super::memory::DeviceMemory;
 use super::{CudaRank, Peers};
 use crate::Result;
+use crate::backend::Rank;
 use crate::error::{error, require};
-use crate::executor::Rank;
-use crate::plan::{Collective, Group, Mat, Operation, Transfer};
+use crate::program::{Collective, Group, Mat, Operation, Transfer};
 use cudarc::driver::sys;
 use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, Route, SLOT_BYTES, Span};
 use gpu_kernels::table;
 use serde::{Deserialize, Serialize};
 
-/// Beyond this many multiprocessors, more blocks only take them from the products.
+/// Beyond this many multiprocessors, more blocks only take them from the GEMMs.
 const MAX_BLOCKS: u32 = 32;
 /// Above this size, a group of more than two sums in two passes that each move a fraction of the data.
 const ONE_PASS_BYTES: u64 = 256 << 10;
@@ -53,7 +53,7 @@ impl Window {
             "peer memory joins up to {MAX_MEMBERS} ranks, and {group} has {}",
             group.size
         );
-        let own = DeviceMemory::filled(&rank.share.gpu, rank.stream(), bytes, fill)?;
+        let own = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, fill)?;
         let processes = matches!(rank.peers, Peers::Processes { .. });
         let mut handle = Vec::new();
         if processes {
@@ -61,7 +61,7 @@ impl Window {
             let exported: sys::CUipcMemHandle = unsafe { cu_get!(cuIpcGetMemHandle(own.address)) }?;
             handle.extend(exported.reserved.map(|byte| byte as u8));
         }
-        let offers = (rank as &dyn Rank).share_value(&Offer { bytes, address: own.address, handle })?;
+        let offers = (rank as &dyn Rank).all_gather_value(&Offer { bytes, address: own.address, handle })?;
         if let Some(other) = offers.iter().position(|offer| offer.bytes != offers[0].bytes) {
             let sizes =
                 format!("rank 0 has {} bytes and rank {other} has {}", offers[0].bytes, offers[other].bytes);
@@ -111,7 +111,7 @@ impl PeerGroup {
     pub fn open(rank: &CudaRank, group: Group) -> Result<Self> {
         // Blocks wait for their counterparts, so all of them must fit on a rank's share at once.
         let channels =
-            Channels { members: group.size as u32, blocks: rank.share.multiprocessors.min(MAX_BLOCKS) };
+            Channels { members: group.size as u32, blocks: rank.partition.multiprocessors.min(MAX_BLOCKS) };
         let window = Window::open(rank, group, channels.bytes(), rank.first_count)?;
         Ok(Self { windows: PeerWindows { channels, addresses: window.addresses.clone() }, _window: window })
     }

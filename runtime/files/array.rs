@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::error::{error, require};
-use crate::plan::DType;
+use crate::program::DType;
 use half::{bf16, f16};
 use memmap2::Mmap;
 use rayon::prelude::*;

@@ -1,12 +1,12 @@
 //! Files of tensors: .npy and .safetensors through a memory map, and .safetensors written as a stream.
 
 mod array;
+mod folder;
 mod npy;
-mod pretrained;
 mod tensors;
 
 pub use array::Array;
-pub use pretrained::Pretrained;
+pub use folder::Folder;
 pub use tensors::{Tensors, header};
 
 use crate::Result;
@@ -48,7 +48,7 @@ fn split_name(spelled: &Path) -> (&Path, Option<&str>) {
     colons.find_map(split).unwrap_or((spelled, None))
 }
 
-fn map(path: &Path) -> Result<Arc<Mmap>> {
+pub(crate) fn map(path: &Path) -> Result<Arc<Mmap>> {
     let unreadable = |cause: std::io::Error| error!(Input, "{} cannot be read: {cause}", path.display());
     // Opening a pipe would wait for a writer.
     require!(path.metadata().map_err(unreadable)?.is_file(), "{} is not a regular file", path.display());
@@ -58,7 +58,7 @@ fn map(path: &Path) -> Result<Arc<Mmap>> {
 }
 
 /// How many tensors there are, and the first few names.
-fn listed(names: &[String]) -> String {
+pub(crate) fn listed(names: &[String]) -> String {
     const SHOWN: usize = 6;
     let more = if names.len() > SHOWN { ", ..." } else { "" };
     format!("{} tensors ({}{more})", names.len(), names[..names.len().min(SHOWN)].join(", "))

@@ -1,6 +1,6 @@
 //! What rank processes tell each other at start, and what follows from it.
 
-use super::Seat;
+use super::RankEnv;
 use crate::Result;
 use crate::cuda::driver::Uuid;
 use crate::error::error;
@@ -83,13 +83,13 @@ impl Roster {
     }
 
     /// For one host's ranks: the first pair that cannot use peer memory, and what to do about it.
-    pub fn out_of_reach(&self, seat: &Seat) -> Option<String> {
+    pub fn out_of_reach(&self, rank_env: &RankEnv) -> Option<String> {
         let mut pairs = self.0.iter().flat_map(|one| self.0.iter().map(move |other| (one, other)));
         let (one, other) = pairs.find(|(one, other)| !one.reaches(other))?;
         let cause = match one.access_to(other) {
             None => format!(
                 "it does not see that GPU. Let every rank see all of its host's GPUs: `{}`",
-                seat.launch_line()
+                rank_env.launch_line()
             ),
             Some(_) => {
                 "there is no peer access between them (`nvidia-smi topo -p2p w` shows where there is). \

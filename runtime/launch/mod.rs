@@ -1,26 +1,24 @@
 //! Who the ranks are, and starting and supervising them.
 
-mod mailbox;
-mod meeting;
+mod bootstrap;
+mod local_rendezvous;
 mod member;
 mod placement;
 mod processes;
-mod roll_call;
-mod seat;
+mod rank_env;
 pub mod signals;
 mod slurm;
 mod watchdog;
 
-pub use mailbox::Mailbox;
-pub use placement::{Device, Placement, Transport, Venue};
+pub use placement::{Backend, Device, Placement, Transport};
 pub use processes::end_with_parent;
-pub use seat::{Seat, Starter};
+pub use rank_env::{RankEnv, Starter};
 pub use watchdog::Watchdog;
 
+use crate::backend::{Mailbox, Rank};
 use crate::cpu::CpuRank;
-use crate::cuda::{CudaRank, Gpu, Peers, Share};
+use crate::cuda::{CudaRank, Gpu, Peers, SmPartition};
 use crate::error::error;
-use crate::executor::Rank;
 use crate::{ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -41,7 +39,7 @@ pub(crate) fn note(text: impl std::fmt::Display) {
 /// A set of ranks that is about to start.
 #[derive(Clone, Debug)]
 pub struct Job {
-    pub venue: Venue,
+    pub backend: Backend,
     pub world: usize,
     /// Bounds every wait for another rank.
     pub timeout: Duration,
@@ -59,10 +57,10 @@ pub struct Job {
 
 impl Job {
     /// A job whose rank processes, if it has any, repeat this process's command line.
-    pub fn new(venue: Venue, world: usize, timeout: Duration) -> Self {
+    pub fn new(backend: Backend, world: usize, timeout: Duration) -> Self {
         let arguments = std::env::args_os().skip(1).collect();
         Self {
-            venue,
+            backend,
             world,
             timeout,
             arguments,
@@ -81,13 +79,15 @@ impl Job {
     /// Whether this is the process that speaks for the job at start: the one that the user started, or a launcher's
     /// rank 0.
     pub fn is_origin(&self) -> bool {
-        Seat::find().is_ok_and(|seat| seat.is_none_or(|seat| seat.is_launched() && seat.rank == 0))
+        RankEnv::find().is_ok_and(|rank_env| {
+            rank_env.is_none_or(|rank_env| rank_env.is_launched() && rank_env.rank == 0)
+        })
     }
 
     /// Runs `body` on every rank. The process that holds rank 0 gets that rank's result, and any other `None`.
     pub fn run<T: Send>(&self, body: impl Fn(&dyn Rank) -> Result<T> + Sync) -> Result<Option<T>> {
-        match self.venue {
-            Venue::Cpu => self.run_on_cpus(|rank| body(rank)).map(Some),
+        match self.backend {
+            Backend::Cpu => self.run_on_cpus(|rank| body(rank)).map(Some),
             _ => self.run_on_gpus(|rank| body(rank)),
         }
     }
@@ -97,24 +97,25 @@ impl Job {
         self.on_threads(vec![(); self.world], |mailbox, ()| body(&CpuRank(mailbox)))
     }
 
-    /// [`Self::run`] for a venue with a GPU.
+    /// [`Self::run`] for a backend with a GPU.
     pub fn run_on_gpus<T: Send>(&self, body: impl Fn(&CudaRank) -> Result<T> + Sync) -> Result<Option<T>> {
-        if let Venue::Processes { gpus, .. } = self.venue {
-            return match Seat::find()? {
-                Some(seat) => meeting::run(self, &seat, gpus, body),
+        if let Backend::Processes { gpus, .. } = self.backend {
+            return match RankEnv::find()? {
+                Some(rank_env) => bootstrap::run(self, &rank_env, gpus, body),
                 None => processes::run(self).map(|()| None),
             };
         }
-        let shares = Share::divide(&Gpu::open(0)?, self.world)?;
+        let partitions = SmPartition::divide(&Gpu::open(0)?, self.world)?;
         let stopped = std::sync::Barrier::new(self.world);
-        let on_thread = |mailbox: Mailbox, share| {
-            let rank = CudaRank::new(share, Peers::Threads(mailbox.clone()), self.timeout, self.first_count);
+        let on_thread = |mailbox: Mailbox, partition| {
+            let rank =
+                CudaRank::new(partition, Peers::Threads(mailbox.clone()), self.timeout, self.first_count);
             let result = mailbox.supervise(|| body(rank.as_ref().map_err(Clone::clone)?));
             // Whatever happened, a window outlives every kernel that may write to it.
             stopped.wait();
             result
         };
-        self.on_threads(shares, on_thread).map(Some)
+        self.on_threads(partitions, on_thread).map(Some)
     }
 
     /// Runs a thread for each item. Of several failures it reports the first that is not another's echo.

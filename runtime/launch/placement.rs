@@ -1,6 +1,6 @@
 //! Where ranks run and how they communicate, from what was asked for and what the machine has.
 
-use super::{Job, Seat};
+use super::{Job, RankEnv};
 use crate::Result;
 use crate::cuda::driver::{Properties, gpu_count};
 use crate::cuda::nccl;
@@ -33,7 +33,7 @@ pub enum Transport {
 
 /// What the ranks are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Venue {
+pub enum Backend {
     /// Threads, with no GPU.
     Cpu,
     /// Threads, each on its share of the first GPU, over peer memory.
@@ -42,7 +42,7 @@ pub enum Venue {
     Processes { gpus: usize, over_nccl: bool },
 }
 
-impl Venue {
+impl Backend {
     /// Whether collectives go through NCCL.
     pub fn over_nccl(self) -> bool {
         matches!(self, Self::Processes { over_nccl: true, .. })
@@ -58,10 +58,10 @@ impl Venue {
     }
 }
 
-/// A venue, and the reason for it.
+/// A backend, and the reason for it.
 #[derive(Clone, Debug)]
 pub struct Placement {
-    pub venue: Venue,
+    pub backend: Backend,
     pub world: usize,
     /// `cpu`, or the GPU's name.
     pub device: String,
@@ -69,20 +69,20 @@ pub struct Placement {
     pub description: String,
     gpu_bytes: u64,
     /// This process's, if a launcher started it.
-    seat: Option<Seat>,
+    rank_env: Option<RankEnv>,
     shares_gpus: Arc<OnceLock<bool>>,
 }
 
 impl Placement {
     /// Never falls back: what is asked for and absent is an error.
     pub fn choose(device: Device, transport: Transport, world: usize) -> Result<Self> {
-        if let Some(seat) = Seat::find()?.filter(Seat::is_launched) {
-            return Self::under_launcher(device, transport, world, seat);
+        if let Some(rank_env) = RankEnv::find()?.filter(RankEnv::is_launched) {
+            return Self::under_launcher(device, transport, world, rank_env);
         }
         let on_cpu = |reason: &dyn std::fmt::Display| {
             let threads = if world == 1 { "thread" } else { "threads" };
             let description = format!("{world} {threads} on the CPU ({reason})");
-            Ok(Self::new(Venue::Cpu, world, None, description))
+            Ok(Self::new(Backend::Cpu, world, None, description))
         };
         if device == Device::Cpu {
             require!(transport == Transport::Auto, "NCCL and peer memory need a GPU, and --device is cpu");
@@ -98,75 +98,79 @@ impl Placement {
         };
 
         let name = &gpu.name;
-        let (venue, description) = match (transport, gpus >= world && world > 1) {
+        let (backend, description) = match (transport, gpus >= world && world > 1) {
             (Transport::Peer, true) => (
-                Venue::Processes { gpus, over_nccl: false },
+                Backend::Processes { gpus, over_nccl: false },
                 format!("{world} processes, each on its own {name}, over peer memory (as asked)"),
             ),
             (_, true) => {
                 let description =
                     format!("{world} processes, each on its own {name}, over NCCL {}", nccl::version()?);
-                (Venue::Processes { gpus, over_nccl: true }, description)
+                (Backend::Processes { gpus, over_nccl: true }, description)
             }
             (Transport::Nccl, false) => {
                 let how =
                     format!("over NCCL {} (as asked; the times mean nothing)", nccl.unwrap_or_default());
                 (
-                    Venue::Processes { gpus, over_nccl: true },
+                    Backend::Processes { gpus, over_nccl: true },
                     format!("{world} processes taking turns on {gpus} x {name}, {how}"),
                 )
             }
-            _ if world == 1 => (Venue::SharedGpu, format!("one {name}")),
+            _ if world == 1 => (Backend::SharedGpu, format!("one {name}")),
             _ => (
-                Venue::SharedGpu,
+                Backend::SharedGpu,
                 format!(
                     "{world} threads sharing one {name}, over peer memory ({gpus} GPU for {world} ranks)"
                 ),
             ),
         };
-        Ok(Self::new(venue, world, Some(gpu), description))
+        Ok(Self::new(backend, world, Some(gpu), description))
     }
 
     /// The launcher has made the ranks processes. Whether they share GPUs is known only once they have met.
-    fn under_launcher(device: Device, transport: Transport, world: usize, seat: Seat) -> Result<Self> {
+    fn under_launcher(device: Device, transport: Transport, world: usize, rank_env: RankEnv) -> Result<Self> {
         const NEEDS: &str =
             "a launcher's ranks need GPUs and NCCL; without a launcher, ranks can be CPU threads";
-        require!(seat.world == world, "{seat}, and this run has {world} ranks: the two must be equal");
-        require!(device != Device::Cpu, "{seat}, and --device is cpu: {NEEDS}");
+        require!(
+            rank_env.world == world,
+            "{rank_env}, and this run has {world} ranks: the two must be equal"
+        );
+        require!(device != Device::Cpu, "{rank_env}, and --device is cpu: {NEEDS}");
         let found = gpu_count()
-            .and_then(|gpus| Ok((gpus, Properties::of(seat.local_rank % gpus)?, nccl::version()?)));
-        let (gpus, gpu, nccl) = found.map_err(|absent| absent.within(format_args!("{seat}, and {NEEDS}")))?;
+            .and_then(|gpus| Ok((gpus, Properties::of(rank_env.local_rank % gpus)?, nccl::version()?)));
+        let (gpus, gpu, nccl) =
+            found.map_err(|absent| absent.within(format_args!("{rank_env}, and {NEEDS}")))?;
         let over_nccl = transport != Transport::Peer;
         let over = if over_nccl { format!("NCCL {nccl}") } else { "peer memory (as asked)".into() };
         let description =
-            format!("{world} processes that {} started, on {}, over {over}", seat.starter, gpu.name);
-        let venue = Venue::Processes { gpus, over_nccl };
-        Ok(Self { seat: Some(seat), ..Self::new(venue, world, Some(gpu), description) })
+            format!("{world} processes that {} started, on {}, over {over}", rank_env.starter, gpu.name);
+        let backend = Backend::Processes { gpus, over_nccl };
+        Ok(Self { rank_env: Some(rank_env), ..Self::new(backend, world, Some(gpu), description) })
     }
 
-    fn new(venue: Venue, world: usize, gpu: Option<Properties>, description: String) -> Self {
+    fn new(backend: Backend, world: usize, gpu: Option<Properties>, description: String) -> Self {
         let (device, gpu_bytes) = gpu.map_or(("cpu".into(), 0), |gpu| (gpu.name, gpu.memory_bytes));
-        Self { venue, world, device, description, gpu_bytes, seat: None, shares_gpus: Arc::default() }
+        Self { backend, world, device, description, gpu_bytes, rank_env: None, shares_gpus: Arc::default() }
     }
 
     /// The job that runs here.
     pub fn job(&self, timeout: Duration) -> Job {
-        Job { shares_gpus: self.shares_gpus.clone(), ..Job::new(self.venue, self.world, timeout) }
+        Job { shares_gpus: self.shares_gpus.clone(), ..Job::new(self.backend, self.world, timeout) }
     }
 
-    /// This process's seat, if another launcher than this executable started the ranks.
-    pub fn launched(&self) -> Option<&Seat> {
-        self.seat.as_ref()
+    /// This process's rank_env, if another launcher than this executable started the ranks.
+    pub fn launched(&self) -> Option<&RankEnv> {
+        self.rank_env.as_ref()
     }
 
     /// How many ranks this host has.
     fn local_size(&self) -> usize {
-        self.seat.as_ref().map_or(self.world, |seat| seat.local_size)
+        self.rank_env.as_ref().map_or(self.world, |rank_env| rank_env.local_size)
     }
 
     /// False where processes take turns on a GPU. Until they have met, it goes by the GPUs that this one sees.
     pub fn times_are_meaningful(&self) -> bool {
-        let seems = matches!(self.venue, Venue::Processes { gpus, .. } if gpus < self.local_size());
+        let seems = matches!(self.backend, Backend::Processes { gpus, .. } if gpus < self.local_size());
         !self.shares_gpus.get().copied().unwrap_or(seems)
     }
 
@@ -175,12 +179,12 @@ impl Placement {
         let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
         let on_one =
             |gpus: usize| (0..gpus).map(|gpu| arenas.iter().skip(gpu).step_by(gpus).sum()).max().unwrap_or(0);
-        let (on_gpu, on_host): (u64, u64) = match self.venue {
-            Venue::Cpu => (0, host_bytes + on_one(1)),
-            Venue::SharedGpu => (on_one(1), host_bytes),
-            Venue::Processes { gpus, .. } => {
+        let (on_gpu, on_host): (u64, u64) = match self.backend {
+            Backend::Cpu => (0, host_bytes + on_one(1)),
+            Backend::SharedGpu => (on_one(1), host_bytes),
+            Backend::Processes { gpus, .. } => {
                 // A launcher's ranks may each have a GPU that this process does not see.
-                let gpus = if self.seat.is_some() { arenas.len() } else { gpus };
+                let gpus = if self.rank_env.is_some() { arenas.len() } else { gpus };
                 (on_one(gpus), host_bytes * self.local_size() as u64)
             }
         };
@@ -196,7 +200,7 @@ impl Placement {
         system.refresh_memory();
         let limit =
             system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-        let cap = if self.venue == Venue::Cpu { address_space() } else { u64::MAX };
+        let cap = if self.backend == Backend::Cpu { address_space() } else { u64::MAX };
         let needed = gib(on_host);
         let there = gib(system.available_memory().min(limit).min(cap));
         require!(

@@ -1,6 +1,6 @@
 //! Where no launcher has started the rank processes, this one starts its executable once for each and watches them.
 
-use super::{Job, seat, signals};
+use super::{Job, rank_env, signals};
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
 use std::os::unix::process::CommandExt;
@@ -66,8 +66,8 @@ fn start(job: &Job) -> Result<Children> {
     for rank in 0..job.world {
         let mut command = Command::new(std::env::current_exe().map_err(failed)?);
         command.args(&job.arguments).stdin(Stdio::null());
-        command.env(seat::RANK, rank.to_string()).env(seat::WORLD_SIZE, job.world.to_string());
-        command.env(seat::PARENT, &name).env_remove(super::QUEUES);
+        command.env(rank_env::RANK, rank.to_string()).env(rank_env::WORLD_SIZE, job.world.to_string());
+        command.env(rank_env::PARENT, &name).env_remove(super::QUEUES);
         signals::hold_requests(end_with_parent(&mut command));
         children.0.push(command.spawn().map_err(failed)?);
     }

@@ -1,7 +1,7 @@
-//! The exact GELU. Next to a product, each direction becomes that product's epilogue.
+//! The exact GELU. Next to a GEMM, each direction becomes that GEMM's epilogue.
 
 use super::layer::Layer;
-use crate::plan::{Builder, Function, Kernel, Sink, View};
+use crate::program::{Builder, Epilogue, Function, Kernel, View};
 
 #[derive(Default)]
 pub struct Gelu {
@@ -9,16 +9,19 @@ pub struct Gelu {
 }
 
 impl Layer for Gelu {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
         self.x = x;
-        let y = step.like(x);
-        step.kernel(Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) });
+        let y = builder.like(x);
+        builder.kernel(Kernel::Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) });
         y
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        let dx = step.like(dy);
-        step.kernel(Kernel::Pointwise { input: dy, sink: Sink::new(Function::GeluBackward, dx, &[self.x]) });
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
+        let dx = builder.like(dy);
+        builder.kernel(Kernel::Pointwise {
+            input: dy,
+            epilogue: Epilogue::new(Function::GeluBackward, dx, &[self.x]),
+        });
         dx
     }
 }

@@ -9,18 +9,18 @@ use super::parallel::{Flow, Parallel};
 use super::parameter::{Operand, Sharding};
 use super::residual::Residual;
 use super::{Block, OptimizerKind, Recipe, Weight};
-use crate::plan::{Axis, Builder};
+use crate::program::{Axis, Builder};
 
 pub struct Parameters {
     pub buckets: Vec<Bucket>,
 }
 
 impl Parameters {
-    pub fn new(step: &mut Builder, recipe: &Recipe, layer: usize) -> Self {
+    pub fn new(builder: &mut Builder, recipe: &Recipe, layer: usize) -> Self {
         let weights = recipe.model.layer_weights(layer, recipe.seed);
         let experts = recipe.model.block == Block::Moe;
         // Each expert has three weights, and they come first.
-        let ep = step.group(Axis::Ep);
+        let ep = builder.group(Axis::Ep);
         let count = 3 * recipe.model.experts;
         let held = |index: usize| !experts || index >= count || index / (count / ep.size) == ep.me;
         let named = |endings: &[&str], sharding| -> Vec<(Weight, Sharding)> {
@@ -48,7 +48,7 @@ impl Parameters {
         let present = kinds.into_iter().filter(|(shards, ..)| !shards.is_empty());
         Self {
             buckets: present
-                .map(|(shards, holders, sums)| Bucket::new(step, storage, shards, holders, sums))
+                .map(|(shards, holders, sums)| Bucket::new(builder, storage, shards, holders, sums))
                 .collect(),
         }
     }
@@ -66,13 +66,13 @@ impl Parameters {
     /// `router` needs no weight. See [`Experts::new`] for the rest.
     pub fn experts(
         &self,
-        step: &mut Builder,
+        builder: &mut Builder,
         router: Router,
         tokens: &[u64],
         accumulate: [bool; 2],
     ) -> Experts {
         let router = Router { weight: self.find(&["router.weight"]).unwrap_or_default(), ..router };
-        Experts::new(step, router, self.projections(), tokens, accumulate)
+        Experts::new(builder, router, self.projections(), tokens, accumulate)
     }
 
     /// The block for one microbatch. `counts` are the tensor-parallel members' rows, if they share them out.

@@ -2,7 +2,7 @@
 
 use super::parameter::{Operand, Sharding, share};
 use super::{Optimizer, Parameter, Weight};
-use crate::plan::{Axis, Builder, DType, Kernel, Mat, Operation, View};
+use crate::program::{Axis, Builder, DType, Kernel, Mat, Operation, View};
 use gpu_kernels::control::order;
 use gpu_kernels::optimizer::AdamW;
 
@@ -31,26 +31,26 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn new(
-        step: &mut Builder,
+        builder: &mut Builder,
         storage: Storage,
         shards: Vec<(Weight, Sharding)>,
         holders: &'static [Axis],
         sums: &'static [Axis],
     ) -> Self {
-        let tp = step.group(Axis::Tp);
+        let tp = builder.group(Axis::Tp);
         let cuts: Vec<_> =
             shards.iter().map(|(weight, sharding)| sharding.cut(weight, tp, storage.grain)).collect();
         let length = cuts.iter().map(|(_, [rows, cols])| rows * cols).sum();
         let mut row = |dtype| {
-            let view = step.temporary(dtype, 1, length);
-            step.keep(view)
+            let view = builder.temporary(dtype, 1, length);
+            builder.keep(view)
         };
         let master = row(DType::F32);
         let gradient = row(DType::F32);
         let value = if storage.dtype == DType::F32 { master } else { row(storage.dtype) };
         let moments = storage.has_moments.then(|| [row(DType::F32), row(DType::F32)]);
 
-        let owner = holders.iter().all(|&axis| step.group(axis).me == 0);
+        let owner = holders.iter().all(|&axis| builder.group(axis).me == 0);
         let mut end = 0;
         let parameter = |((weight, _), (origin, [rows, cols])): ((Weight, _), (_, [u64; 2]))| {
             end += rows * cols;
@@ -84,24 +84,24 @@ impl Bucket {
     }
 
     /// Emits the sums that give every holder the whole gradient.
-    pub fn sum(&self, step: &mut Builder) {
+    pub fn sum(&self, builder: &mut Builder) {
         for &axis in self.sums {
-            if step.group(axis).size > 1 {
-                step.collective(axis, Operation::AllReduce { input: self.gradient, out: self.gradient });
+            if builder.group(axis).size > 1 {
+                builder.collective(axis, Operation::AllReduce { input: self.gradient, out: self.gradient });
             }
         }
     }
 
     /// Emits this holder's part of the sum of the gradient's squares. Each element is counted on one rank.
-    pub fn measure(&self, step: &mut Builder, squares: View, accumulate: bool) {
-        let groups = self.holders.iter().map(|&axis| step.group(axis));
+    pub fn measure(&self, builder: &mut Builder, squares: View, accumulate: bool) {
+        let groups = self.holders.iter().map(|&axis| builder.group(axis));
         let (me, holders) =
             groups.fold((0, 1), |(me, size), group| (me * group.size + group.me, size * group.size));
         let length = self.gradient.mat.cols;
         let own = share(0..length.div_ceil(64), holders, me);
         let [start, end] = [own.start, own.end].map(|block| length.min(64 * block));
         let input = self.gradient.cols(start, end - start);
-        step.kernel(Kernel::SquaredError {
+        builder.kernel(Kernel::SquaredError {
             input,
             target: None,
             scale: 1.0,
@@ -112,9 +112,9 @@ impl Bucket {
     }
 
     /// Emits `weight -= rate * scale * gradient`.
-    pub fn descend(&self, step: &mut Builder, rate: View, scale: f32) {
+    pub fn descend(&self, builder: &mut Builder, rate: View, scale: f32) {
         let Self { master, gradient, .. } = *self;
-        step.kernel(Kernel::Sgd { master, gradient, rounded: self.rounded(), rate, scale });
+        builder.kernel(Kernel::Sgd { master, gradient, rounded: self.rounded(), rate, scale });
     }
 
     /// Whether its update can sum the gradient's squares on the way.
@@ -126,21 +126,21 @@ impl Bucket {
     /// that of the gradient's squares.
     pub fn update(
         &self,
-        step: &mut Builder,
+        builder: &mut Builder,
         optimizer: Optimizer,
         orders: View,
         measures: bool,
     ) -> Option<View> {
         let Some([first, second]) = self.moments else {
-            self.descend(step, orders.cols(order::SGD_RATE, 1), 1.0);
+            self.descend(builder, orders.cols(order::SGD_RATE, 1), 1.0);
             return None;
         };
         let Self { master, gradient, .. } = *self;
         let Optimizer { betas, epsilon, weight_decay, .. } = optimizer;
         let operands = AdamW { gradient, orders, master, first, second, betas, epsilon, weight_decay };
         let squares = (measures && self.parameters[0].owner)
-            .then(|| step.temporary(DType::F32, 1, AdamW::partial_sums(gradient.mat.cols)));
-        step.kernel(Kernel::AdamW { operands, rounded: self.rounded(), squares });
+            .then(|| builder.temporary(DType::F32, 1, AdamW::partial_sums(gradient.mat.cols)));
+        builder.kernel(Kernel::AdamW { operands, rounded: self.rounded(), squares });
         squares
     }
 

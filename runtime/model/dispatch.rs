@@ -1,17 +1,17 @@
 //! Sending tokens to their experts' ranks and back. Each direction is the other's backward.
 
 use super::layer::Layer;
-use crate::plan::{Axis, Builder, DType, Kernel, Operation, Phase, Tag, Transfer, View, padded_rows};
+use crate::program::{Axis, Builder, DType, Kernel, Operation, Phase, Tag, Transfer, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::regroup::Regroup;
 
 /// Which of this rank's rows go to which member.
 pub trait Routing {
     /// Emits the way there, and returns the rows of this rank's experts.
-    fn to_experts(&self, step: &mut Builder, tokens: View) -> View;
+    fn to_experts(&self, builder: &mut Builder, tokens: View) -> View;
 
     /// Emits the way back.
-    fn to_tokens(&self, step: &mut Builder, rows: View) -> View;
+    fn to_tokens(&self, builder: &mut Builder, rows: View) -> View;
 }
 
 /// A routing that is known before the step.
@@ -33,10 +33,10 @@ impl Fixed {
     ///
     /// The order within a member's share is free. It is rotated by one, so that the permutation is neither the
     /// identity nor its own inverse, and a wrong index changes the result.
-    pub fn new(step: &mut Builder, axis: Axis, counts: &[u64], in_transport: bool) -> Self {
+    pub fn new(builder: &mut Builder, axis: Axis, counts: &[u64], in_transport: bool) -> Self {
         let mut rotated = |backwards: bool| {
             let counts = counts.to_vec();
-            step.initialised(DType::U32, counts.iter().sum(), 1, move || {
+            builder.initialised(DType::U32, counts.iter().sum(), 1, move || {
                 let rotate = move |first: u64, count: u64| {
                     (0..count).map(move |row| {
                         (first + (row + if backwards { count - 1 } else { 1 }) % count) as u32
@@ -50,7 +50,7 @@ impl Fixed {
         };
         let token_of_row = rotated(false);
         let row_of_token = rotated(true);
-        let received = vec![counts[step.group(axis).me]; counts.len()];
+        let received = vec![counts[builder.group(axis).me]; counts.len()];
         Self { axis, sent: counts.to_vec(), received, token_of_row, row_of_token, in_transport }
     }
 
@@ -67,28 +67,34 @@ impl Fixed {
 }
 
 impl Routing for Fixed {
-    fn to_experts(&self, step: &mut Builder, tokens: View) -> View {
+    fn to_experts(&self, builder: &mut Builder, tokens: View) -> View {
         let sends = if self.in_transport {
             self.picked(tokens)
         } else {
-            let packed = step.like(tokens);
-            step.kernel(Kernel::Pack { input: tokens, index: self.token_of_row, limit: None, out: packed });
+            let packed = builder.like(tokens);
+            builder.kernel(Kernel::Pack {
+                input: tokens,
+                index: self.token_of_row,
+                limit: None,
+                out: packed,
+            });
             slices(packed, &self.sent)
         };
-        let rows = step.temporary(tokens.mat.dtype, self.received.iter().sum(), tokens.mat.cols);
-        step.collective(self.axis, Operation::Exchange { sends, receives: slices(rows, &self.received) });
+        let rows = builder.temporary(tokens.mat.dtype, self.received.iter().sum(), tokens.mat.cols);
+        builder.collective(self.axis, Operation::Exchange { sends, receives: slices(rows, &self.received) });
         rows
     }
 
-    fn to_tokens(&self, step: &mut Builder, rows: View) -> View {
-        let tokens = step.temporary(rows.mat.dtype, self.sent.iter().sum(), rows.mat.cols);
+    fn to_tokens(&self, builder: &mut Builder, rows: View) -> View {
+        let tokens = builder.temporary(rows.mat.dtype, self.sent.iter().sum(), rows.mat.cols);
         let sends = slices(rows, &self.received);
         if self.in_transport {
-            step.collective(self.axis, Operation::Exchange { sends, receives: self.picked(tokens) });
+            builder.collective(self.axis, Operation::Exchange { sends, receives: self.picked(tokens) });
         } else {
-            let packed = step.like(tokens);
-            step.collective(self.axis, Operation::Exchange { sends, receives: slices(packed, &self.sent) });
-            step.kernel(Kernel::Unpack {
+            let packed = builder.like(tokens);
+            builder
+                .collective(self.axis, Operation::Exchange { sends, receives: slices(packed, &self.sent) });
+            builder.kernel(Kernel::Unpack {
                 input: packed,
                 index: self.row_of_token,
                 weights: None,
@@ -123,11 +129,11 @@ pub struct Routed {
 
 impl Routed {
     /// For a rank that sends `sent` rows in all, and may be sent up to `arrivals`.
-    pub fn new(step: &mut Builder, own_counts: View, sent: u64, arrivals: u64) -> Self {
-        let group = step.group(Axis::Ep);
+    pub fn new(builder: &mut Builder, own_counts: View, sent: u64, arrivals: u64) -> Self {
+        let group = builder.group(Axis::Ep);
         let members = group.size as u64;
         let experts = own_counts.mat.cols;
-        let mut words = |rows, cols| step.temporary(DType::U32, rows, cols);
+        let mut words = |rows, cols| builder.temporary(DType::U32, rows, cols);
         let regroup = Regroup {
             all_counts: words(members, experts),
             extents: words(2 * members, 2),
@@ -146,13 +152,13 @@ impl Routed {
     }
 
     /// Emits the exchange of counts, and what follows from them.
-    pub fn agree(&self, step: &mut Builder) {
+    pub fn agree(&self, builder: &mut Builder) {
         let out = self.regroup.all_counts;
-        let tag = Tag { phase: Phase::Dispatch, ..step.tag };
-        step.tagged(tag, |step| {
+        let tag = Tag { phase: Phase::Dispatch, ..builder.tag };
+        builder.tagged(tag, |builder| {
             let counts = vec![1; out.mat.rows as usize];
-            step.collective(Axis::Ep, Operation::AllGather { input: self.own_counts, out, counts });
-            step.kernel(Kernel::Regroup(self.regroup));
+            builder.collective(Axis::Ep, Operation::AllGather { input: self.own_counts, out, counts });
+            builder.kernel(Kernel::Regroup(self.regroup));
         });
     }
 
@@ -166,28 +172,29 @@ impl Routed {
     }
 
     /// Emits the choice of as many rows as one of the two lengths says.
-    fn pack(&self, step: &mut Builder, input: View, index: View, length: u64) -> View {
-        let out = step.temporary(input.mat.dtype, index.mat.rows, input.mat.cols);
-        step.kernel(Kernel::Pack { input, index, limit: Some(self.regroup.lengths.cols(length, 1)), out });
+    fn pack(&self, builder: &mut Builder, input: View, index: View, length: u64) -> View {
+        let out = builder.temporary(input.mat.dtype, index.mat.rows, input.mat.cols);
+        builder.kernel(Kernel::Pack { input, index, limit: Some(self.regroup.lengths.cols(length, 1)), out });
         out
     }
 }
 
 impl Routing for Routed {
-    fn to_experts(&self, step: &mut Builder, tokens: View) -> View {
-        let arrived = step.temporary(tokens.mat.dtype, self.regroup.row_of_arrival.mat.rows, tokens.mat.cols);
+    fn to_experts(&self, builder: &mut Builder, tokens: View) -> View {
+        let arrived =
+            builder.temporary(tokens.mat.dtype, self.regroup.row_of_arrival.mat.rows, tokens.mat.cols);
         let sends = self.parts(tokens, false);
         let receives = self.parts(arrived, true);
-        step.collective(Axis::Ep, Operation::Exchange { sends, receives });
-        self.pack(step, arrived, self.regroup.arrival_of_row, 1)
+        builder.collective(Axis::Ep, Operation::Exchange { sends, receives });
+        self.pack(builder, arrived, self.regroup.arrival_of_row, 1)
     }
 
-    fn to_tokens(&self, step: &mut Builder, rows: View) -> View {
-        let leaving = self.pack(step, rows, self.regroup.row_of_arrival, 0);
-        let tokens = step.temporary(rows.mat.dtype, self.sent, rows.mat.cols);
+    fn to_tokens(&self, builder: &mut Builder, rows: View) -> View {
+        let leaving = self.pack(builder, rows, self.regroup.row_of_arrival, 0);
+        let tokens = builder.temporary(rows.mat.dtype, self.sent, rows.mat.cols);
         let sends = self.parts(leaving, true);
         let receives = self.parts(tokens, false);
-        step.collective(Axis::Ep, Operation::Exchange { sends, receives });
+        builder.collective(Axis::Ep, Operation::Exchange { sends, receives });
         tokens
     }
 }
@@ -196,14 +203,14 @@ impl Routing for Routed {
 pub struct Dispatch<R>(pub R);
 
 impl<R: Routing> Layer for Dispatch<R> {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        step.tag.phase = Phase::Dispatch;
-        self.0.to_experts(step, x)
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
+        builder.tag.phase = Phase::Dispatch;
+        self.0.to_experts(builder, x)
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        step.tag.phase = Phase::BackwardDispatch;
-        self.0.to_tokens(step, dy)
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
+        builder.tag.phase = Phase::BackwardDispatch;
+        self.0.to_tokens(builder, dy)
     }
 }
 
@@ -211,13 +218,13 @@ impl<R: Routing> Layer for Dispatch<R> {
 pub struct Combine<R>(pub R);
 
 impl<R: Routing> Layer for Combine<R> {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        step.tag.phase = Phase::Combine;
-        self.0.to_tokens(step, x)
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
+        builder.tag.phase = Phase::Combine;
+        self.0.to_tokens(builder, x)
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        step.tag.phase = Phase::BackwardCombine;
-        self.0.to_experts(step, dy)
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
+        builder.tag.phase = Phase::BackwardCombine;
+        self.0.to_experts(builder, dy)
     }
 }

@@ -5,7 +5,7 @@ use super::dispatch::{Combine, Dispatch, Routed};
 use super::layer::{Layer, Sequence};
 use super::linear::{Linear, SwiGlu};
 use super::parameter::Operand;
-use crate::plan::{Axis, Builder, DType, Kernel, Over, View, padded_rows};
+use crate::program::{Axis, Builder, DType, Kernel, Over, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::choose::{Route, RouteBackward};
 use gpu_kernels::routing::{sort::Sort, spread::Spread};
@@ -40,39 +40,39 @@ impl Experts {
     /// `weights` are this rank's experts' gate and up, and their down. `tokens` is the number on each member of the
     /// expert-parallel group. `accumulate` says whether the balance, and the totals, already hold something.
     pub fn new(
-        step: &mut Builder,
+        builder: &mut Builder,
         router: Router,
         weights: [Operand; 2],
         tokens: &[u64],
         accumulate: [bool; 2],
     ) -> Self {
-        let group = step.group(Axis::Ep);
+        let group = builder.group(Axis::Ep);
         let experts = router.shares.mat.cols;
         let k = router.top_k;
         let own = tokens[group.me];
         let alignment = if group.size == 1 { GROUP_ALIGNMENT } else { 1 };
         let route = Route {
-            scores: step.temporary(DType::F32, own, experts),
+            scores: builder.temporary(DType::F32, own, experts),
             shares: router.shares,
-            choices: step.temporary(DType::U32, own, k),
-            weights: step.temporary(DType::F32, own, k),
-            balance: step.temporary(DType::F32, own, 1),
+            choices: builder.temporary(DType::U32, own, k),
+            weights: builder.temporary(DType::F32, own, k),
+            balance: builder.temporary(DType::F32, own, 1),
             coefficient: router.coefficient,
         };
         let rows = padded_rows(own * k, experts, alignment);
         let sort = Sort {
             choices: route.choices,
-            counts: step.temporary(DType::U32, 1, experts),
+            counts: builder.temporary(DType::U32, 1, experts),
             totals: router.totals,
-            row_of_choice: step.like(route.choices),
-            choice_of_row: step.temporary(DType::U32, rows, 1),
-            token_of_row: step.temporary(DType::U32, rows, 1),
+            row_of_choice: builder.like(route.choices),
+            choice_of_row: builder.temporary(DType::U32, rows, 1),
+            token_of_row: builder.temporary(DType::U32, rows, 1),
             alignment,
             accumulate: accumulate[1].into(),
         };
 
         let most_arrivals = tokens.iter().sum::<u64>() * k.min(experts / group.size as u64);
-        let routed = (group.size > 1).then(|| Routed::new(step, sort.counts, rows, most_arrivals));
+        let routed = (group.size > 1).then(|| Routed::new(builder, sort.counts, rows, most_arrivals));
         let counts = routed.map_or(sort.counts, |routed| routed.counts());
         let [both, down] = weights.map(|weight| Linear::new(weight).with_counts(counts));
         let inner = Sequence::default();
@@ -101,22 +101,22 @@ impl Experts {
 }
 
 impl Layer for Experts {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
         let route = self.route;
         let sort = self.sort;
         let (balance, accumulate) = self.balance;
-        self.router.forward_into(step, x, route.scores);
-        step.kernel(Kernel::Route(route));
-        step.kernel(Kernel::Sum { input: route.balance, over: Over::All, out: balance, accumulate });
-        step.kernel(Kernel::Sort(sort));
-        self.routed.iter().for_each(|routed| routed.agree(step));
+        self.router.forward_into(builder, x, route.scores);
+        builder.kernel(Kernel::Route(route));
+        builder.kernel(Kernel::Sum { input: route.balance, over: Over::All, out: balance, accumulate });
+        builder.kernel(Kernel::Sort(sort));
+        self.routed.iter().for_each(|routed| routed.agree(builder));
 
-        let sorted = step.temporary(x.mat.dtype, sort.token_of_row.mat.rows, x.mat.cols); // [rows, d_model]
-        step.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
-        self.rows = self.inner.forward(step, sorted);
-        let y = step.like(x);
+        let sorted = builder.temporary(x.mat.dtype, sort.token_of_row.mat.rows, x.mat.cols); // [rows, d_model]
+        builder.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
+        self.rows = self.inner.forward(builder, sorted);
+        let y = builder.like(x);
         let weights = Some(route.weights);
-        step.kernel(Kernel::Unpack {
+        builder.kernel(Kernel::Unpack {
             input: self.rows,
             index: sort.row_of_choice,
             weights,
@@ -126,14 +126,14 @@ impl Layer for Experts {
         y
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
         let Route { scores, shares, choices, weights, coefficient, .. } = self.route;
         let sort = self.sort;
         let rows = self.rows;
         let choice_of_row = sort.choice_of_row;
-        let out = step.like(rows);
-        let weight_gradient = step.like(weights);
-        step.kernel(Kernel::Spread(Spread {
+        let out = builder.like(rows);
+        let weight_gradient = builder.like(weights);
+        builder.kernel(Kernel::Spread(Spread {
             rows,
             choice_of_row,
             weights,
@@ -141,11 +141,11 @@ impl Layer for Experts {
             out,
             weight_gradient,
         }));
-        let input = self.inner.input_gradient(step, out);
+        let input = self.inner.input_gradient(builder, out);
 
         let gradient = weight_gradient;
-        let out = step.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols);
-        step.kernel(Kernel::RouteBackward(RouteBackward {
+        let out = builder.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols);
+        builder.kernel(Kernel::RouteBackward(RouteBackward {
             scores,
             shares,
             choices,
@@ -154,14 +154,14 @@ impl Layer for Experts {
             out,
             coefficient,
         }));
-        let addend = Some(self.router.input_gradient(step, out));
-        let dx = step.like(dy);
-        step.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
+        let addend = Some(self.router.input_gradient(builder, out));
+        let dx = builder.like(dy);
+        builder.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
         dx
     }
 
-    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
-        self.inner.weight_gradient(step, accumulate);
-        self.router.weight_gradient(step, accumulate);
+    fn weight_gradient(&self, builder: &mut Builder, accumulate: bool) {
+        self.inner.weight_gradient(builder, accumulate);
+        self.router.weight_gradient(builder, accumulate);
     }
 }

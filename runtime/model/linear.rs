@@ -1,8 +1,8 @@
-//! `y = x W^T + b`, and the pair of such products that SwiGLU joins.
+//! `y = x W^T + b`, and the pair of such GEMMs that SwiGLU joins.
 
 use super::layer::Layer;
 use super::parameter::Operand;
-use crate::plan::{Builder, Function, Gemm, Kernel, Layout, Sink, View};
+use crate::program::{Builder, Epilogue, Function, Gemm, Kernel, Layout, View};
 
 #[derive(Default)]
 pub struct Linear {
@@ -32,38 +32,38 @@ impl Linear {
         self.weight.value.mat.rows / self.counts.map_or(1, |counts| counts.mat.cols)
     }
 
-    fn product(&self, step: &mut Builder, layout: Layout, a: View, b: View, sink: Sink<View>) {
-        step.kernel(Kernel::Gemm(Gemm { counts: self.counts, ..Gemm::new(layout, a, b, sink) }));
+    fn gemm(&self, builder: &mut Builder, layout: Layout, a: View, b: View, epilogue: Epilogue<View>) {
+        builder.kernel(Kernel::Gemm(Gemm { counts: self.counts, ..Gemm::new(layout, a, b, epilogue) }));
     }
 
     /// The forward pass into a matrix of any type.
-    pub fn forward_into(&mut self, step: &mut Builder, x: View, y: View) {
+    pub fn forward_into(&mut self, builder: &mut Builder, x: View, y: View) {
         self.x = x;
-        let sink = Sink { bias: self.bias.map(|bias| bias.value), ..Sink::store(y) };
-        self.product(step, Layout::Forward, x, self.weight.value, sink);
+        let epilogue = Epilogue { bias: self.bias.map(|bias| bias.value), ..Epilogue::store(y) };
+        self.gemm(builder, Layout::Forward, x, self.weight.value, epilogue);
     }
 }
 
 impl Layer for Linear {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        let y = step.temporary(x.mat.dtype, x.mat.rows, self.width()); // [rows, out]
-        self.forward_into(step, x, y);
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
+        let y = builder.temporary(x.mat.dtype, x.mat.rows, self.width()); // [rows, out]
+        self.forward_into(builder, x, y);
         y
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
         self.dy = dy;
-        let dx = step.like(self.x); // [rows, in]
-        self.product(step, Layout::InputGradient, dy, self.weight.value, Sink::store(dx));
+        let dx = builder.like(self.x); // [rows, in]
+        self.gemm(builder, Layout::InputGradient, dy, self.weight.value, Epilogue::store(dx));
         dx
     }
 
-    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
+    fn weight_gradient(&self, builder: &mut Builder, accumulate: bool) {
         let dw = self.weight.gradient; // [out, in]
-        let sink = if accumulate { Sink::accumulate(dw) } else { Sink::store(dw) };
-        self.product(step, Layout::WeightGradient, self.dy, self.x, sink);
+        let epilogue = if accumulate { Epilogue::accumulate(dw) } else { Epilogue::store(dw) };
+        self.gemm(builder, Layout::WeightGradient, self.dy, self.x, epilogue);
         if let Some(bias) = self.bias {
-            bias.bias_gradient(step, self.dy, accumulate);
+            bias.bias_gradient(builder, self.dy, accumulate);
         }
     }
 }
@@ -82,32 +82,32 @@ impl SwiGlu {
 }
 
 impl Layer for SwiGlu {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
         let weight = self.both.weight.value;
         let hidden = self.both.width() / 2;
-        let [gate, up, y] = [(); 3].map(|()| step.temporary(x.mat.dtype, x.mat.rows, hidden)); // [rows, hidden]
+        let [gate, up, y] = [(); 3].map(|()| builder.temporary(x.mat.dtype, x.mat.rows, hidden)); // [rows, hidden]
         self.both.x = x;
         self.halves = [gate, up];
         let half = |first| weight.rows(first, weight.mat.rows - hidden);
-        let gated = Sink { second: Some(up), ..Sink::new(Function::SwiGlu, y, &[gate]) };
-        let parts = vec![(half(0), Sink::store(gate)), (half(hidden), gated)];
+        let gated = Epilogue { second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
+        let parts = vec![(half(0), Epilogue::store(gate)), (half(hidden), gated)];
         let counts = self.both.counts;
-        step.kernel(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden }));
+        builder.kernel(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden }));
         y
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
         let hidden = dy.mat.cols;
-        let both = step.temporary(dy.mat.dtype, dy.mat.rows, 2 * hidden); // [rows, gate and up]
-        let sink = Sink::new(Function::SwiGluBackward, both.cols(0, hidden), &self.halves);
-        step.kernel(Kernel::Pointwise {
+        let both = builder.temporary(dy.mat.dtype, dy.mat.rows, 2 * hidden); // [rows, gate and up]
+        let epilogue = Epilogue::new(Function::SwiGluBackward, both.cols(0, hidden), &self.halves);
+        builder.kernel(Kernel::Pointwise {
             input: dy,
-            sink: Sink { second: Some(both.cols(hidden, hidden)), ..sink },
+            epilogue: Epilogue { second: Some(both.cols(hidden, hidden)), ..epilogue },
         });
-        self.both.input_gradient(step, both)
+        self.both.input_gradient(builder, both)
     }
 
-    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
-        self.both.weight_gradient(step, accumulate);
+    fn weight_gradient(&self, builder: &mut Builder, accumulate: bool) {
+        self.both.weight_gradient(builder, accumulate);
     }
 }

@@ -1,7 +1,7 @@
 //! Collectives as layers: one operation forward, and one backward.
 
 use super::layer::Layer;
-use crate::plan::{Axis, Builder, Operation, View};
+use crate::program::{Axis, Builder, Operation, View};
 
 /// What happens to the rows in one direction.
 #[derive(Clone)]
@@ -30,9 +30,9 @@ impl Parallel {
         Self { axis: self.axis, forward: self.backward.clone(), backward: self.forward.clone() }
     }
 
-    fn emit(&self, step: &mut Builder, flow: &Flow, input: View) -> View {
-        let group = step.group(self.axis);
-        let mut output = |rows| step.temporary(input.mat.dtype, rows, input.mat.cols);
+    fn emit(&self, builder: &mut Builder, flow: &Flow, input: View) -> View {
+        let group = builder.group(self.axis);
+        let mut output = |rows| builder.temporary(input.mat.dtype, rows, input.mat.cols);
         let (out, operation) = match flow.clone() {
             _ if group.size == 1 => return input,
             Flow::Keep => return input,
@@ -49,17 +49,17 @@ impl Parallel {
                 (out, Operation::AllGather { input, out, counts })
             }
         };
-        step.collective(self.axis, operation);
+        builder.collective(self.axis, operation);
         out
     }
 }
 
 impl Layer for Parallel {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
-        self.emit(step, &self.forward, x)
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
+        self.emit(builder, &self.forward, x)
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        self.emit(step, &self.backward, dy)
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
+        self.emit(builder, &self.backward, dy)
     }
 }

@@ -1,6 +1,6 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
-use crate::plan::{Builder, Group, Kernel, Over, View};
+use crate::program::{Builder, Group, Kernel, Over, View};
 use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
@@ -95,7 +95,7 @@ fn box_muller(block: &mut [f32; 16]) {
 }
 
 /// One of `parts` nearly equal runs of a range. The longer ones come first.
-pub(super) fn share(whole: Range<u64>, parts: usize, part: usize) -> Range<u64> {
+pub(crate) fn share(whole: Range<u64>, parts: usize, part: usize) -> Range<u64> {
     let length = whole.end - whole.start;
     let parts = parts as u64;
     let start = |part: u64| whole.start + length / parts * part + part.min(length % parts);
@@ -104,7 +104,7 @@ pub(super) fn share(whole: Range<u64>, parts: usize, part: usize) -> Range<u64> 
 
 /// How a weight is cut among the tensor-parallel ranks.
 #[derive(Clone, Copy)]
-pub(super) enum Sharding {
+pub(crate) enum Sharding {
     Whole,
     Rows,
     Columns,
@@ -128,15 +128,15 @@ impl Sharding {
 
 /// What a layer needs of a parameter, or of several that are stacked.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Operand {
+pub(crate) struct Operand {
     pub value: View,
     pub gradient: View,
 }
 
 impl Operand {
     /// Emits the gradient of a bias, given that of the rows that it was added to.
-    pub fn bias_gradient(&self, step: &mut Builder, dy: View, accumulate: bool) {
-        step.kernel(Kernel::Sum { input: dy, over: Over::EachColumn, out: self.gradient, accumulate });
+    pub fn bias_gradient(&self, builder: &mut Builder, dy: View, accumulate: bool) {
+        builder.kernel(Kernel::Sum { input: dy, over: Over::EachColumn, out: self.gradient, accumulate });
     }
 }
 
@@ -159,7 +159,7 @@ pub struct Parameter {
 }
 
 impl Parameter {
-    pub(super) fn operand(&self) -> Operand {
+    pub(crate) fn operand(&self) -> Operand {
         Operand { value: self.value, gradient: self.gradient }
     }
 

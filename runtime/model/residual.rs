@@ -2,7 +2,7 @@
 
 use super::layer::{Layer, Sequence};
 use super::parameter::Operand;
-use crate::plan::{Builder, DType, Function, Kernel, Sink, View};
+use crate::program::{Builder, DType, Epilogue, Function, Kernel, View};
 use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
 
 #[derive(Default)]
@@ -25,48 +25,54 @@ impl Residual {
 }
 
 impl Layer for Residual {
-    fn forward(&mut self, step: &mut Builder, x: View) -> View {
+    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
         self.x = x;
-        self.scales = step.temporary(DType::F32, x.mat.rows, 1);
+        self.scales = builder.temporary(DType::F32, x.mat.rows, 1);
         let normed = self.norm.map_or(x, |(gain, epsilon)| {
-            let out = step.like(x);
-            step.kernel(Kernel::Norm(Norm { input: x, gain: gain.value, out, scales: self.scales, epsilon }));
+            let out = builder.like(x);
+            builder.kernel(Kernel::Norm(Norm {
+                input: x,
+                gain: gain.value,
+                out,
+                scales: self.scales,
+                epsilon,
+            }));
             out
         });
-        let input = self.inner.forward(step, normed);
-        let y = step.like(x);
-        let sink = match (self.norm, self.bias) {
+        let input = self.inner.forward(builder, normed);
+        let y = builder.like(x);
+        let epilogue = match (self.norm, self.bias) {
             (None, None) => return input,
-            (None, Some(_)) => Sink::store(y),
-            (Some(_), _) => Sink::new(Function::Add, y, &[x]),
+            (None, Some(_)) => Epilogue::store(y),
+            (Some(_), _) => Epilogue::new(Function::Add, y, &[x]),
         };
-        step.kernel(Kernel::Pointwise {
+        builder.kernel(Kernel::Pointwise {
             input,
-            sink: Sink { bias: self.bias.map(|bias| bias.value), ..sink },
+            epilogue: Epilogue { bias: self.bias.map(|bias| bias.value), ..epilogue },
         });
         y
     }
 
-    fn input_gradient(&mut self, step: &mut Builder, dy: View) -> View {
-        let gradient = self.inner.input_gradient(step, dy);
+    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
+        let gradient = self.inner.input_gradient(builder, dy);
         self.dy = dy;
         self.normed_gradient = gradient;
         let Some((gain, _)) = self.norm else { return gradient };
         let input = self.x;
         let scales = self.scales;
-        let out = step.like(dy);
+        let out = builder.like(dy);
         let norm = NormInputGradient { input, gain: gain.value, scales, gradient, residual: dy, out };
-        step.kernel(Kernel::NormInputGradient(norm));
+        builder.kernel(Kernel::NormInputGradient(norm));
         out
     }
 
-    fn weight_gradient(&self, step: &mut Builder, accumulate: bool) {
-        self.inner.weight_gradient(step, accumulate);
+    fn weight_gradient(&self, builder: &mut Builder, accumulate: bool) {
+        self.inner.weight_gradient(builder, accumulate);
         if let Some(bias) = self.bias {
-            bias.bias_gradient(step, self.dy, accumulate);
+            bias.bias_gradient(builder, self.dy, accumulate);
         }
         if let Some((gain, _)) = self.norm {
-            step.kernel(Kernel::NormWeightGradient(NormWeightGradient {
+            builder.kernel(Kernel::NormWeightGradient(NormWeightGradient {
                 input: self.x,
                 scales: self.scales,
                 gradient: self.normed_gradient,

@@ -3,7 +3,7 @@
 use super::{Fill, Weight};
 use crate::Result;
 use crate::error::require;
-use crate::plan::{DType, Mesh};
+use crate::program::{DType, Mesh};
 use gpu_kernels::routing::MAX_EXPERTS;
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +104,7 @@ impl Model {
         (0..self.layers).flat_map(|layer| self.layer_weights(layer, seed)).collect()
     }
 
-    /// Of one row's products in a step, counted as usual: three times those of the forward pass.
+    /// Of one row's GEMMs in a step, counted as usual: three times those of the forward pass.
     pub fn flops_per_row(&self) -> f64 {
         let width = match self.block {
             Block::Mlp => 2 * self.hidden,
@@ -286,13 +286,13 @@ impl Recipe {
             "a microbatch may bring a rank {rows} rows, and the limit is {MAX_ROWS}: raise --microbatches"
         );
         let held = layers.div_ceil(pp);
-        let products = [
+        let totals = [
             ("--layers x --microbatches =", layers * microbatches, MAX_PASSES),
             ("a stage's layers x --microbatches =", held * microbatches, MAX_STAGE_PASSES),
             ("a stage's layers x --experts / --ep =", held * experts / ep, MAX_STAGE_EXPERTS),
             ("a stage's layers x --microbatches x --ep =", held * microbatches * ep, MAX_ROUTES),
         ];
-        products.into_iter().try_for_each(|(name, size, limit)| within(name, size as u64, limit as u64))
+        totals.into_iter().try_for_each(|(name, size, limit)| within(name, size as u64, limit as u64))
     }
 }
 

@@ -2,7 +2,7 @@
 //! A bare model's targets leave out `x`. A row depends on the seed, the step and its place in the batch alone.
 
 use super::Recipe;
-use crate::plan::{Builder, Draw, Function, Gemm, Kernel, Layout, Sink, View};
+use crate::program::{Builder, Draw, Epilogue, Function, Gemm, Kernel, Layout, View};
 use crate::values::encode;
 use gpu_kernels::random::normal;
 use std::ops::Range;
@@ -13,10 +13,10 @@ const ROWS_SALT: u64 = 1 << 63;
 const WEIGHTS_SALT: u64 = 1 << 62;
 
 /// Emits some rows of the step's batch.
-pub fn rows(step: &mut Builder, recipe: &Recipe, rows: Range<u64>) -> View {
-    let out = step.temporary(recipe.dtype, rows.end - rows.start, recipe.model.d_model);
+pub fn rows(builder: &mut Builder, recipe: &Recipe, rows: Range<u64>) -> View {
+    let out = builder.temporary(recipe.dtype, rows.end - rows.start, recipe.model.d_model);
     let draw = Draw { first: rows.start * out.mat.cols, ..Draw::each_step(recipe.seed ^ ROWS_SALT) };
-    step.kernel(Kernel::Normal { out, step: step.step(), draw });
+    builder.kernel(Kernel::Normal { out, step: builder.step(), draw });
     out
 }
 
@@ -26,13 +26,13 @@ pub struct Teacher {
 }
 
 impl Teacher {
-    pub fn new(step: &mut Builder, recipe: &Recipe) -> Self {
+    pub fn new(builder: &mut Builder, recipe: &Recipe) -> Self {
         let dtype = recipe.dtype;
         let seed = recipe.seed ^ WEIGHTS_SALT;
         let d_model = recipe.model.d_model;
         let weights = [(0, WIDTH, d_model), (1, d_model, WIDTH)].map(|(draw, rows, cols)| {
             let element = move |index| normal(seed, draw, index) / (cols as f32).sqrt();
-            step.initialised(dtype, rows, cols, move || {
+            builder.initialised(dtype, rows, cols, move || {
                 encode(dtype, &(0..rows * cols).map(element).collect::<Vec<_>>())
             })
         });
@@ -40,12 +40,14 @@ impl Teacher {
     }
 
     /// Emits the targets of some rows.
-    pub fn targets(&self, step: &mut Builder, x: View) -> View {
-        let hidden = step.temporary(x.mat.dtype, x.mat.rows, WIDTH);
-        let y = step.like(x);
-        let last = if self.bare { Sink::store(y) } else { Sink::new(Function::Add, y, &[x]) };
-        for (input, weight, sink) in [(x, 0, Sink::new(Function::Gelu, hidden, &[])), (hidden, 1, last)] {
-            step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, self.weights[weight], sink)));
+    pub fn targets(&self, builder: &mut Builder, x: View) -> View {
+        let hidden = builder.temporary(x.mat.dtype, x.mat.rows, WIDTH);
+        let y = builder.like(x);
+        let last = if self.bare { Epilogue::store(y) } else { Epilogue::new(Function::Add, y, &[x]) };
+        for (input, weight, epilogue) in
+            [(x, 0, Epilogue::new(Function::Gelu, hidden, &[])), (hidden, 1, last)]
+        {
+            builder.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, self.weights[weight], epilogue)));
         }
         y
     }

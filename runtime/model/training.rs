@@ -7,7 +7,7 @@ use super::pipeline::{Blocks, Pipeline, Stage};
 use super::teacher::{self, Teacher};
 use super::{Block, Parameter, Recipe, Schedule, Source, metric};
 use crate::Result;
-use crate::plan::{
+use crate::program::{
     Axis, Builder, Chain, DType, Group, Kernel, Mat, Operation, Over, Phase, Program, Tag, View, check_chains,
 };
 use gpu_kernels::control::{Decide, Shares, order, total};
@@ -48,17 +48,20 @@ pub struct Training {
 impl Recipe {
     /// A rank's step, ready to load on any backend. It takes no further rewrite.
     pub fn lower(&self, rank: usize) -> Training {
-        let mut step = Builder::new(self.mesh(), rank, metric::COUNT as u64);
+        let mut builder = Builder::new(self.mesh(), rank, metric::COUNT as u64);
         let layout = self.parallelism;
-        let mut part = Part::new(self, &mut step);
+        let mut part = Part::new(self, &mut builder);
         let schedule = Schedule::new(layout.schedule, layout.pp, layout.chunks, layout.microbatches);
-        Pipeline::lower(&mut part, &mut step, schedule);
-        part.update(&mut step);
+        Pipeline::lower(&mut part, &mut builder, schedule);
+        part.update(&mut builder);
 
-        let program = step.finish().without_dead_ops().fused();
+        let program = builder.finish().without_dead_ops().fuse_epilogues();
         // With a finer grain only some members' shards might suit the fused kernels.
-        let program =
-            if self.grain() == 8 && self.model.block != Block::Moe { program.joined() } else { program };
+        let program = if self.grain() == 8 && self.model.block != Block::Moe {
+            program.fuse_collectives()
+        } else {
+            program
+        };
         let Part { blocks, feeds, shares, outputs, choices, .. } = part;
         let buckets = blocks.into_values().flat_map(|block| block.buckets);
         let parameters = buckets.flat_map(|bucket| bucket.parameters).collect();
@@ -115,34 +118,35 @@ struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
-    fn new(recipe: &'a Recipe, step: &mut Builder) -> Self {
+    fn new(recipe: &'a Recipe, builder: &mut Builder) -> Self {
         let model = recipe.model;
         let layout = recipe.parallelism;
-        let pipeline = step.group(Axis::Pp);
+        let pipeline = builder.group(Axis::Pp);
         let layers = (0..layout.chunks).flat_map(|chunk| recipe.layers(pipeline.me, chunk));
-        let blocks = layers.map(|layer| (layer, Parameters::new(step, recipe, layer))).collect();
-        let filled = |step: &mut Builder, rows: u64, cols: u64, value: f32| {
-            step.initialised(DType::F32, rows, cols, move || {
+        let blocks = layers.map(|layer| (layer, Parameters::new(builder, recipe, layer))).collect();
+        let filled = |builder: &mut Builder, rows: u64, cols: u64, value: f32| {
+            builder.initialised(DType::F32, rows, cols, move || {
                 value.to_le_bytes().repeat((rows * cols) as usize)
             })
         };
         let layers = model.layers as u64;
         let experts = model.experts as u64;
-        let shares = (model.block == Block::Moe).then(|| filled(step, layers, experts, 1.0 / experts as f32));
-        let totals = filled(step, 1, total::COUNT + shares.map_or(0, |_| layers * experts), 0.0);
-        step.stop(totals.cols(total::STOPS, 1));
+        let shares =
+            (model.block == Block::Moe).then(|| filled(builder, layers, experts, 1.0 / experts as f32));
+        let totals = filled(builder, 1, total::COUNT + shares.map_or(0, |_| layers * experts), 0.0);
+        builder.stop(totals.cols(total::STOPS, 1));
 
         let is_first = pipeline.me == 0;
         let is_last = pipeline.me + 1 == pipeline.size;
         let mut this = Self {
             recipe,
-            tp: step.group(Axis::Tp),
-            replica: step.group(Axis::Dp).me,
+            tp: builder.group(Axis::Tp),
+            replica: builder.group(Axis::Dp).me,
             blocks,
             totals,
             shares,
             balanced: false,
-            teacher: (recipe.source == Source::Teacher && is_last).then(|| Teacher::new(step, recipe)),
+            teacher: (recipe.source == Source::Teacher && is_last).then(|| Teacher::new(builder, recipe)),
             drawn: BTreeMap::new(),
             unfed: View::default(),
             feeds: Vec::new(),
@@ -152,7 +156,7 @@ impl<'a> Part<'a> {
         if recipe.source == Source::Host && (is_first || is_last) {
             let rows: u64 = (0..layout.microbatches).map(|microbatch| this.arriving(microbatch).rows).sum();
             this.unfed =
-                step.feed(recipe.dtype, rows * (u64::from(is_first) + u64::from(is_last)), model.d_model);
+                builder.feed(recipe.dtype, rows * (u64::from(is_first) + u64::from(is_last)), model.d_model);
         }
         this
     }
@@ -191,7 +195,7 @@ impl<'a> Part<'a> {
     ///
     /// Only clipping needs the norm before the updates. Without it AdamW takes the norm on its way, which saves reading
     /// the gradients twice. A step that is not finite then spoils the weights, but nothing is saved after one.
-    fn update(&self, step: &mut Builder) {
+    fn update(&self, builder: &mut Builder) {
         let tag = |layer| Tag { phase: Phase::Update, layer, microbatch: None };
         // The last layers' sums over the replicas ended first.
         let blocks = self.blocks.iter().rev();
@@ -206,48 +210,48 @@ impl<'a> Part<'a> {
 
         let mut accumulate = false;
         if !early.is_empty() {
-            step.tag = tag(None);
+            builder.tag = tag(None);
             let all_well =
-                step.initialised(DType::F32, 1, total::COUNT, || vec![0; 4 * total::COUNT as usize]);
-            let orders = self.decide(step, all_well);
+                builder.initialised(DType::F32, 1, total::COUNT, || vec![0; 4 * total::COUNT as usize]);
+            let orders = self.decide(builder, all_well);
             for (layer, bucket) in early {
-                step.tag = tag(Some(layer));
-                if let Some(input) = bucket.update(step, optimizer, orders, true) {
+                builder.tag = tag(Some(layer));
+                if let Some(input) = bucket.update(builder, optimizer, orders, true) {
                     let accumulate = std::mem::replace(&mut accumulate, true);
-                    step.kernel(Kernel::Sum { input, over: Over::All, out: squares, accumulate });
+                    builder.kernel(Kernel::Sum { input, over: Over::All, out: squares, accumulate });
                 }
             }
         }
         for &(layer, bucket) in &late {
-            step.tag = tag(Some(layer));
-            bucket.measure(step, squares, std::mem::replace(&mut accumulate, true));
+            builder.tag = tag(Some(layer));
+            bucket.measure(builder, squares, std::mem::replace(&mut accumulate, true));
         }
 
-        step.tag = tag(None);
+        builder.tag = tag(None);
         let mut all = self.totals;
-        if step.group(Axis::World).size > 1 {
-            all = step.like(all);
-            step.collective(Axis::World, Operation::AllReduce { input: self.totals, out: all });
+        if builder.group(Axis::World).size > 1 {
+            all = builder.like(all);
+            builder.collective(Axis::World, Operation::AllReduce { input: self.totals, out: all });
         }
-        let orders = self.decide(step, all.cols(0, total::COUNT));
+        let orders = self.decide(builder, all.cols(0, total::COUNT));
         if let Some(shares @ View { mat: Mat { rows, cols, .. }, .. }) = self.shares {
             let counts = all.cols(total::COUNT, rows * cols).shaped(rows, cols);
-            step.kernel(Kernel::Shares(Shares { counts, orders, shares }));
+            builder.kernel(Kernel::Shares(Shares { counts, orders, shares }));
         }
         for (layer, bucket) in late {
-            step.tag = tag(Some(layer));
-            bucket.update(step, optimizer, orders, false);
+            builder.tag = tag(Some(layer));
+            bucket.update(builder, optimizer, orders, false);
         }
     }
 
     /// Emits the metrics that follow from some totals, and returns the [`order`]s.
-    fn decide(&self, step: &mut Builder, totals: View) -> View {
+    fn decide(&self, builder: &mut Builder, totals: View) -> View {
         let optimizer = self.recipe.optimizer;
-        let orders = step.temporary(DType::F32, 1, order::COUNT);
-        step.kernel(Kernel::Decide(Decide {
+        let orders = builder.temporary(DType::F32, 1, order::COUNT);
+        builder.kernel(Kernel::Decide(Decide {
             totals,
-            step: step.step(),
-            metrics: step.metrics(),
+            step: builder.step(),
+            metrics: builder.metrics(),
             orders,
             warmup: optimizer.warmup,
             decay_steps: optimizer.decay_steps,
@@ -264,22 +268,22 @@ fn length(rows: &Range<u64>) -> u64 {
 }
 
 impl Stage for Part<'_> {
-    fn blocks(&mut self, step: &mut Builder, chunk: usize, microbatch: usize) -> Blocks {
+    fn blocks(&mut self, builder: &mut Builder, chunk: usize, microbatch: usize) -> Blocks {
         let recipe = self.recipe;
-        let ep = step.group(Axis::Ep);
+        let ep = builder.group(Axis::Ep);
         let mut blocks = Blocks::new();
         let counts = || (0..self.tp.size).map(|member| length(&self.held(member, microbatch))).collect();
         let counts: Option<Vec<u64>> = recipe.parallelism.sp.then(counts);
         let neighbours = self.replica - ep.me..self.replica - ep.me + ep.size;
         let tokens: Vec<u64> = neighbours.map(|replica| length(&recipe.rows(replica, microbatch))).collect();
-        for layer in recipe.layers(step.group(Axis::Pp).me, chunk) {
+        for layer in recipe.layers(builder.group(Axis::Pp).me, chunk) {
             let experts = self.shares.map(|shares| {
                 let accumulate = [std::mem::replace(&mut self.balanced, true), microbatch > 0];
-                self.blocks[&layer].experts(step, self.router(layer, shares), &tokens, accumulate)
+                self.blocks[&layer].experts(builder, self.router(layer, shares), &tokens, accumulate)
             });
             if let Some(experts) = experts.as_ref().filter(|_| recipe.inspect) {
                 let first = recipe.rows(self.replica, microbatch).start;
-                self.choices.push((layer, Rows { first, view: step.keep(experts.choices()) }));
+                self.choices.push((layer, Rows { first, view: builder.keep(experts.choices()) }));
             }
             blocks.push((Some(layer), Box::new(self.blocks[&layer].block(recipe, counts.clone(), experts))));
         }
@@ -295,35 +299,35 @@ impl Stage for Part<'_> {
         )
     }
 
-    fn input(&mut self, step: &mut Builder, microbatch: usize) -> View {
+    fn input(&mut self, builder: &mut Builder, microbatch: usize) -> View {
         if self.recipe.source == Source::Host {
             return self.fed(microbatch, Feed::Data);
         }
         let rows = self.held(self.tp.me, microbatch);
-        *self.drawn.entry(microbatch).or_insert_with(|| teacher::rows(step, self.recipe, rows))
+        *self.drawn.entry(microbatch).or_insert_with(|| teacher::rows(builder, self.recipe, rows))
     }
 
-    fn targets(&mut self, step: &mut Builder, microbatch: usize) -> Option<View> {
+    fn targets(&mut self, builder: &mut Builder, microbatch: usize) -> Option<View> {
         if self.recipe.source == Source::Host {
             return Some(self.fed(microbatch, Feed::Targets));
         }
-        let x = self.input(step, microbatch);
-        self.teacher.as_ref().map(|teacher| teacher.targets(step, x))
+        let x = self.input(builder, microbatch);
+        self.teacher.as_ref().map(|teacher| teacher.targets(builder, x))
     }
 
-    fn loss(&mut self, step: &mut Builder, microbatch: usize, input: View, target: Option<View>) -> View {
+    fn loss(&mut self, builder: &mut Builder, microbatch: usize, input: View, target: Option<View>) -> View {
         if self.recipe.inspect {
             self.outputs
-                .push(Rows { first: self.held(self.tp.me, microbatch).start, view: step.keep(input) });
+                .push(Rows { first: self.held(self.tp.me, microbatch).start, view: builder.keep(input) });
         }
         // Of the members that hold the same rows, only the first reports their loss.
         let (loss, accumulate) = match self.recipe.parallelism.sp || self.tp.me == 0 {
             true => (self.totals.cols(total::LOSS, 1), microbatch > 0),
-            false => (step.temporary(DType::F32, 1, 1), false),
+            false => (builder.temporary(DType::F32, 1, 1), false),
         };
         let scale = (1.0 / (self.recipe.batch * input.mat.cols) as f64) as f32;
-        let gradient = step.like(input);
-        step.kernel(Kernel::SquaredError {
+        let gradient = builder.like(input);
+        builder.kernel(Kernel::SquaredError {
             input,
             target,
             scale,
@@ -334,7 +338,7 @@ impl Stage for Part<'_> {
         gradient
     }
 
-    fn gradients_ready(&mut self, step: &mut Builder, block: usize) {
-        self.blocks[&block].buckets.iter().for_each(|bucket| bucket.sum(step));
+    fn gradients_ready(&mut self, builder: &mut Builder, block: usize) {
+        self.blocks[&block].buckets.iter().for_each(|bucket| bucket.sum(builder));
     }
 }

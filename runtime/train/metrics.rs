@@ -1,8 +1,8 @@
 //! `metrics.csv`: a row a step, written as the run goes.
 
 use crate::Result;
+use crate::backend::Step;
 use crate::error::error;
-use crate::executor::Step;
 use crate::launch::Placement;
 use crate::model::{Recipe, metric};
 use std::fs::File;
@@ -55,7 +55,7 @@ impl Metrics {
             path,
             batch: recipe.batch as f64,
             flops_per_row: recipe.model.flops_per_row(),
-            place: (placement.device.clone(), placement.venue.transport()),
+            place: (placement.device.clone(), placement.backend.transport()),
         })
     }
 

@@ -3,18 +3,20 @@
 mod checkpoint;
 mod data;
 mod metrics;
-mod preset;
+mod pretrained;
 mod programs;
 mod run;
+mod save_dir;
 mod start;
+mod trace;
 mod transfer;
-mod vault;
 
 pub use checkpoint::Checkpoint;
 pub use data::Data;
 pub use metrics::Record;
-pub use preset::{Agreement, Outcome, RankRecord, Settings, Training, Weights, save};
-pub use programs::check_recipe;
-pub use run::{Ending, Event, Files, Run};
+pub use pretrained::Pretrained;
+pub use programs::{check_recipe, device_bytes};
+pub use run::{EXPORT, Ending, Event, Files, Run};
 pub use start::Start;
+pub use trace::{Span, Trace};
 pub use transfer::{Part, gather, upload};

@@ -2,9 +2,9 @@
 
 use crate::Result;
 use crate::error::require;
-use crate::launch::{Placement, Venue};
+use crate::launch::{Backend, Placement};
 use crate::model::Recipe;
-use crate::plan::{Arena, DType, Lanes, Program};
+use crate::program::{Arena, DType, Program, StreamOrder};
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
@@ -14,9 +14,9 @@ const MAX_THREADS: usize = 1024;
 /// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
 pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
     let mesh = recipe.mesh();
-    let venue = placement.venue;
+    let backend = placement.backend;
     require!(
-        venue != Venue::Cpu || mesh.world() <= MAX_THREADS,
+        backend != Backend::Cpu || mesh.world() <= MAX_THREADS,
         "{} ranks are too many for the CPU: the limit is {MAX_THREADS}. `runtime plan` checks larger layouts",
         mesh.world()
     );
@@ -28,7 +28,7 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
     placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
 
     // A stage's first rank has the largest of its shares.
-    let bytes = |stage| device_bytes(&recipe.lower(stage * mesh.tp).program, recipe.dtype, venue);
+    let bytes = |stage| device_bytes(&recipe.lower(stage * mesh.tp).program, recipe.dtype, backend);
     let stages: Vec<u64> = (0..mesh.pp).map(bytes).collect();
     let ranks: Vec<u64> = (0..mesh.world()).map(|rank| stages[rank / mesh.tp % mesh.pp]).collect();
     placement.check_memory(&ranks, host_bytes)?;
@@ -39,12 +39,12 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
 }
 
 /// What a rank holds on its device, for a program whose activations are of this type.
-pub(super) fn device_bytes(program: &Program, dtype: DType, venue: Venue) -> u64 {
-    let beside = if venue == Venue::Cpu {
+pub fn device_bytes(program: &Program, dtype: DType, backend: Backend) -> u64 {
+    let beside = if backend == Backend::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
     } else {
         program.feed.map_or(0, |staged| staged.mat.extent())
     };
-    Arena::new(program, &Lanes::new(program)).bytes + beside
+    Arena::new(program, &StreamOrder::new(program)).bytes + beside
 }

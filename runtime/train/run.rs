@@ -2,21 +2,22 @@
 
 use super::checkpoint::{self, Progress};
 use super::metrics::Metrics;
-use super::vault::Vault;
+use super::save_dir::SaveDir;
 use super::{Checkpoint, Data, Part, Record, Start, gather};
+use crate::backend::{Driver, Executor, Rank, Step};
 use crate::error::{error, require};
-use crate::executor::{Driver, Executor, Rank, Step};
+use crate::files::Folder;
 use crate::files::header;
 use crate::launch::{Placement, signals};
 use crate::model::{Recipe, State, Training};
-use crate::report::{Folder, Trace};
+use crate::train::Trace;
 use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-pub(super) const EXPORT: &str = "model.safetensors";
+pub const EXPORT: &str = "model.safetensors";
 const TRACED_STEPS: usize = 3;
 const MAX_STEPS: u64 = 1 << 48;
 /// Their entries fit in a .safetensors header.
@@ -122,7 +123,7 @@ impl Run {
     pub fn on(&self, rank: &dyn Rank, placement: &Placement, listener: &dyn Fn(Event)) -> Result<Ending> {
         let leads = rank.rank() == 0;
         let progress = self.start.progress();
-        let vault = self.files.save.as_deref().filter(|_| leads).map(Vault::lock).transpose()?;
+        let save_dir = self.files.save.as_deref().filter(|_| leads).map(SaveDir::lock).transpose()?;
         let training = self.recipe.lower(rank.rank());
         let timed: Vec<usize> = self.files.trace.iter().flat_map(|_| 0..training.program.ops.len()).collect();
         let mut executor = rank.load(&training.program, &timed)?;
@@ -135,7 +136,7 @@ impl Run {
             rank,
             training: &training,
             listener: if leads { listener } else { &|_| {} },
-            vault,
+            save_dir,
             metrics: self.files.metrics.as_deref().filter(|_| leads).map(open).transpose()?,
             failure: None,
             latest: Vec::new(),
@@ -179,7 +180,7 @@ struct Host<'a> {
     rank: &'a dyn Rank,
     training: &'a Training,
     listener: &'a dyn Fn(Event),
-    vault: Option<Vault>,
+    save_dir: Option<SaveDir>,
     metrics: Option<Metrics>,
     /// Why `metrics.csv` cannot be written. The run then stops as for a signal, so that its work is saved.
     failure: Option<Error>,
@@ -220,7 +221,7 @@ impl Driver for Host<'_> {
 impl Host<'_> {
     fn write_trace(&self, placement: &Placement) -> Result<()> {
         let Some(path) = &self.run.files.trace else { return Ok(()) };
-        let steps = self.rank.share_value(&self.latest)?;
+        let steps = self.rank.all_gather_value(&self.latest)?;
         if self.rank.rank() != 0 {
             return Ok(());
         }
@@ -251,7 +252,7 @@ impl Host<'_> {
         let weights = recipe.model.weights(recipe.seed);
         let tensors = || weights.iter().flat_map(|weight| parts.iter().map(move |&part| (weight, part)));
 
-        let mut draft = self.vault.as_ref().map(|vault| vault.draft(name)).transpose()?;
+        let mut draft = self.save_dir.as_ref().map(|save_dir| save_dir.draft(name)).transpose()?;
         if let Some(draft) = &mut draft {
             let mut entries: Vec<_> =
                 tensors().map(|(weight, part)| (checkpoint::name(weight, part), weight.shape())).collect();

@@ -3,10 +3,11 @@
 use super::checkpoint::Progress;
 use super::{Checkpoint, Part, upload};
 use crate::Result;
+use crate::backend::Executor;
 use crate::error::{error, require};
-use crate::executor::Executor;
-use crate::files::{Array, Pretrained};
+use crate::files::Array;
 use crate::model::{Model, Training, Weight};
+use crate::train::Pretrained;
 use std::collections::BTreeMap;
 use std::path::Path;
 

@@ -1,10 +1,10 @@
 //! Between whole tensors on the host and the ranks' shards of them, a few rows at a time.
 
 use crate::Result;
+use crate::backend::{Executor, Rank};
 use crate::error::error;
-use crate::executor::{Executor, Rank};
 use crate::model::{Parameter, Weight};
-use crate::plan::{Mesh, View};
+use crate::program::{Mesh, View};
 use crate::values::encode;
 
 /// The most that is moved at once, unless one row is more.
@@ -78,7 +78,7 @@ pub fn gather(
                 message.extend(bytemuck::bytes_of(&[from - first, left, view.mat.cols]));
             }
         }
-        let messages = if mesh.world() == 1 { vec![message] } else { rank.share(message)? };
+        let messages = if mesh.world() == 1 { vec![message] } else { rank.all_gather_bytes(message)? };
         if rank.rank() == 0 {
             let uncovered =
                 || error!(Failed, "the ranks' shards do not make up {} exactly once", weight.name);

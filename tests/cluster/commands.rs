@@ -3,7 +3,7 @@
 use crate::processes::{PATIENCE, Process, Site};
 use crate::ranks::{is_refused, runtime, succeeds};
 use std::cell::RefCell;
-use warpweave::measure::suite::{CONFIGURATIONS, Suite};
+use warpweave::tools::suite::{CONFIGURATIONS, Suite};
 
 #[test]
 fn the_doctor_says_what_to_do_about_each_thing_that_is_missing() {
@@ -58,7 +58,7 @@ fn a_suites_other_ranks_follow_every_run() {
     let site = Site::new();
     let names = RefCell::new(Vec::new());
     let suite = Suite::open(site.0.path(), "run", 1).unwrap();
-    let record = |run: &warpweave::measure::suite::Run| {
+    let record = |run: &warpweave::tools::suite::Run| {
         names.borrow_mut().push(run.configuration.name);
         Ok(())
     };

@@ -5,10 +5,10 @@ use crate::ranks::{NCCL, PEER, job, runtime, settings, turn};
 use std::process::Command;
 use std::time::{Duration, Instant};
 use warpweave::launch::Job;
-use warpweave::model::Mode;
-use warpweave::plan::{Axis, Builder, DType, Mesh, Operation};
-use warpweave::report::Row;
-use warpweave::train::Training;
+use warpweave::program::{Axis, Builder, DType, Mesh, Operation};
+use warpweave::tools::presets::Mode;
+use warpweave::tools::presets::Training;
+use warpweave::tools::row::Row;
 
 /// Long enough for NCCL to start.
 const TIMEOUT: Duration = Duration::from_secs(6);
@@ -62,7 +62,7 @@ fn one_ranks_signal_saves_all_and_fusing_over_nccl_has_the_bits_of_peer_memory()
     let train = |rank, flags: &str| {
         let model = "--model swiglu --layers 2 --d-model 64 --hidden 128 --batch 64 --tp 2 --sp --dtype bf16";
         let mut command = runtime(&format!("train {model} --timeout 15 {flags}"));
-        Process::start(site.seat(&mut command, rank, 2).current_dir(site.0.path()))
+        Process::start(site.rank_env(&mut command, rank, 2).current_dir(site.0.path()))
     };
     let [mut first, mut second] = [0, 1].map(|rank| train(rank, "--steps 1000000 --save peer"));
     first.says("step 1/");
@@ -87,7 +87,7 @@ fn the_gpu_runs_the_next_job() {
 /// Trains a pipeline, whose rank 1 sends itself a signal at step 3.
 fn train_until(signal: i32) {
     let training = Training::new(settings(Mode::Pp, 64, 2), NCCL).unwrap();
-    let body = |rank: &dyn warpweave::executor::Rank| {
+    let body = |rank: &dyn warpweave::backend::Rank| {
         let mut steps = 0;
         training.load(rank)?.run(1000, &mut |_| {
             steps += 1;
@@ -108,7 +108,7 @@ fn the_others_exit_after(signal: i32, parts: &[&str], some_rank_says: &str) {
     let _turn = turn(NCCL);
     let site = Site::new();
     let mut ranks =
-        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.seat(&mut actor("rank"), rank, 4))));
+        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.rank_env(&mut actor("rank"), rank, 4))));
     let victim = ranks.remove(1);
     victim.says("step 3 is done");
     let deadline = Instant::now() + TIMEOUT + SLACK;
@@ -146,7 +146,7 @@ fn a_rank_stopped_at_step_3_ends_the_others() {
 
 /// Two processes replay a captured all-reduce. With `fails`, rank 1 then meets an error while rank 0 goes on.
 fn replay_and_leave(fails: bool) {
-    let body = |rank: &dyn warpweave::executor::Rank| {
+    let body = |rank: &dyn warpweave::backend::Rank| {
         let mut step = Builder::new(Mesh::new(2, 1, 1), rank.rank(), 1);
         let data = step.initialised(DType::F32, 1, 64, || vec![0; 256]);
         step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
@@ -183,7 +183,7 @@ fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
     let _turn = turn(NCCL);
     let absent = Site::new();
     let other = Site::new();
-    let start = |site: &Site, rank, flags| Process::start(site.seat(&mut runtime(flags), rank, 4));
+    let start = |site: &Site, rank, flags| Process::start(site.rank_env(&mut runtime(flags), rank, 4));
     let mut ranks = [0, 1, 3].map(|rank| start(&absent, rank, "train --timeout 2"));
     let deadline = Instant::now() + Duration::from_secs(2) + SLACK;
     for rank in &mut ranks {
@@ -234,7 +234,7 @@ fn memory_is_flat_over_100_000_steps_on_peer_memory() {
         let (free, total) = warpweave::cudarc::driver::result::mem_get_info().unwrap();
         [4096 * pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap(), total - free]
     };
-    let body = |rank: &dyn warpweave::executor::Rank| {
+    let body = |rank: &dyn warpweave::backend::Rank| {
         let mut executor = training.load(rank)?;
         let mut finite = 0;
         let mut samples = Vec::new();

@@ -8,6 +8,6 @@ mod ranks;
 mod commands;
 mod gpu;
 mod processes;
-mod seats;
+mod rank_env;
 mod signals;
 mod start;

@@ -122,7 +122,7 @@ impl Site {
     }
 
     /// As torchrun would on one host.
-    pub fn seat<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
+    pub fn rank_env<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
         command.env_remove(warpweave::launch::QUEUES);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", world.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port())

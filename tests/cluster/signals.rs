@@ -13,7 +13,7 @@ fn train(role: &str) {
     if role != "nothing to save" {
         signals::defer_first_signal();
     }
-    let body = |rank: &dyn warpweave::executor::Rank| {
+    let body = |rank: &dyn warpweave::backend::Rank| {
         println!("rank {} is process {} ", rank.rank(), std::process::id());
         assert!(eventually(PATIENCE, signals::stop_requested));
         println!("rank {} saves", rank.rank());

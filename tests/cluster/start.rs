@@ -12,11 +12,11 @@ const SLACK: Duration = Duration::from_secs(5);
 fn meet(role: &str) {
     let placement = Placement::choose(Device::Cuda, Transport::Nccl, 2).unwrap();
     let timeout = if role == "meet" { PATIENCE } else { Duration::from_secs(3) };
-    let mut job = Job { arguments: job(placement.venue, 2).arguments, ..placement.job(timeout) };
+    let mut job = Job { arguments: job(placement.backend, 2).arguments, ..placement.job(timeout) };
     job.agree_on("the data's size", std::env::var("ROWS").unwrap_or("100".into()));
     let outcome = job.run(|rank| {
         println!("process {} ", std::process::id());
-        assert_eq!(rank.share(vec![7; rank.rank() + 1])?, [vec![7], vec![7, 7]]);
+        assert_eq!(rank.all_gather_bytes(vec![7; rank.rank() + 1])?, [vec![7], vec![7, 7]]);
         match (role, rank.rank()) {
             ("kill", 1) => send(libc::SIGKILL, std::process::id()),
             ("stop", 1) => send(libc::SIGSTOP, std::process::id()),
@@ -35,7 +35,7 @@ fn meet(role: &str) {
 
 /// Two ranks as torchrun would start them, each with its GPUs.
 fn pair(site: &Site, role: &str, gpus: [&str; 2]) -> [Process; 2] {
-    [0, 1].map(|rank| Process::start(site.seat(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
+    [0, 1].map(|rank| Process::start(site.rank_env(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
         ("probe sweep", "", &["the command is `runtime train` on rank 0"]),
         ("train --batch 64", "23000", &["NCCL's version is 2.28.9 on rank 0", "and 2.30.0 on rank 2"]),
     ];
-    for (seating, (odd, nccl, parts)) in [Site::seat as Seating, Site::node]
+    for (seating, (odd, nccl, parts)) in [Site::rank_env as Seating, Site::node]
         .into_iter()
         .flat_map(|seating| differences.map(|one| (seating, one)))
     {
@@ -108,7 +108,7 @@ fn a_rank_that_never_starts_ends_the_others_at_the_timeout() {
     let on_one_host: &[&str] = &["waited 2s at start for rank 2"];
     let on_several =
         &["meeting the other ranks at gpu1.invalid:", "within 2s", "last message: the stand-in is waiting"];
-    for (seating, parts) in [(Site::seat as Seating, on_one_host), (Site::node, on_several)] {
+    for (seating, parts) in [(Site::rank_env as Seating, on_one_host), (Site::node, on_several)] {
         let site = Site::new();
         let start = |rank| {
             Process::start(seating(&site, &mut site.stand_in(runtime("train --timeout 2"), "0"), rank, 4))
@@ -126,7 +126,8 @@ fn what_a_killed_job_left_does_not_count_as_a_rank() {
         return meet(&role);
     }
     let site = Site::new();
-    let mut old = Process::start(site.seat(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
+    let mut old =
+        Process::start(site.rank_env(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
     let own_file = || {
         let files = std::fs::read_dir(format!("/proc/{}/fd", old.id())).unwrap();
         let mut paths = files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok());

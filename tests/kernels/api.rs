@@ -2,7 +2,7 @@
 
 use crate::float64::{apply, assert_close, gelu, gelu_slope};
 use warpweave::cudarc::driver::{CudaContext, CudaSlice};
-use warpweave::plan::Function;
+use warpweave::program::Function;
 use warpweave::{ErrorKind, Kernels, Matrix, MatrixMut, Output, bf16};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;

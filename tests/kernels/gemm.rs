@@ -1,11 +1,11 @@
-//! Matrix products. Small integers make a whole product exact.
+//! GEMMs. Small integers make a whole GEMM exact.
 
-use crate::float64::{LAYOUTS, assert_close, operand_shapes, product, relative_error};
+use crate::float64::{LAYOUTS, assert_close, gemm, operand_shapes, relative_error};
 use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
 use gpu_kernels::gemm::wgmma::Pairing;
 use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS, f32_forward_few_rows, f32_wgrad_short_sums};
 use warpweave::cuda::launcher::Tuning;
-use warpweave::plan::{DType, Function, Gemm, Kernel, Layout, Sink, View};
+use warpweave::program::{DType, Epilogue, Function, Gemm, Kernel, Layout, View};
 use warpweave::values::round;
 
 on_both!(
@@ -24,7 +24,7 @@ on_both!(
     repeats_are_bit_identical,
 );
 
-/// Every way that the GPU can tile a product of this type, whole and split.
+/// Every way that the GPU can tile a GEMM of this type, whole and split.
 fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
     let Some(device) = &rig.device else { return vec![Tuning::default()] };
     let mut all = vec![Tuning::default()];
@@ -37,7 +37,7 @@ fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
             ..Tuning::default()
         }));
         for width in
-            [256, 128, 64].into_iter().filter(|_| dtype == DType::Bf16 && device.share.gpu.is_hopper())
+            [256, 128, 64].into_iter().filter(|_| dtype == DType::Bf16 && device.partition.gpu.is_hopper())
         {
             let pairings = [Pairing::Alone, Pairing::Stacked, Pairing::Abreast].map(Some);
             all.extend(pairings.map(|pairing| Tuning {
@@ -69,7 +69,7 @@ fn for_each_variant(rig: &mut Rig, layouts: &[Layout], mut case: impl FnMut(&mut
 
 fn exact_product(rig: &Rig, layout: Layout, a: View, b: View) -> Vec<f64> {
     let rows: Vec<u64> = (0..if layout.a_transposed() { a.mat.cols } else { a.mat.rows }).collect();
-    product(layout, rig.host(a), rig.host(b), &rows)
+    gemm(layout, rig.host(a), rig.host(b), &rows)
 }
 
 #[track_caller]
@@ -90,7 +90,7 @@ fn check_exactly(rig: &mut Rig, layout: Layout, [dtype, out_dtype]: [DType; 2], 
     rig.clear();
     let [a, b] = operand_shapes(layout, size).map(|shape| rig.integers(dtype, shape));
     let out = rig.blank(out_dtype, [size[0], size[1]]);
-    rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Sink::store(out))));
+    rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Epilogue::store(out))));
     assert_exact(rig, layout, a, b, out);
 }
 
@@ -104,7 +104,7 @@ fn ragged_shapes_are_exact_in_every_variant(rig: &mut Rig) {
     });
     if let Some(device) = &rig.device {
         let hopper =
-            HOPPER_GEMMS.iter().map(|(.., entry)| entry.0.name).filter(|_| device.share.gpu.is_hopper());
+            HOPPER_GEMMS.iter().map(|(.., entry)| entry.0.name).filter(|_| device.partition.gpu.is_hopper());
         assert_eq!(rig.launched, hopper.chain(MMA_GEMMS.iter().map(|(.., entry)| entry.0.name)).collect());
     }
 }
@@ -167,15 +167,15 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
             let [a, b] = operand_shapes(layout, [290, 328, 200]).map(|shape| rig.integers(dtype, shape));
             // Sixteenths keep the sums exact, and inside GELU's curve.
             rig.set(b, &rig.read(b).iter().map(|&value| value as f32 / 16.0).collect::<Vec<_>>());
-            let sink = rig.sink(function, dtype, shape, turn % 7 < 4);
+            let epilogue = rig.epilogue(function, dtype, shape, turn % 7 < 4);
             let values = exact_product(rig, layout, a, b);
-            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, sink.clone())));
-            rig.check_sink(&sink, &values);
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
+            rig.check_sink(&epilogue, &values);
 
-            let fused = rig.read(sink.out);
+            let fused = rig.read(epilogue.out);
             let input = rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>());
-            let separate = Sink { out: rig.blank(dtype, shape), ..sink };
-            rig.run(Kernel::Pointwise { input, sink: separate.clone() });
+            let separate = Epilogue { out: rig.blank(dtype, shape), ..epilogue };
+            rig.run(Kernel::Pointwise { input, epilogue: separate.clone() });
             assert_close(&format!("{function:?} alone"), &rig.read(separate.out), &fused, 0.0, 0.0);
         }
     });
@@ -189,9 +189,9 @@ fn thin_products_are_exact_with_every_epilogue(rig: &mut Rig) {
         check_exactly(rig, layout, [DType::F32; 2], size);
         let [a, b] = operand_shapes(layout, size).map(|shape| rig.integers(DType::F32, shape));
         for function in FUNCTIONS {
-            let sink = rig.sink(function, DType::F32, [size[0], size[1]], turn % 2 == 0);
-            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, sink.clone())));
-            rig.check_sink(&sink, &exact_product(rig, layout, a, b));
+            let epilogue = rig.epilogue(function, DType::F32, [size[0], size[1]], turn % 2 == 0);
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
+            rig.check_sink(&epilogue, &exact_product(rig, layout, a, b));
         }
     }
     if rig.device.is_some() {
@@ -205,12 +205,12 @@ fn several_weights_share_an_input(rig: &mut Rig) {
         let part = |n| {
             (
                 rig.integers(dtype, operand_shapes(layout, [136, n, 200])[1]),
-                Sink::store(rig.blank(dtype, [136, n])),
+                Epilogue::store(rig.blank(dtype, [136, n])),
             )
         };
         let parts = Vec::from([328, 8, 72, 64, 16].map(part));
         rig.run(Kernel::Gemm(Gemm { layout, a, parts: parts.clone(), counts: None, gap: 0 }));
-        parts.iter().for_each(|(b, sink)| assert_exact(rig, layout, a, *b, sink.out));
+        parts.iter().for_each(|(b, epilogue)| assert_exact(rig, layout, a, *b, epilogue.out));
     });
 }
 
@@ -221,12 +221,14 @@ fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
         let kept = rig.blank(dtype, [150, 656]);
         let [w_gate, w_up] = [0, 328].map(|at| weights.rows(at, 328));
         let [gate, up] = [0, 328].map(|at| kept.cols(at, 328));
-        let gated =
-            Sink { second: Some(up), ..Sink::new(Function::SwiGlu, rig.blank(dtype, [150, 328]), &[gate]) };
+        let gated = Epilogue {
+            second: Some(up),
+            ..Epilogue::new(Function::SwiGlu, rig.blank(dtype, [150, 328]), &[gate])
+        };
         rig.run(Kernel::Gemm(Gemm {
             layout,
             a,
-            parts: vec![(w_gate, Sink::store(gate)), (w_up, gated.clone())],
+            parts: vec![(w_gate, Epilogue::store(gate)), (w_up, gated.clone())],
             counts: None,
             gap: 0,
         }));
@@ -270,7 +272,10 @@ fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
                 [1, groups],
                 &counts.iter().map(|&count| count as f32).collect::<Vec<_>>(),
             );
-            rig.run(Kernel::Gemm(Gemm { counts: Some(listed), ..Gemm::new(layout, a, b, Sink::store(out)) }));
+            rig.run(Kernel::Gemm(Gemm {
+                counts: Some(listed),
+                ..Gemm::new(layout, a, b, Epilogue::store(out))
+            }));
 
             for (group, index) in (0..counts.len()).zip(0..) {
                 if layout == Layout::WeightGradient {
@@ -299,9 +304,9 @@ fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
         let weights = rig.integers(dtype, [3 * 2 * n, k]);
         let counts = Some(rig.given(DType::U32, [1, 3], &[192.0, 0.0, 64.0]));
         let [gate, up, y] = [(); 3].map(|()| rig.blank(dtype, [256, n]));
-        let gated = Sink { second: Some(up), ..Sink::new(Function::SwiGlu, y, &[gate]) };
+        let gated = Epilogue { second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
         let parts =
-            vec![(weights.rows(0, 5 * n), Sink::store(gate)), (weights.rows(n, 5 * n), gated.clone())];
+            vec![(weights.rows(0, 5 * n), Epilogue::store(gate)), (weights.rows(n, 5 * n), gated.clone())];
         rig.run(Kernel::Gemm(Gemm { layout, a, parts, counts, gap: n }));
         for (group, first, count) in [(0, 0, 192), (2, 192, 64)] {
             for (half, out) in [(0, gate), (1, up)] {
@@ -318,11 +323,13 @@ fn gradients_accumulate_in_f32(rig: &mut Rig) {
         // Rounding to bf16 at each addition would leave 256.
         let x = rig.given(dtype, [1, 72], &[1.0; 72]);
         let sum = rig.blank(DType::F32, [136, 72]);
-        for (value, sink) in
-            [(256.0, Sink::store(sum)), (1.0, Sink::accumulate(sum)), (1.0, Sink::accumulate(sum))]
-        {
+        for (value, epilogue) in [
+            (256.0, Epilogue::store(sum)),
+            (1.0, Epilogue::accumulate(sum)),
+            (1.0, Epilogue::accumulate(sum)),
+        ] {
             let dy = rig.given(dtype, [1, 136], &[value; 136]);
-            rig.run(Kernel::Gemm(Gemm::new(layout, dy, x, sink)));
+            rig.run(Kernel::Gemm(Gemm::new(layout, dy, x, epilogue)));
         }
         assert_close(&rig.context(), &rig.read(sum), &[258.0; 136 * 72], 0.0, 0.0);
     });
@@ -333,7 +340,7 @@ fn f32_products_are_f32_accurate(rig: &mut Rig) {
         if dtype == DType::F32 {
             let [a, b] = operand_shapes(layout, [70, 90, 4000]).map(|shape| rig.reals(dtype, shape, 1.0));
             let out = rig.blank(dtype, [70, 90]);
-            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Sink::store(out))));
+            rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Epilogue::store(out))));
             // Plain TF32 is at 3e-4, and leaving the sum to the tensor cores' truncation at 3e-5.
             let error = relative_error(&rig.read(out), &exact_product(rig, layout, a, b));
             assert!(error < 1e-6, "{error:e} {}", rig.context());
@@ -350,7 +357,7 @@ fn repeats_are_bit_identical(rig: &mut Rig) {
         let mut first = None;
         for _ in 0..200 {
             rig.set(out, &vec![f32::NAN; 136 * 264]);
-            rig.run(Kernel::Gemm(Gemm::new(Layout::WeightGradient, dy, x, Sink::store(out))));
+            rig.run(Kernel::Gemm(Gemm::new(Layout::WeightGradient, dy, x, Epilogue::store(out))));
             assert!(*first.get_or_insert_with(|| rig.read(out)) == rig.read(out), "{}", rig.context());
         }
     }

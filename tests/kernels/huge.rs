@@ -1,9 +1,9 @@
 //! A matrix of more than 2^32 elements. The index arithmetic has a test of its own that needs no GPU.
 
-use crate::float64::{Host, assert_close, gelu, product};
+use crate::float64::{Host, assert_close, gelu, gemm};
 use crate::rig::Device;
 use warpweave::cuda::memory::DeviceMemory;
-use warpweave::plan::{DType, Draw, Function, Gemm, Kernel, Layout, Mat, Over, Sink};
+use warpweave::program::{DType, Draw, Epilogue, Function, Gemm, Kernel, Layout, Mat, Over};
 use warpweave::values::round;
 
 const ROWS: u64 = 131_073;
@@ -13,7 +13,7 @@ const COLS: u64 = 32_768;
 #[ignore = "needs a GPU with 18 GiB"]
 fn no_count_passes_through_32_bits() {
     let mut device = Device::open();
-    let gpu = device.share.gpu.clone();
+    let gpu = device.partition.gpu.clone();
     let stream = warpweave::cuda::stream::Stream::new(0).unwrap();
     let memory = DeviceMemory::filled(&gpu, &stream, 4 * ROWS * COLS + (16 << 20), u32::MAX).unwrap();
     let mut free = memory.address;
@@ -39,7 +39,7 @@ fn no_count_passes_through_32_bits() {
     let last: Vec<f64> = (0..COLS).map(normal).collect();
     assert_close("normal", &last_row(x), &last, 0.0, 0.0);
 
-    device.run(&Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) }, 1);
+    device.run(&Kernel::Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) }, 1);
     assert_close("gelu", &last_row(y), &last.iter().map(|&x| gelu(x)).collect::<Vec<_>>(), 0.004, 1e-6);
 
     let sums = Mat::dense(small.address, DType::F32, ROWS, 1);
@@ -63,14 +63,14 @@ fn no_count_passes_through_32_bits() {
 
     let (a, a_bytes) = fetch(x.slice_rows(ROWS - 1, 1));
     let (b, b_bytes) = fetch(y.slice_rows(0, 8));
-    let expected = product(Layout::Forward, Host(a, &a_bytes), Host(b, &b_bytes), &[0]);
+    let expected = gemm(Layout::Forward, Host(a, &a_bytes), Host(b, &b_bytes), &[0]);
     for force_mma in [false, true] {
         device.launcher.tuning.force_mma = force_mma;
         memory.write(&stream, small.at(ROWS - 1, 0), &[0xff; 32]).unwrap();
         device.run(
-            &Kernel::Gemm(Gemm::new(Layout::Forward, x, y.slice_rows(0, 8), Sink::store(small))),
+            &Kernel::Gemm(Gemm::new(Layout::Forward, x, y.slice_rows(0, 8), Epilogue::store(small))),
             u32::MAX,
         );
-        assert_close("product", &last_row(small), &expected, 0.0, 0.05);
+        assert_close("GEMM", &last_row(small), &expected, 0.0, 0.05);
     }
 }

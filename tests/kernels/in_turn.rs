@@ -12,8 +12,8 @@ use warpweave::cuda::fused::{FusedWindows, Omit};
 use warpweave::cuda::launcher::{Launch, Launcher};
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::cuda::window::PeerWindows;
-use warpweave::plan::DType::{self, Bf16, F16, F32, U32};
-use warpweave::plan::{Axis, Collective, Fused, Gemm, Layout, Mat, Mesh, Operation, Sink, Transfer};
+use warpweave::program::DType::{self, Bf16, F16, F32, U32};
+use warpweave::program::{Axis, Collective, Epilogue, Fused, Gemm, Layout, Mat, Mesh, Operation, Transfer};
 use warpweave::values::{decode, encode};
 
 const RANKS: [usize; 3] = [0, 1, 2];
@@ -48,15 +48,15 @@ impl Stage {
     }
 
     fn filled(&mut self, bytes: u64, word: u32) -> u64 {
-        let share = &self.device.share;
+        let share = &self.device.partition;
         self.memories
-            .push_mut(DeviceMemory::filled(&share.gpu, &share.lanes[0], bytes, word).unwrap())
+            .push_mut(DeviceMemory::filled(&share.gpu, &share.streams[0], bytes, word).unwrap())
             .address
     }
 
     fn holding(&mut self, bytes: &[u8]) -> u64 {
         let address = self.filled(bytes.len() as u64, 0);
-        self.memories.last().unwrap().write(&self.device.share.lanes[0], address, bytes).unwrap();
+        self.memories.last().unwrap().write(&self.device.partition.streams[0], address, bytes).unwrap();
         address
     }
 
@@ -71,7 +71,7 @@ impl Stage {
 
     fn bytes(&self, address: u64, count: u64) -> Vec<u8> {
         let memory = self.memories.iter().find(|memory| memory.address == address).unwrap();
-        memory.read(&self.device.share.lanes[0], address, count).unwrap()
+        memory.read(&self.device.partition.streams[0], address, count).unwrap()
     }
 
     #[track_caller]
@@ -82,7 +82,7 @@ impl Stage {
     }
 
     fn run(&self, launcher: &Launcher, launches: &[Launch]) -> Option<Expired> {
-        let stream = &self.device.share.lanes[0];
+        let stream = &self.device.partition.streams[0];
         // SAFETY: the stage holds the memory, and `expired` waits for the stream.
         launches.iter().for_each(|launch| unsafe { launch.enqueue(stream) }.unwrap());
         launcher.expired(stream).unwrap()
@@ -101,8 +101,9 @@ impl Stage {
             PeerWindows { channels, addresses: RANKS.map(|_| self.filled(channels.bytes(), 0)).into() };
         for rank in [(last + 1) % 3, (last + 2) % 3, last] {
             let (operation, out, expected) = part(self, rank);
-            let share = &self.device.share;
-            let launcher = Launcher::new(&share.gpu, &share.lanes[0], 1, Duration::from_millis(10)).unwrap();
+            let share = &self.device.partition;
+            let launcher =
+                Launcher::new(&share.gpu, &share.streams[0], 1, Duration::from_millis(10)).unwrap();
             let collective = collective(rank, operation);
             collective.validate().unwrap();
             let expired = self.run(&launcher, &windows.prepare(&launcher, &collective, 0).unwrap());
@@ -180,7 +181,7 @@ fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
 const N: u64 = 264;
 const K: u64 = 72;
 
-fn product(layout: Layout, a: &[f32], b: &[f32]) -> Vec<f32> {
+fn gemm(layout: Layout, a: &[f32], b: &[f32]) -> Vec<f32> {
     let at = |n: u64, k: u64| b[if layout == Layout::Forward { n * K + k } else { k * N + n } as usize];
     let row =
         |row: &[f32]| (0..N).map(|n| (0..).zip(row).map(|(k, a)| a * at(n, k)).sum()).collect::<Vec<f32>>();
@@ -193,7 +194,7 @@ fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 
     stage.memories.clear();
     let rows: u64 = counts.iter().sum();
     let input = |rank| pattern(if gathers { 0 } else { rank }, rows * K);
-    let products = RANKS.map(|rank| product(layout, &input(rank), &pattern(10 + rank, N * K)));
+    let gemms = RANKS.map(|rank| gemm(layout, &input(rank), &pattern(10 + rank, N * K)));
     let parts = RANKS.map(|rank| {
         let b = stage.given(Bf16, if layout == Layout::Forward { K } else { N }, &pattern(10 + rank, N * K));
         let out = stage.blank(Bf16, rows, N);
@@ -201,21 +202,21 @@ fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 
         let (a, operation, result, expected) = if gathers {
             let own = stage.given(Bf16, K, &share(&input(rank), counts, K, rank));
             let all = stage.blank(Bf16, rows, K);
-            (all, Operation::AllGather { input: own, out: all, counts: each }, out, products[rank].clone())
+            (all, Operation::AllGather { input: own, out: all, counts: each }, out, gemms[rank].clone())
         } else {
             let a = stage.given(Bf16, K, &input(rank));
             let own = stage.blank(Bf16, counts[rank], N);
-            let sums = share(&added(products.clone()), counts, N, rank);
+            let sums = share(&added(gemms.clone()), counts, N, rank);
             (a, Operation::ReduceScatter { input: out, out: own, counts: each }, own, sums)
         };
-        let gemm = Gemm::new(layout, a, b, Sink::store(out));
+        let gemm = Gemm::new(layout, a, b, Epilogue::store(out));
         (Fused { collective: collective(rank, operation), gemm }, result, expected)
     });
 
     let plan = FusedWindows::plan(3, parts[0].0.capacity()).unwrap();
     let addresses = RANKS.map(|_| stage.filled(plan.slot(3), 0));
     let windows =
-        RANKS.map(|rank| FusedWindows::new(&stage.device.share, plan, addresses.into(), rank).unwrap());
+        RANKS.map(|rank| FusedWindows::new(&stage.device.partition, plan, addresses.into(), rank).unwrap());
     let launcher = &stage.device.launcher;
     for (windows, (fused, ..)) in windows.iter().zip(&parts).cycle().take(9) {
         fused.validate().unwrap();

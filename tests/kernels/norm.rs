@@ -2,7 +2,7 @@
 
 use crate::rig::{Rig, assert_near, for_each_shape};
 use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
-use warpweave::plan::{DType, Kernel};
+use warpweave::program::{DType, Kernel};
 
 on_both!(the_norm_and_its_gradients_match_float64);
 

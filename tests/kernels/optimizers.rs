@@ -3,7 +3,7 @@
 use crate::rig::{Rig, assert_near, assert_rounded, for_each_shape};
 use gpu_kernels::control::{Decide, Shares, State, metric, order};
 use gpu_kernels::optimizer::AdamW;
-use warpweave::plan::{DType, Kernel, View};
+use warpweave::program::{DType, Kernel, View};
 
 on_both!(
     sgd_updates_the_master_and_its_copy,

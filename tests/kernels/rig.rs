@@ -7,8 +7,8 @@ use std::time::Duration;
 use warpweave::cpu::{Memory, run_kernel};
 use warpweave::cuda::launcher::{Launcher, Tuning};
 use warpweave::cuda::memory::DeviceMemory;
-use warpweave::cuda::{Gpu, Share};
-use warpweave::plan::{Access, DType, Function, Kernel, Mat, Sink, View};
+use warpweave::cuda::{Gpu, SmPartition};
+use warpweave::program::{Access, DType, Epilogue, Function, Kernel, Mat, View};
 use warpweave::values::{encode, round};
 
 pub const FLOATS: [DType; 2] = [DType::F32, DType::Bf16];
@@ -29,16 +29,16 @@ pub fn gpu_turn() -> MutexGuard<'static, ()> {
 
 pub struct Device {
     pub launcher: Launcher,
-    pub share: Share,
+    pub share: SmPartition,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Device {
     pub fn open() -> Self {
         let _turn = gpu_turn();
-        let share = Share::whole(&Gpu::open(0).unwrap()).unwrap();
+        let share = SmPartition::whole(&Gpu::open(0).unwrap()).unwrap();
         let launcher =
-            Launcher::new(&share.gpu, &share.lanes[0], share.multiprocessors, Duration::from_secs(5))
+            Launcher::new(&share.gpu, &share.streams[0], share.multiprocessors, Duration::from_secs(5))
                 .unwrap();
         Self { launcher, share, _turn }
     }
@@ -47,10 +47,10 @@ impl Device {
     pub fn run(&self, kernel: &Kernel<Mat>, budget: u32) -> Vec<&'static str> {
         let launches = self.launcher.prepare(kernel, 0, budget).unwrap();
         // SAFETY: `expired` waits for the stream.
-        launches.iter().for_each(|launch| unsafe { launch.enqueue(&self.share.lanes[0]) }.unwrap());
+        launches.iter().for_each(|launch| unsafe { launch.enqueue(&self.partition.streams[0]) }.unwrap());
         let names: Vec<_> = launches.iter().map(|launch| launch.variant.name).collect();
         assert_eq!(
-            self.launcher.expired(&self.share.lanes[0]).map_err(|e| e.to_string()),
+            self.launcher.expired(&self.partition.streams[0]).map_err(|e| e.to_string()),
             Ok(None),
             "{names:?} {kernel:?}"
         );
@@ -156,7 +156,7 @@ impl Rig {
         view
     }
 
-    /// Whole numbers from -3 to 3, whose sums of products are exact.
+    /// Whole numbers from -3 to 3, whose sums of GEMMs are exact.
     pub fn integers(&mut self, dtype: DType, shape: [u64; 2]) -> View {
         let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| self.below(7) as f32 - 3.0).collect();
         self.given(dtype, shape, &values)
@@ -170,12 +170,18 @@ impl Rig {
         self.given(dtype, shape, &values)
     }
 
-    /// A sink with everything that its function can take.
-    pub fn sink(&mut self, function: Function, dtype: DType, shape: [u64; 2], extras: bool) -> Sink<View> {
+    /// An epilogue with everything that its function can take.
+    pub fn epilogue(
+        &mut self,
+        function: Function,
+        dtype: DType,
+        shape: [u64; 2],
+        extras: bool,
+    ) -> Epilogue<View> {
         let inputs: Vec<View> = (0..function.inputs()).map(|_| self.reals(dtype, shape, 4.0)).collect();
         let second = (extras || function == Function::SwiGluBackward).then(|| self.blank(dtype, shape));
         let bias = extras.then(|| self.reals(dtype, [1, shape[1]], 1.0));
-        Sink { second, bias, ..Sink::new(function, self.blank(dtype, shape), &inputs) }
+        Epilogue { second, bias, ..Epilogue::new(function, self.blank(dtype, shape), &inputs) }
     }
 
     pub fn host(&self, view: View) -> Host<'_> {
@@ -186,27 +192,29 @@ impl Rig {
         self.host(view).values()
     }
 
-    /// Checks that a sink holds its function of `values`, to within its type's rounding.
-    pub fn check_sink(&self, sink: &Sink<View>, values: &[f64]) {
-        let dtype = sink.out.mat.dtype;
+    /// Checks that an epilogue holds its function of `values`, to within its type's rounding.
+    pub fn check_sink(&self, epilogue: &Epilogue<View>, values: &[f64]) {
+        let dtype = epilogue.out.mat.dtype;
         let read = |view: Option<View>| view.map(|view| self.read(view));
-        let bias = read(sink.bias);
-        let [a, b] = sink.inputs.map(read);
+        let bias = read(epilogue.bias);
+        let [a, b] = epilogue.inputs.map(read);
         let at = |values: &Option<Vec<f64>>, index: usize| {
             values.as_ref().map_or(0.0, |values| values[index % values.len()])
         };
         let results = values.iter().enumerate().map(|(index, &value)| {
             let value = round(dtype, round(dtype, value as f32) + at(&bias, index) as f32);
-            float64::apply(sink.function, value.into(), at(&a, index), at(&b, index))
+            float64::apply(epilogue.function, value.into(), at(&a, index), at(&b, index))
         });
         let results: Vec<[f64; 2]> = results.collect();
         let largest = values.iter().fold(1.0, |largest, value| value.abs().max(largest));
         let relative = if dtype == DType::F32 { 2e-6 } else { 1.01 / 256.0 };
-        for (which, view) in
-            [Some(sink.out), sink.second].into_iter().enumerate().filter_map(|(i, view)| Some((i, view?)))
+        for (which, view) in [Some(epilogue.out), epilogue.second]
+            .into_iter()
+            .enumerate()
+            .filter_map(|(i, view)| Some((i, view?)))
         {
             let expected: Vec<f64> = results.iter().map(|result| result[which]).collect();
-            let what = format!("{:?} {} result {which}, {}", sink.function, dtype.name(), self.context());
+            let what = format!("{:?} {} result {which}, {}", epilogue.function, dtype.name(), self.context());
             float64::assert_close(&what, &self.read(view), &expected, relative, 2e-6 * largest);
         }
     }
@@ -222,10 +230,11 @@ impl Rig {
             kernel.map(|view, _| Mat { address: bases[view.buffer] + view.mat.address, ..view.mat })
         };
         if let Some(device) = &self.device {
-            let stream = &device.share.lanes[0];
+            let stream = &device.partition.streams[0];
             let upload = |&buffer: &usize| {
                 let memory =
-                    DeviceMemory::filled(&device.share.gpu, stream, before[buffer].len() as u64, 0).unwrap();
+                    DeviceMemory::filled(&device.partition.gpu, stream, before[buffer].len() as u64, 0)
+                        .unwrap();
                 memory.write(stream, memory.address, &before[buffer]).unwrap();
                 bases[buffer] = memory.address;
                 (buffer, memory)

@@ -3,7 +3,7 @@
 use crate::rig::{FLOATS, Placing, Rig, assert_near, assert_rounded, for_each_shape};
 use gpu_kernels::routing::choose::{Route, RouteBackward};
 use gpu_kernels::routing::{NONE, regroup::Regroup, sort::Sort, spread::Spread};
-use warpweave::plan::{DType, Kernel, View, padded_rows};
+use warpweave::program::{DType, Kernel, View, padded_rows};
 
 on_both!(
     ties_and_scores_that_are_no_numbers_give_distinct_experts,

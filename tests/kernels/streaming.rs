@@ -3,7 +3,7 @@
 use crate::float64::{assert_close, gelu, gelu_slope};
 use crate::rig::{FLOATS, FUNCTIONS, Rig, assert_rounded, for_each_shape};
 use warpweave::bf16;
-use warpweave::plan::{DType, Draw, Function, Kernel, Over, Sink};
+use warpweave::program::{DType, Draw, Epilogue, Function, Kernel, Over};
 
 on_both!(
     gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32,
@@ -25,8 +25,11 @@ fn gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32(rig: &mut Rig) {
         let ones = rig.given(dtype, shape, &vec![1.0; inputs.len()]);
         let y = rig.blank(dtype, shape);
         let slope = rig.blank(dtype, shape);
-        rig.run(Kernel::Pointwise { input: x, sink: Sink::new(Function::Gelu, y, &[]) });
-        rig.run(Kernel::Pointwise { input: ones, sink: Sink::new(Function::GeluBackward, slope, &[x]) });
+        rig.run(Kernel::Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) });
+        rig.run(Kernel::Pointwise {
+            input: ones,
+            epilogue: Epilogue::new(Function::GeluBackward, slope, &[x]),
+        });
 
         let relative = if dtype == DType::F32 { 3e-7 } else { 1.01 / 256.0 };
         for (x, (y, slope)) in rig.read(x).into_iter().zip(rig.read(y).into_iter().zip(rig.read(slope))) {
@@ -54,11 +57,11 @@ fn functions_and_casts_match_float64(rig: &mut Rig) {
             for out_dtype in FLOATS {
                 rig.clear();
                 let input = rig.reals(dtype, shape, 6.0);
-                let sink = rig.sink(function, out_dtype, shape, extras);
-                rig.run(Kernel::Pointwise { input, sink: sink.clone() });
-                rig.check_sink(&sink, &rig.read(input));
+                let epilogue = rig.epilogue(function, out_dtype, shape, extras);
+                rig.run(Kernel::Pointwise { input, epilogue: epilogue.clone() });
+                rig.check_sink(&epilogue, &rig.read(input));
                 if (function, extras) == (Function::Store, false) {
-                    assert_rounded(rig, sink.out, rig.read(input));
+                    assert_rounded(rig, epilogue.out, rig.read(input));
                 }
             }
         }

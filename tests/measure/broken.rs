@@ -2,13 +2,13 @@
 
 use crate::ranks::{PEER, job, turn};
 use std::time::Duration;
-use warpweave::asynchronous::{Needs, Queue, Queues};
-use warpweave::executor::Rank;
-use warpweave::launch::{Job, Venue};
-use warpweave::measure::probes::{
+use warpweave::backend::Rank;
+use warpweave::launch::{Backend, Job};
+use warpweave::program::{Collective, DType, Group, Mat};
+use warpweave::tools::probes::streams::{Needs, Queue, Queues};
+use warpweave::tools::probes::{
     self, Affinity, Collectives, Findings, Pattern, Probe, Section, StreamScope, Sweep, Timing,
 };
-use warpweave::plan::{Collective, DType, Group, Mat};
 use warpweave::{ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -87,7 +87,7 @@ impl<Q: Queues> Queues for Faulty<'_, Q> {
 /// What a probe finds with a fault, having passed without it.
 #[track_caller]
 fn fails(probe: &impl Probe, fault: Fault) -> Findings {
-    let run = |fault| probes::run(&job(Venue::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();
+    let run = |fault| probes::run(&job(Backend::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();
     run(Fault::None).verdict().unwrap();
     let findings = run(fault);
     assert_eq!(findings.verdict().unwrap_err().kind(), ErrorKind::Failed);
@@ -132,16 +132,16 @@ fn a_wait_that_does_not_hold_its_stream_fails() {
     fails(&StreamScope { bytes_mib: 1, sleep_cycles: 1_000_000_000, cycles: 1 }, Fault::NoWait);
 }
 
-fn an_absent_rank_is_named(venue: Venue) {
-    let _turn = turn(venue);
-    let job = Job { timeout: Duration::from_secs(1), ..job(venue, 2) };
+fn an_absent_rank_is_named(backend: Backend) {
+    let _turn = turn(backend);
+    let job = Job { timeout: Duration::from_secs(1), ..job(backend, 2) };
     let error = probes::run(&job, &Faulty(&sweep(), Fault::Absent)).unwrap_err();
     assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("for rank 1"), "{error}");
 }
 
 #[test]
 fn an_absent_rank_is_named_on_the_cpu() {
-    an_absent_rank_is_named(Venue::Cpu);
+    an_absent_rank_is_named(Backend::Cpu);
 }
 
 #[test]

@@ -12,7 +12,7 @@ mod suite;
 mod trace;
 
 use std::path::Path;
-use warpweave::report::Row;
+use warpweave::tools::row::Row;
 
 fn table(path: impl AsRef<Path>) -> Vec<Row> {
     Row::from_csv(std::fs::File::open(path).unwrap()).unwrap()

@@ -3,8 +3,8 @@
 use crate::ranks::{NCCL, flags, is_refused, runtime, succeeds, turn};
 use crate::{has_columns, table};
 use tempfile::TempDir;
-use warpweave::launch::Venue;
-use warpweave::report::Row;
+use warpweave::launch::Backend;
+use warpweave::tools::row::Row;
 
 everywhere!(
     a_call_is_complete_after_the_host_has_waited,
@@ -13,10 +13,10 @@ everywhere!(
     the_sweep_finds_no_wrong_element,
 );
 
-fn probe(venue: Venue, arguments: &str) -> TempDir {
-    let _turn = turn(venue);
+fn probe(backend: Backend, arguments: &str) -> TempDir {
+    let _turn = turn(backend);
     let folder = tempfile::tempdir().unwrap();
-    succeeds(runtime(&format!("probe {arguments} {} --output-dir", flags(venue))).arg(folder.path()));
+    succeeds(runtime(&format!("probe {arguments} {} --output-dir", flags(backend))).arg(folder.path()));
     folder
 }
 
@@ -24,9 +24,11 @@ fn all_ranks(folder: &TempDir, ending: &str) -> Vec<Row> {
     (0..4).flat_map(|rank| table(folder.path().join(format!("rank{rank}{ending}.csv")))).collect()
 }
 
-fn a_call_is_complete_after_the_host_has_waited(venue: Venue) {
-    let rows =
-        all_ranks(&probe(venue, "semantics --mode timing --sizes-kib 1,1025 --cycles 2 --blocking-wait"), "");
+fn a_call_is_complete_after_the_host_has_waited(backend: Backend) {
+    let rows = all_ranks(
+        &probe(backend, "semantics --mode timing --sizes-kib 1,1025 --cycles 2 --blocking-wait"),
+        "",
+    );
     has_columns(
         &rows,
         "rank,cycle,size_bytes,mode,blocking_wait,host_call_us,host_enqueue_us,host_wait_or_sync_us,\
@@ -36,7 +38,7 @@ fn a_call_is_complete_after_the_host_has_waited(venue: Venue) {
     for row in rows {
         let completed = if row.text("mode") == "sync_api" { "nan" } else { "1.0" };
         assert_eq!(["completed_after_wait", "correct"].map(|name| row.text(name)), [completed, "True"]);
-        assert_eq!(row.holds("times_meaningful"), venue != NCCL);
+        assert_eq!(row.holds("times_meaningful"), backend != NCCL);
     }
 }
 
@@ -51,9 +53,9 @@ fn pytorchs_setting_selects_the_blocking_wait() {
     }
 }
 
-fn a_wait_holds_one_stream_and_not_the_host(venue: Venue) {
+fn a_wait_holds_one_stream_and_not_the_host(backend: Backend) {
     let folder =
-        probe(venue, "semantics --mode stream-scope --bytes-mib 1 --cycles 1 --sleep-cycles 2000000000");
+        probe(backend, "semantics --mode stream-scope --bytes-mib 1 --cycles 1 --sleep-cycles 2000000000");
     let rows = all_ranks(&folder, "");
     has_columns(
         &rows,
@@ -66,9 +68,9 @@ fn a_wait_holds_one_stream_and_not_the_host(venue: Venue) {
     }
 }
 
-fn every_contract_holds(venue: Venue) {
+fn every_contract_holds(backend: Backend) {
     let small = "--cycles 2 --warmups 1 --decode-collectives 2 --fragmentation-mib 1 --fragment-counts 1,4";
-    let folder = probe(venue, &format!("collectives {small}"));
+    let folder = probe(backend, &format!("collectives {small}"));
     let files = [
         (
             "async",
@@ -104,19 +106,19 @@ fn every_contract_holds(venue: Venue) {
     });
     assert!(contracts.iter().all(|row| row.holds("correct")));
     assert!(fragmentation[..4].iter().map(|row| row.text("fragment_count")).eq(["1", "4", "4", "1"]));
-    assert!(decode.iter().all(|row| row.number("graph_duration_us").is_nan() == (venue == Venue::Cpu)));
+    assert!(decode.iter().all(|row| row.number("graph_duration_us").is_nan() == (backend == Backend::Cpu)));
     assert_eq!(numerics[13].text("rank_values"), "-2048/2048/0/1");
     // NCCL rounds to f16 after each addition, and our sums round once.
-    assert_eq!(numerics.iter().all(|row| row.holds("fp16_matches_real_sum")), venue != NCCL);
+    assert_eq!(numerics.iter().all(|row| row.holds("fp16_matches_real_sum")), backend != NCCL);
 }
 
-fn the_sweep_finds_no_wrong_element(venue: Venue) {
-    for dtype in &["bf16", "f16", "f32"][..if venue == NCCL { 1 } else { 3 }] {
+fn the_sweep_finds_no_wrong_element(backend: Backend) {
+    for dtype in &["bf16", "f16", "f32"][..if backend == NCCL { 1 } else { 3 }] {
         // Over NCCL a call is slow. Elsewhere there are enough for the host to have to wait for the queue.
-        let cycles = if venue == NCCL { 1 } else { 70 };
+        let cycles = if backend == NCCL { 1 } else { 70 };
         let sizes = "--min-bytes 20 --max-bytes 500000 --factor 25000";
         let folder = probe(
-            venue,
+            backend,
             &format!("sweep --world-size 3 --dtype {dtype} {sizes} --warmups 1 --cycles {cycles}"),
         );
         let rows = table(folder.path().join("sweep.csv"));
@@ -139,7 +141,7 @@ fn the_sweep_finds_no_wrong_element(venue: Venue) {
 fn the_smallest_and_largest_worlds_run() {
     for world in [1, 64] {
         probe(
-            Venue::Cpu,
+            Backend::Cpu,
             &format!("sweep --world-size {world} --dtype bf16 --max-bytes 1024 --cycles 1 --warmups 0"),
         );
     }

@@ -2,9 +2,9 @@
 
 use crate::ranks::{NCCL, PEER, job, turn};
 use std::time::Duration;
+use warpweave::backend::Rank;
 use warpweave::cudarc::driver::{CudaContext, DeviceRepr};
-use warpweave::executor::Rank;
-use warpweave::launch::{Job, Venue};
+use warpweave::launch::{Backend, Job};
 use warpweave::{Communicator, Element, ErrorKind, Result, bf16, f16};
 
 fn collectives_in<T: Element + DeviceRepr + Copy + Into<f64>>(
@@ -46,14 +46,14 @@ fn collectives_in<T: Element + DeviceRepr + Copy + Into<f64>>(
     Ok(())
 }
 
-fn on_three_ranks(venue: Venue) {
+fn on_three_ranks(backend: Backend) {
     let body = |rank: &Communicator| {
         collectives_in(rank, |value| value)?;
         collectives_in(rank, f16::from_f32)?;
         collectives_in(rank, bf16::from_f32)
     };
-    let _turn = turn(venue);
-    job(venue, 3).run_on_gpus(|rank| Communicator::serve(rank, 3, venue == PEER, body)).unwrap();
+    let _turn = turn(backend);
+    job(backend, 3).run_on_gpus(|rank| Communicator::serve(rank, 3, backend == PEER, body)).unwrap();
 }
 
 #[test]

@@ -3,18 +3,20 @@
 use crate::ranks::{PEER, flags, is_refused, job, runtime, succeeds, turn};
 use crate::{has_columns, table};
 use std::time::Duration;
-use warpweave::launch::{Device, Placement, Transport, Venue};
-use warpweave::measure::suite::{CONFIGURATIONS, Profile, Run, Suite, Trainer, fingerprints};
-use warpweave::model::Lowered;
-use warpweave::plan::{Op, Operation, Phase, Work};
-use warpweave::report::{Folder, SuiteReport, TrainingReport};
-use warpweave::train::{Settings, Training};
+use warpweave::files::Folder;
+use warpweave::launch::{Backend, Device, Placement, Transport};
+use warpweave::program::{Op, Operation, Phase, Work};
+use warpweave::tools::presets::Lowered;
+use warpweave::tools::presets::TrainingReport;
+use warpweave::tools::presets::{Settings, Training};
+use warpweave::tools::suite::SuiteReport;
+use warpweave::tools::suite::{CONFIGURATIONS, Profile, Run, Suite, Trainer, fingerprints};
 
-fn the_suite_writes_the_courses_files(venue: Venue) {
-    let _turn = turn(venue);
+fn the_suite_writes_the_courses_files(backend: Backend) {
+    let _turn = turn(backend);
     let root = tempfile::tempdir().unwrap();
     let name = "<script>\"a,b\"&";
-    let mut command = runtime(&format!("suite --cycles 1 --skip-nsys {} --run-id {name}", flags(venue)));
+    let mut command = runtime(&format!("suite --cycles 1 --skip-nsys {} --run-id {name}", flags(backend)));
     let printed = succeeds(command.current_dir(&root));
     let order: Vec<&str> =
         printed.lines().filter_map(|line| line.strip_prefix("[parallel] ")?.split(' ').next()).collect();
@@ -86,7 +88,7 @@ fn the_suite_writes_the_courses_files(venue: Venue) {
 
 #[test]
 fn the_suite_runs_on_the_cpu() {
-    the_suite_writes_the_courses_files(Venue::Cpu);
+    the_suite_writes_the_courses_files(Backend::Cpu);
 }
 
 #[test]
@@ -101,7 +103,7 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
     let preset = run.configuration.preset;
     let settings =
         Settings { preset, warmup: 0, cycles: run.cycles, profile: false, timeline: true, export: false };
-    let mut training = Training::new(settings, Venue::Cpu)?;
+    let mut training = Training::new(settings, Backend::Cpu)?;
     training.traced = run.trace.is_some();
     let change = |ranks: &mut [Lowered], phase: Phase, fault: fn(&mut Op)| {
         let ops = ranks.iter_mut().flat_map(|lowered| &mut lowered.program.ops);
@@ -120,7 +122,7 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
         }
         _ => {}
     }
-    let outcome = job(Venue::Cpu, 4).run_on_cpus(|rank| training.run(rank))?;
+    let outcome = job(Backend::Cpu, 4).run_on_cpus(|rank| training.run(rank))?;
     let report = TrainingReport { config: name, training: &training, placement, outcome: &outcome };
     run.trace.iter().try_for_each(|file| report.write_trace(&Folder::open_for(file)?))?;
     report.write(&Folder::open(&run.rows)?)
@@ -148,7 +150,8 @@ fn a_run_that_fails_ends_the_suite_and_leaves_no_old_verdict() {
     let root = tempfile::tempdir().unwrap();
     let manifest = Suite::open(root.path(), "again", 1).unwrap().folder.path("manifest.txt");
     std::fs::write(&manifest, "correctness=PASS").unwrap();
-    let trainer = Trainer { executable: "false".into(), venue: Venue::Cpu, timeout: Duration::from_secs(1) };
+    let trainer =
+        Trainer { executable: "false".into(), backend: Backend::Cpu, timeout: Duration::from_secs(1) };
     let results = Suite::open(root.path(), "again", 1).unwrap().run(
         |run| trainer.train(run),
         |_| unreachable!(),

@@ -3,18 +3,20 @@
 use crate::ranks::{PEER, flags, is_refused, runtime, succeeds, turn};
 use crate::table;
 use serde_json::Value;
-use warpweave::launch::Venue;
-use warpweave::report::Trace;
+use warpweave::launch::Backend;
+use warpweave::train::Trace;
 
 everywhere!(a_trace_has_every_rank_on_one_clock);
 
-fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
-    let _turn = turn(venue);
+fn a_trace_has_every_rank_on_one_clock(backend: Backend) {
+    let _turn = turn(backend);
     let folder = tempfile::tempdir().unwrap();
     let name = "../\"a\",\n<b>";
     let arguments =
         "--pp-microbatches 2 --d-model 64 --hidden 64 --warmup 1 --cycles 2 --trace t.json --output-dir rows";
-    succeeds(runtime(&format!("train {arguments} {} --config", flags(venue))).arg(name).current_dir(&folder));
+    succeeds(
+        runtime(&format!("train {arguments} {} --config", flags(backend))).arg(name).current_dir(&folder),
+    );
     let trace: Value = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
     assert_eq!(trace["otherData"]["config"], name);
     // Stamping every op adds no row to the timeline.
@@ -27,11 +29,14 @@ fn a_trace_has_every_rank_on_one_clock(venue: Venue) {
         spans.map(|span| (span, span["ts"].as_f64().unwrap(), span["dur"].as_f64().unwrap())).collect()
     };
     for rank in 0..4 {
-        let lanes = [0, 1].map(|lane| spans(rank, "tid", lane.into()));
-        assert!(lanes.iter().all(|lane| lane.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3)), "rank {rank}");
-        let collectives = lanes.iter().flatten().filter(|span| span.0["args"]["computes"] == false);
-        // Over peer memory, collectives this small stay on the compute lane.
-        assert_eq!((collectives.count(), lanes[1].len()), (2 * 5, if venue == PEER { 0 } else { 2 * 5 }));
+        let streams = [0, 1].map(|stream| spans(rank, "tid", stream.into()));
+        assert!(
+            streams.iter().all(|stream| stream.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3)),
+            "rank {rank}"
+        );
+        let collectives = streams.iter().flatten().filter(|span| span.0["args"]["computes"] == false);
+        // Over peer memory, collectives this small stay on the compute stream.
+        assert_eq!((collectives.count(), streams[1].len()), (2 * 5, if backend == PEER { 0 } else { 2 * 5 }));
     }
     // No message arrives before it is sent.
     let messages = |rank, name: &str| spans(rank, "name", name.into()).into_iter();

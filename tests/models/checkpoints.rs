@@ -7,7 +7,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 use warpweave::train::Checkpoint;
 
 everywhere!(a_signal_and_a_restart_give_the_same_bits_as_not_stopping);
@@ -94,10 +94,10 @@ fn running(mut command: Command) -> Child {
     child
 }
 
-fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(venue: Venue) {
-    let _turn = turn(venue);
+fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(backend: Backend) {
+    let _turn = turn(backend);
     let desk = Desk::new();
-    let run = format!("{EXPERTS} --dtype bf16 --dp 2 --ep 2 {DATA} {}", flags(venue));
+    let run = format!("{EXPERTS} --dtype bf16 --dp 2 --ep 2 {DATA} {}", flags(backend));
     desk.put_data(47, 16);
     let mut child = running(desk.command(&format!("train {run} --steps 100000 --save out")));
     // SAFETY: the child has not been waited for, so its id is still its own.

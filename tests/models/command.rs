@@ -7,19 +7,22 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::process::Stdio;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 
 const SMALL: &str = "--layers 2 --d-model 16 --hidden 32";
 
-fn learns_the_teacher_alike_on_any_layout(venue: Venue) {
-    let _turn = turn(venue);
+fn learns_the_teacher_alike_on_any_layout(backend: Backend) {
+    let _turn = turn(backend);
     for (block, layout) in
         [("mlp", "--tp 2 --dp 2"), ("swiglu", "--tp 2 --sp --pp 2"), ("moe", "--dp 4 --ep 2")]
     {
         let desk = Desk::new();
         let run = format!("--model {block} {SMALL} --lr 0.01");
         desk.train(&format!("{run} --steps 5 --output-dir alone"));
-        desk.train(&format!("{run} --steps 200 --output-dir out {layout} --microbatches 2 {}", flags(venue)));
+        desk.train(&format!(
+            "{run} --steps 200 --output-dir out {layout} --microbatches 2 {}",
+            flags(backend)
+        ));
         let losses = desk.column("out", "loss");
         is_close(block, &losses[..5], &desk.column("alone", "loss"), 1e-4);
         assert!(losses[199] < 0.7 * losses[0], "{block}: {} after {}", losses[199], losses[0]);
@@ -28,7 +31,7 @@ fn learns_the_teacher_alike_on_any_layout(venue: Venue) {
 
 #[test]
 fn with_no_data_a_model_learns_the_teacher_alike_on_any_layout() {
-    learns_the_teacher_alike_on_any_layout(Venue::Cpu);
+    learns_the_teacher_alike_on_any_layout(Backend::Cpu);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use crate::fixtures::{Desk, npy, npy_with, safetensors};
 use crate::ranks::is_refused;
 use safetensors::tensor::Dtype;
 use warpweave::files::open_array;
-use warpweave::plan::DType;
+use warpweave::program::DType;
 use warpweave::values::{decode, encode};
 use warpweave::{bf16, f16};
 

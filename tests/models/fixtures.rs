@@ -6,7 +6,7 @@ use safetensors::tensor::{Dtype, TensorView};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use warpweave::plan::DType;
+use warpweave::program::DType;
 use warpweave::values::decode;
 
 /// A folder that commands run in.

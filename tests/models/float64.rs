@@ -1,9 +1,9 @@
 //! The float64 model against finite differences, and the verdict against faults made on purpose.
 
 use crate::support::{observe, recipe};
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 use warpweave::model::metric;
-use warpweave::verify::{Case, Dense, Named, Observed};
+use warpweave::tools::verify::{Case, Dense, Named, Observed};
 
 const SMALL: &str = "--layers 2 --d-model 5 --hidden 4 --batch 6";
 
@@ -116,7 +116,7 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
         ("moe --layers 8 --d-model 31 --hidden 8 --experts 3 --dtype bf16", 1.5),
     ] {
         let case = Case::random(recipe(&format!("--model {line} --batch 20")));
-        let mut observed = observe(Venue::Cpu, &[&case]).remove(0);
+        let mut observed = observe(Backend::Cpu, &[&case]).remove(0);
         assert_eq!(case.judge(&observed).mismatches(), [""; 0], "{line}");
         for gradient in observed.gradients.values_mut() {
             gradient.values.iter_mut().for_each(|value| *value *= factor);
@@ -132,7 +132,7 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
 fn a_saturated_router_keeps_the_digits_of_its_gradient() {
     let line = "--model moe --bare --layers 2 --d-model 5 --hidden 30 --batch 17 --experts 2 --top-k 1";
     let cases: Vec<_> = (0..100).map(|seed| Case::random(recipe(&format!("{line} --seed {seed}")))).collect();
-    for (case, mut observed) in cases.iter().zip(observe(Venue::Cpu, &cases.iter().collect::<Vec<_>>())) {
+    for (case, mut observed) in cases.iter().zip(observe(Backend::Cpu, &cases.iter().collect::<Vec<_>>())) {
         assert_eq!(case.judge(&observed).mismatches(), [""; 0], "seed {}", case.recipe.seed);
         router(&mut observed).iter_mut().for_each(|value| *value *= 1.01);
         assert_eq!(case.judge(&observed).mismatches().len(), 1, "seed {}", case.recipe.seed);
@@ -143,7 +143,7 @@ fn a_saturated_router_keeps_the_digits_of_its_gradient() {
 fn gradients_whose_squares_underflow_are_no_fault() {
     let case =
         Case::random(recipe("--model swiglu --bare --layers 6 --d-model 6 --hidden 4 --batch 12 --seed 556"));
-    let observed = observe(Venue::Cpu, &[&case]).remove(0);
+    let observed = observe(Backend::Cpu, &[&case]).remove(0);
     assert_eq!(observed.metrics[metric::NORM], 0.0);
     assert_eq!(case.judge(&observed).mismatches(), [""; 0]);
 }
@@ -153,7 +153,7 @@ fn a_run_that_leaves_out_the_balance_loss_has_wrong_router_gradients() {
     let [meant, run] = ["0.01", "0"].map(|balance| {
         Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dp 2 --ep 2 --balance {balance}")))
     });
-    let worst = meant.judge(&observe(Venue::Cpu, &[&run])[0]).gradients.remove(0);
+    let worst = meant.judge(&observe(Backend::Cpu, &[&run])[0]).gradients.remove(0);
     assert!(!worst.holds() && worst.name.ends_with("router.weight"), "{worst}");
 }
 

@@ -3,7 +3,7 @@
 use crate::fixtures::{Desk, load, random, safetensors};
 use crate::ranks::is_refused;
 use safetensors::tensor::Dtype;
-use warpweave::plan::DType;
+use warpweave::program::DType;
 use warpweave::values::{decode, encode};
 
 const SIZES: &str = "--d-model 6 --hidden 5";

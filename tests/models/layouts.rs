@@ -4,8 +4,8 @@ use crate::support::{agrees, mismatches, observe, recipe};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
-use warpweave::launch::Venue;
-use warpweave::verify::Case;
+use warpweave::launch::Backend;
+use warpweave::tools::verify::Case;
 
 /// Flags for up to 16 ranks, with sizes that seldom divide evenly.
 fn any_run() -> impl Strategy<Value = String> {
@@ -44,7 +44,7 @@ fn any_run() -> impl Strategy<Value = String> {
 
 fn holds(line: &str) -> Result<(), TestCaseError> {
     let case = Case::random(recipe(line));
-    let wrong = mismatches(&case, &observe(Venue::Cpu, &[&case])[0]);
+    let wrong = mismatches(&case, &observe(Backend::Cpu, &[&case])[0]);
     prop_assert!(wrong.is_empty(), "runtime verify {line}\n{}", wrong[..wrong.len().min(8)].join("\n"));
     Ok(())
 }
@@ -78,13 +78,13 @@ proptest! {
 }
 
 /// Each layout in f32 at ragged sizes, and in bf16 at sizes that take the aligned kernels.
-fn both_types_agree(venue: Venue, layout: &str) {
+fn both_types_agree(backend: Backend, layout: &str) {
     let lines =
         ["--d-model 37 --hidden 53 --batch 101", "--d-model 256 --hidden 384 --batch 576 --dtype bf16"]
             .map(|sizes| format!("{layout} {sizes}"));
     let cases = lines.each_ref().map(|line| Case::random(recipe(line)));
     let mut report = String::new();
-    for ((line, case), observed) in lines.iter().zip(&cases).zip(observe(venue, &cases.each_ref())) {
+    for ((line, case), observed) in lines.iter().zip(&cases).zip(observe(backend, &cases.each_ref())) {
         let wrong = mismatches(case, &observed);
         if !wrong.is_empty() {
             let first = &wrong[..wrong.len().min(6)];
@@ -103,14 +103,14 @@ fn both_types_agree(venue: Venue, layout: &str) {
 macro_rules! layouts {
     (everywhere { $($name:ident: $line:literal,)* } not_over_nccl { $($peer:ident: $peer_line:literal,)* }) => {
         mod cpu {
-            $(#[test] fn $name() { super::both_types_agree(super::Venue::Cpu, $line) })*
-            $(#[test] fn $peer() { super::both_types_agree(super::Venue::Cpu, $peer_line) })*
+            $(#[test] fn $name() { super::both_types_agree(super::Backend::Cpu, $line) })*
+            $(#[test] fn $peer() { super::both_types_agree(super::Backend::Cpu, $peer_line) })*
         }
         layouts!(@gpu peer, crate::ranks::PEER, $($name: $line,)* $($peer: $peer_line,)*);
         layouts!(@gpu nccl, crate::ranks::NCCL, $($name: $line,)*);
     };
-    (@gpu $module:ident, $venue:expr, $($name:ident: $line:literal,)*) => {
-        mod $module { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::both_types_agree($venue, $line) })* }
+    (@gpu $module:ident, $backend:expr, $($name:ident: $line:literal,)*) => {
+        mod $module { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::both_types_agree($backend, $line) })* }
     };
 }
 
@@ -140,6 +140,6 @@ layouts! {
 fn the_smallest_sizes_agree() {
     for block in ["mlp", "swiglu", "moe --experts 1", "moe --experts 2"] {
         let line = format!("--model {block} --bare --layers 1 --d-model 1 --hidden 1 --batch 1");
-        agrees(Venue::Cpu, &line, &Case::random(recipe(&line)));
+        agrees(Backend::Cpu, &line, &Case::random(recipe(&line)));
     }
 }

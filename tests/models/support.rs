@@ -3,10 +3,10 @@
 use crate::ranks::{job, turn};
 use clap::Parser;
 use warpweave::cli::ModelFlags;
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 use warpweave::model::Recipe;
-use warpweave::plan::{DType, check};
-use warpweave::verify::{Case, Observed};
+use warpweave::program::{DType, check};
+use warpweave::tools::verify::{Case, Observed};
 
 #[derive(Parser)]
 struct Line {
@@ -23,15 +23,15 @@ pub fn recipe(line: &str) -> Recipe {
 }
 
 /// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
-pub fn observe(venue: Venue, cases: &[&Case]) -> Vec<Observed> {
-    let _turn = turn(venue);
+pub fn observe(backend: Backend, cases: &[&Case]) -> Vec<Observed> {
+    let _turn = turn(backend);
     let world = cases[0].recipe.mesh().world();
     for case in cases {
         let programs: Vec<_> = (0..world).map(|rank| case.recipe.lower(rank).program).collect();
         check(&programs.iter().collect::<Vec<_>>())
             .unwrap_or_else(|error| panic!("{error}\n{:?}", case.recipe));
     }
-    let observed = job(venue, world).run(|rank| cases.iter().map(|case| case.observe(rank)).collect());
+    let observed = job(backend, world).run(|rank| cases.iter().map(|case| case.observe(rank)).collect());
     observed.unwrap_or_else(|error| panic!("{error}\n{:?}", cases[0].recipe)).unwrap_or_default()
 }
 
@@ -52,8 +52,8 @@ pub fn mismatches(case: &Case, observed: &Observed) -> Vec<String> {
 
 /// Panics unless a case's step agrees with float64.
 #[track_caller]
-pub fn agrees(venue: Venue, name: &str, case: &Case) -> Option<Observed> {
-    let observed = observe(venue, &[case]).pop()?;
+pub fn agrees(backend: Backend, name: &str, case: &Case) -> Option<Observed> {
+    let observed = observe(backend, &[case]).pop()?;
     let wrong = mismatches(case, &observed);
     assert!(wrong.is_empty(), "{name}: {} mismatches\n{}", wrong.len(), wrong.join("\n"));
     Some(observed)

@@ -6,9 +6,9 @@ use crate::ranks::{flags, turn};
 use crate::support::recipe;
 use safetensors::tensor::Dtype;
 use std::collections::BTreeMap;
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 use warpweave::model::{Optimizer, OptimizerKind};
-use warpweave::verify::{Case, Matrix};
+use warpweave::tools::verify::{Case, Matrix};
 
 everywhere!(adamw_with_warm_up_decay_and_clipping_follows_float64);
 
@@ -61,8 +61,8 @@ fn train_in_float64(case: &mut Case, batch: usize, steps: u64) -> Vec<[f64; 4]> 
 }
 
 /// Runs `line` from the case's weights on its rows, and compares the metrics and the weights' changes.
-fn follows_float64(venue: Venue, line: &str, mut case: Case, steps: u64) -> (Desk, Vec<[f64; 4]>) {
-    let _turn = turn(venue);
+fn follows_float64(backend: Backend, line: &str, mut case: Case, steps: u64) -> (Desk, Vec<[f64; 4]>) {
+    let _turn = turn(backend);
     let desk = Desk::new();
     let weights = case.recipe.model.weights(0);
     let values: Vec<_> = weights.iter().map(|weight| case.weights[&weight.name].to_f32()).collect();
@@ -78,7 +78,7 @@ fn follows_float64(venue: Venue, line: &str, mut case: Case, steps: u64) -> (Des
     }
     desk.train(&format!(
         "{line} --init first --data x.npy --targets y.npy --steps {steps} --save out {}",
-        flags(venue)
+        flags(backend)
     ));
 
     case.recipe = recipe(line);
@@ -110,11 +110,11 @@ fn case(line: &str) -> Case {
     Case::random(warpweave::model::Recipe { batch: 29, ..recipe(line) })
 }
 
-fn adamw_with_warm_up_decay_and_clipping_follows_float64(venue: Venue) {
+fn adamw_with_warm_up_decay_and_clipping_follows_float64(backend: Backend) {
     let line = "--model moe --experts 4 --balance 0.3 --layers 2 --d-model 9 --hidden 7 --batch 12 --pp 2 --dp 2 --ep 2 \
                 --microbatches 2 --lr 0.02 --lr-warmup 3 --lr-decay-steps 4 --clip 2 --betas 0.8,0.9 \
                 --adam-eps 1e-4 --weight-decay 0.3";
-    let (_, steps) = follows_float64(venue, line, case(line), 9);
+    let (_, steps) = follows_float64(backend, line, case(line), 9);
     assert!(steps.iter().any(|step| step[2] > 2.0) && steps.iter().any(|step| step[2] < 2.0), "{steps:?}");
 }
 
@@ -127,7 +127,7 @@ fn each_optimiser_follows_float64_on_other_layouts() {
         "moe --experts 3 --top-k 1 --balance 0.5 --dp 2 --optimizer sgd --lr 0.2 --lr-warmup 2",
     ] {
         let line = format!("--model {flags} --layers 2 --d-model 9 --hidden 7 --batch 12");
-        follows_float64(Venue::Cpu, &line, case(&line), 5);
+        follows_float64(Backend::Cpu, &line, case(&line), 5);
     }
 }
 
@@ -144,7 +144,7 @@ fn an_expert_that_had_four_rows_and_then_has_none_is_left_exactly_as_it_was() {
             |row, col| if col == 0 { sign(row) } else { case.inputs.at(row % 8, col) },
         );
         load(
-            &follows_float64(Venue::Cpu, line, Case { targets: case.inputs.clone(), ..case }, steps)
+            &follows_float64(Backend::Cpu, line, Case { targets: case.inputs.clone(), ..case }, steps)
                 .0
                 .path("out/checkpoint.safetensors"),
         )

@@ -52,7 +52,7 @@ fn a_first_stage_keeps_a_microbatch_for_each_stage_under_1f1b_and_all_under_gpip
     assert_near(&json!(kept("gpipe") / kept("1f1b")), 16.0 / 4.0, 0.15);
 }
 
-/// Only products take time.
+/// Only GEMMs take time.
 const IDEAL: &str = "--gpu-tflops 1 --gpu-bandwidth 1e6 --link-bandwidth 1e6 --network-bandwidth 1e6";
 
 #[test]

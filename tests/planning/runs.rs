@@ -4,13 +4,13 @@ use crate::ranks::{PEER, job, turn};
 use crate::support::recipe;
 use std::collections::BTreeMap;
 use warpweave::Result;
+use warpweave::backend::{Executor, Rank};
 use warpweave::cuda::Gpu;
 use warpweave::cudarc::driver::result::mem_get_info;
-use warpweave::estimate::{Hardware, Plan};
-use warpweave::executor::{Executor, Rank};
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 use warpweave::model::{Recipe, State};
-use warpweave::plan::{Axis, Collective, Op, Operation, Transfer, View, Work};
+use warpweave::program::{Axis, Collective, Op, Operation, Transfer, View, Work};
+use warpweave::tools::plan::{Hardware, Plan};
 use warpweave::train::{Part, Start, upload};
 
 /// A rank's calls and bytes in a step, by group and collective.
@@ -44,7 +44,7 @@ fn sent_bytes(send: &Transfer<View>, executor: &mut dyn Executor) -> Result<u64>
 
 /// Runs two steps and logs the second. With `one_sided` the routers are 0, so every row picks the first experts.
 fn observe<T: Send>(
-    venue: Venue,
+    backend: Backend,
     recipe: &Recipe,
     one_sided: bool,
     sample: impl Fn() -> T + Sync,
@@ -83,12 +83,13 @@ fn observe<T: Send>(
             let row = log.entry((collective.group.axis.name().into(), name.into())).or_default();
             *row = [row[0] + calls, row[1] + bytes];
         }
-        let (logs, times): (_, Vec<f64>) = rank.share_value(&(log, steps[1].device_us))?.into_iter().unzip();
+        let (logs, times): (_, Vec<f64>) =
+            rank.all_gather_value(&(log, steps[1].device_us))?.into_iter().unzip();
         let observed =
             Observed { logs, seconds: times.into_iter().fold(0.0, f64::max) / 1e6, sample: sample() };
         rank.barrier().map(|()| observed)
     };
-    job(venue, recipe.mesh().world()).run(body).unwrap().unwrap()
+    job(backend, recipe.mesh().world()).run(body).unwrap().unwrap()
 }
 
 /// What a plan says that each stage's first rank sends.
@@ -121,7 +122,7 @@ fn logged(recipe: &Recipe, logs: &[Log], worst: bool) -> Vec<Log> {
 fn traffic_is_exact_on_the_cpu(flags: &str, worst: bool) {
     let recipe = recipe(&format!("--layers 4 --d-model 16 --hidden 48 --lr 0 --model {flags}"));
     let plan = Plan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap();
-    let logs = observe(Venue::Cpu, &recipe, worst, || ()).logs;
+    let logs = observe(Backend::Cpu, &recipe, worst, || ()).logs;
     assert!(!logs[0].is_empty());
     assert_eq!(planned(&plan, worst), logged(&recipe, &logs, worst), "{flags}");
 }

@@ -1,7 +1,7 @@
 //! Float64 arithmetic to check kernels against. It shares no code with them.
 #![allow(dead_code)] // Each test and benchmark takes a part.
 
-use warpweave::plan::{Function, Layout, Mat};
+use warpweave::program::{Function, Layout, Mat};
 use warpweave::values::decode;
 
 pub fn gelu(x: f64) -> f64 {
@@ -38,8 +38,8 @@ impl Host<'_> {
     }
 }
 
-/// These rows of a product.
-pub fn product(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
+/// These rows of a GEMM.
+pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
     const BLOCK: u64 = 256;
     let line =
         |&row: &u64| if layout.a_transposed() { a.0.slice_cols(row, 1) } else { a.0.slice_rows(row, 1) };
@@ -60,7 +60,7 @@ pub fn product(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
             let count = count as usize;
             let right = right.as_ptr();
             let [k_, n_] = [k as isize, n as isize];
-            // SAFETY: the block is `count` of B's rows, which are terms of the sums or columns of the product.
+            // SAFETY: the block is `count` of B's rows, which are terms of the sums or columns of the GEMM.
             unsafe {
                 if layout.b_transposed() {
                     matrixmultiply::dgemm(
@@ -137,7 +137,7 @@ pub fn assert_close(what: &str, actual: &[f64], expected: &[f64], relative: f64,
     );
 }
 
-/// The shapes of A and B for a product of `m` x `n` x `k`.
+/// The shapes of A and B for a GEMM of `m` x `n` x `k`.
 pub fn operand_shapes(layout: Layout, [m, n, k]: [u64; 3]) -> [[u64; 2]; 2] {
     [if layout.a_transposed() { [k, m] } else { [m, k] }, if layout.b_transposed() { [k, n] } else { [n, k] }]
 }

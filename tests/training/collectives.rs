@@ -2,12 +2,13 @@
 
 use crate::ranks::{IPC, PEER, job, on_ranks, turn};
 use std::time::Duration;
+use warpweave::backend::Rank;
 use warpweave::cuda::CudaRank;
 use warpweave::cuda::memory::DeviceMemory;
-use warpweave::executor::Rank;
-use warpweave::launch::{Job, Venue};
-use warpweave::plan::{
-    Axis, Builder, Collective, DType, Draw, Gemm, Kernel, Layout, Mat, Mesh, Operation, Sink, Transfer, View,
+use warpweave::launch::{Backend, Job};
+use warpweave::program::{
+    Axis, Builder, Collective, DType, Draw, Epilogue, Gemm, Kernel, Layout, Mat, Mesh, Operation, Transfer,
+    View,
 };
 use warpweave::values::{decode, encode};
 use warpweave::{ErrorKind, Result};
@@ -128,8 +129,8 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
     case.check(rank, 2)
 }
 
-fn every_collective_is_exact_at_ragged_sizes(venue: Venue) {
-    on_ranks(venue, 3, |rank| every_collective(rank, !venue.over_nccl()));
+fn every_collective_is_exact_at_ragged_sizes(backend: Backend) {
+    on_ranks(backend, 3, |rank| every_collective(rank, !backend.over_nccl()));
 }
 
 #[test]
@@ -155,15 +156,15 @@ fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
         let out = case.output(DType::F32, 64, sums.collect());
         case.step.kernel(Kernel::Normal { out: input, step: case.step.step(), draw: draw(me) });
         case.step.collective(axis, Operation::AllReduce { input, out });
-        let product = case.step.like(input);
-        case.step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, identity, Sink::store(product))));
+        let gemm = case.step.like(input);
+        case.step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, identity, Epilogue::store(gemm))));
     }
     case.check(rank, steps)
 }
 
 #[test]
 fn eight_ranks_sum_in_rank_order_on_the_cpu() {
-    on_ranks(Venue::Cpu, 8, |rank| busy_lanes(rank, 3));
+    on_ranks(Backend::Cpu, 8, |rank| busy_lanes(rank, 3));
 }
 
 #[test]
@@ -181,9 +182,9 @@ fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
     let _turn = turn(PEER);
     let body = |rank: &CudaRank| {
         let group = Mesh::new(8, 1, 1).group(Axis::World, rank.rank());
-        let lane = &rank.share.lanes[1];
+        let stream = &rank.partition.streams[1];
         let memory =
-            rank.free_late(DeviceMemory::filled(&rank.share.gpu, rank.stream(), 32, 1f32.to_bits())?);
+            rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 32, 1f32.to_bits())?);
         let [one, other] = [0, 16].map(|offset| Mat::dense(memory.address + offset, DType::F32, 1, 1));
         let link = rank.link(group)?;
         let mut actions = Vec::new();
@@ -193,10 +194,10 @@ fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
         }
         rank.barrier()?;
         // SAFETY: the rank keeps the memory until its work has ended.
-        actions.iter().try_for_each(|action| unsafe { action.enqueue(lane) })?;
-        rank.poll("the sums", || lane.is_idle())?;
+        actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) })?;
+        rank.poll("the sums", || stream.is_idle())?;
         rank.check_waits(group)?;
-        assert_eq!(decode(DType::F32, &memory.read(lane, one.address, 4)?), [64.0]);
+        assert_eq!(decode(DType::F32, &memory.read(stream, one.address, 4)?), [64.0]);
         Ok(())
     };
     for _ in 0..40 {
@@ -205,8 +206,8 @@ fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
 }
 
 /// Rank 1 never runs its step. With `fails` it says why, and otherwise it just stays away.
-fn absent_rank(venue: Venue, timeout: Duration, fails: bool) -> warpweave::Error {
-    let _turn = turn(venue);
+fn absent_rank(backend: Backend, timeout: Duration, fails: bool) -> warpweave::Error {
+    let _turn = turn(backend);
     let body = |rank: &dyn Rank| {
         let mut case = Case::new(THREE, rank);
         let weight = case.input(DType::F32, 1, vec![5.0]);
@@ -224,11 +225,11 @@ fn absent_rank(venue: Venue, timeout: Duration, fails: bool) -> warpweave::Error
         assert_eq!(decode(DType::F32, &executor.read(weight)?), [5.0], "the update is skipped");
         result
     };
-    Job { timeout, ..job(venue, 3) }.run(body).unwrap_err()
+    Job { timeout, ..job(backend, 3) }.run(body).unwrap_err()
 }
 
-fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(venue: Venue) {
-    let error = absent_rank(venue, Duration::from_secs(2), false);
+fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(backend: Backend) {
+    let error = absent_rank(backend, Duration::from_secs(2), false);
     let message = error.to_string();
     assert!(
         error.kind() == ErrorKind::Timeout
@@ -237,13 +238,13 @@ fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(venue: Venue) {
         "{error}"
     );
     // Were the others not cancelled, this would take an hour.
-    let error = absent_rank(venue, Duration::from_secs(3600), true);
+    let error = absent_rank(backend, Duration::from_secs(3600), true);
     assert!(error.to_string().starts_with("rank 1: 0 bytes do not fill"), "{error}");
 }
 
 #[test]
 fn failures_on_the_cpu() {
-    a_missing_rank_is_named_and_a_failed_one_stops_the_rest(Venue::Cpu);
+    a_missing_rank_is_named_and_a_failed_one_stops_the_rest(Backend::Cpu);
 }
 
 #[test]

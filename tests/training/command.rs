@@ -1,7 +1,7 @@
 //! The `runtime train` command, as a user meets it.
 
 use crate::ranks::{NCCL, PEER, flags, is_refused, runtime, succeeds, turn};
-use warpweave::launch::Venue;
+use warpweave::launch::Backend;
 
 everywhere!(two_runs_give_the_same_bits_with_or_without_a_graph);
 
@@ -86,15 +86,15 @@ fn a_closed_pipe_is_no_failure() {
     succeeds(runtime("train --device cpu --d-model 8 --hidden 8").stdout(writer));
 }
 
-fn two_runs_give_the_same_bits_with_or_without_a_graph(venue: Venue) {
-    let _turn = turn(venue);
+fn two_runs_give_the_same_bits_with_or_without_a_graph(backend: Backend) {
+    let _turn = turn(backend);
     let models =
         ["--mode tp_sp --dtype bf16 --batch 48", "--mode pp --batch 12", "--mode ep_skewed --dtype bf16"];
-    for model in &models[..if venue == NCCL { 1 } else { 3 }] {
+    for model in &models[..if backend == NCCL { 1 } else { 3 }] {
         let weights = |extra: &str| {
             let folder = tempfile::tempdir().unwrap();
             succeeds(
-                runtime(&format!("train {model} --warmup 1 --cycles 2 {extra} {} --save", flags(venue)))
+                runtime(&format!("train {model} --warmup 1 --cycles 2 {extra} {} --save", flags(backend)))
                     .arg(folder.path()),
             );
             std::fs::read(folder.path().join("model.safetensors")).unwrap()

@@ -3,11 +3,11 @@
 use crate::float64::{assert_close, gelu, gelu_slope, norm};
 use crate::ranks::{on_ranks, settings};
 use gpu_kernels::random::normal;
-use warpweave::executor::Rank;
-use warpweave::launch::Venue;
-use warpweave::model::{LOSS, Mode, Preset};
-use warpweave::plan::{DType, View};
-use warpweave::train::{Settings, Training, Weights};
+use warpweave::backend::Rank;
+use warpweave::launch::Backend;
+use warpweave::program::{DType, View};
+use warpweave::tools::presets::{LOSS, Mode, Preset};
+use warpweave::tools::presets::{Settings, Training, Weights};
 use warpweave::values::{decode, round};
 
 everywhere!(ragged_sizes_and_an_idle_expert_agree_with_float64);
@@ -81,11 +81,11 @@ impl Dense {
     }
 }
 
-fn compare(rank: &dyn Rank, venue: Venue, settings: Settings) -> warpweave::Result<()> {
+fn compare(rank: &dyn Rank, backend: Backend, settings: Settings) -> warpweave::Result<()> {
     let preset = settings.preset;
     let me = rank.rank();
     let dense = Dense::new(&preset);
-    let training = Training::new(settings, venue)?;
+    let training = Training::new(settings, backend)?;
     let mut lowered = training.steps[me].clone();
     lowered
         .parameters
@@ -128,7 +128,7 @@ fn compare(rank: &dyn Rank, venue: Venue, settings: Settings) -> warpweave::Resu
     Ok(())
 }
 
-fn ragged_sizes_and_an_idle_expert_agree_with_float64(venue: Venue) {
+fn ragged_sizes_and_an_idle_expert_agree_with_float64(backend: Backend) {
     // At batch 2 each rank has one token, and the first expert gets none.
     let cases = [
         (Mode::TpAr, 37),
@@ -138,14 +138,14 @@ fn ragged_sizes_and_an_idle_expert_agree_with_float64(venue: Venue) {
         (Mode::EpSkewed, 38),
         (Mode::EpSkewed, 2),
     ];
-    on_ranks(venue, 4, |rank| {
+    on_ranks(backend, 4, |rank| {
         for ((mode, batch), dtype) in
             cases.into_iter().flat_map(|case| [(case, DType::F32), (case, DType::Bf16)])
         {
             let settings = settings(mode, batch, 5);
             compare(
                 rank,
-                venue,
+                backend,
                 Settings {
                     preset: Preset { d_model: 200, hidden: 330, dtype, ..settings.preset },
                     ..settings
@@ -159,6 +159,8 @@ fn ragged_sizes_and_an_idle_expert_agree_with_float64(venue: Venue) {
 #[test]
 fn packing_for_nccl_gives_the_same_gradients_as_picking_rows_in_the_transport() {
     for batch in [38, 2] {
-        on_ranks(Venue::Cpu, 4, |rank| compare(rank, crate::ranks::NCCL, settings(Mode::EpSkewed, batch, 1)));
+        on_ranks(Backend::Cpu, 4, |rank| {
+            compare(rank, crate::ranks::NCCL, settings(Mode::EpSkewed, batch, 1))
+        });
     }
 }

@@ -1,12 +1,12 @@
-//! The fused operations against the collective and the product run apart, bit for bit.
+//! The fused operations against the collective and the GEMM run apart, bit for bit.
 
 use crate::ranks::{IPC, PEER, job, on_ranks, runtime, turn};
 use std::time::Duration;
+use warpweave::backend::Rank;
 use warpweave::cudarc::driver::sys;
-use warpweave::executor::Rank;
-use warpweave::fused::{Case, Contest, SetUp, Step};
-use warpweave::launch::{Job, Venue};
-use warpweave::plan::*;
+use warpweave::launch::{Backend, Job};
+use warpweave::program::*;
+use warpweave::tools::fused::{Benchmark, Case, SetUp, Step};
 use warpweave::{Communicator, ErrorKind, Matrix, MatrixMut, Pass, Result, bf16};
 
 everywhere!(uneven_rows_have_the_unfused_bits_in_both_layouts);
@@ -23,7 +23,7 @@ struct Form {
     partial: View,
     own: View,
     gather: Operation<View>,
-    product: Gemm<View>,
+    gemm: Gemm<View>,
     results: [View; 3],
 }
 
@@ -74,19 +74,19 @@ impl Trial {
             let own = self.blank(counts[me], cols);
             let all = self.blank(total, cols);
             let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
-            let parts = vec![(w1, Sink::new(Function::Gelu, gelu, &[])), (w2, Sink::store(plain))];
+            let parts = vec![(w1, Epilogue::new(Function::Gelu, gelu, &[])), (w2, Epilogue::store(plain))];
             let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
-            let product = Gemm { layout, a: all, parts, counts: None, gap: 0 };
-            Form { partial, own, gather, product, results: [all, gelu, plain] }
+            let gemm = Gemm { layout, a: all, parts, counts: None, gap: 0 };
+            Form { partial, own, gather, gemm, results: [all, gelu, plain] }
         });
 
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(ours.partial))));
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Epilogue::store(ours.partial))));
         self.step.collective(
             axis,
             Operation::ReduceScatter { input: ours.partial, out: ours.own, counts: counts.into() },
         );
         self.step.collective(axis, ours.gather);
-        self.step.kernel(Kernel::Gemm(ours.product));
+        self.step.kernel(Kernel::Gemm(ours.gemm));
         self.fused_ops += 2;
 
         // The sum is our own kernel's, since NCCL's rounds at every addition.
@@ -96,13 +96,13 @@ impl Trial {
         });
         let receives = (0..counts.len())
             .map(|peer| Transfer::whole(peer, stack.rows(peer as u64 * counts[me], counts[me])));
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Sink::store(theirs.partial))));
+        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Epilogue::store(theirs.partial))));
         self.step
             .collective(axis, Operation::Exchange { sends: sends.collect(), receives: receives.collect() });
         self.step.kernel(Kernel::SumRanks { input: stack, out: theirs.own });
         self.step.collective(axis, theirs.gather);
         self.compare(ours.own, theirs.own);
-        self.step.kernel(Kernel::Gemm(theirs.product));
+        self.step.kernel(Kernel::Gemm(theirs.gemm));
         ours.results.into_iter().zip(theirs.results).for_each(|(ours, theirs)| self.compare(ours, theirs));
     }
 
@@ -139,8 +139,8 @@ fn uneven_rows(rank: &dyn Rank, batches: &[u64]) -> Result<()> {
     trial.run(rank, batches)
 }
 
-fn uneven_rows_have_the_unfused_bits_in_both_layouts(venue: Venue) {
-    on_ranks(venue, 3, |rank| uneven_rows(rank, if venue == PEER { &[1, 1, 20] } else { &[1, 1] }));
+fn uneven_rows_have_the_unfused_bits_in_both_layouts(backend: Backend) {
+    on_ranks(backend, 3, |rank| uneven_rows(rank, if backend == PEER { &[1, 1, 20] } else { &[1, 1] }));
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn any_budget_of_multiprocessors_gives_the_unfused_bits() {
         {
             let case = Case { step, set_up, world: 4, rows: 1024, weights: 1, n: 2048, k: 1024 };
             job(PEER, case.running())
-                .run_on_gpus(|rank| Contest::new(rank, case, budget)?.check(true))
+                .run_on_gpus(|rank| Benchmark::new(rank, case, budget)?.check(true))
                 .unwrap();
         }
     }

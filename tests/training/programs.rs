@@ -1,11 +1,11 @@
-//! What is worked out from a program: the checker, the lanes, the arena and fusion.
+//! What is worked out from a program: the checker, the streams, the arena and fusion.
 
 use crate::ranks::{job, settings};
 use proptest::prelude::*;
-use warpweave::launch::Venue;
-use warpweave::model::{Mode, Preset};
-use warpweave::plan::*;
-use warpweave::train::{Settings, Training};
+use warpweave::launch::Backend;
+use warpweave::program::*;
+use warpweave::tools::presets::{Mode, Preset};
+use warpweave::tools::presets::{Settings, Training};
 
 fn verdict(mode: Mode, damage: impl Fn(&mut Vec<Program>)) -> String {
     let mut programs: Vec<Program> =
@@ -99,9 +99,9 @@ fn fusing_saves_kernels_and_keeps_the_bits() {
     let base = settings(Mode::TpAr, 9, 1);
     let settings =
         Settings { preset: Preset { d_model: 24, hidden: 40, dtype: DType::Bf16, ..base.preset }, ..base };
-    let mut training = Training::new(settings, Venue::Cpu).unwrap();
+    let mut training = Training::new(settings, Backend::Cpu).unwrap();
     let weights =
-        |training: &Training| job(Venue::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
+        |training: &Training| job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
     let fused = weights(&training);
     let kernels = training.steps[0].program.ops.len();
     training.steps = (0..4).map(|rank| settings.preset.training(rank, true)).collect();
@@ -115,14 +115,17 @@ fn a_chain_of_temporaries_takes_two_places() {
     let mut input = step.temporary(DType::F32, 256, 256);
     for _ in 0..20 {
         let out = step.like(input);
-        step.kernel(Kernel::Pointwise { input: std::mem::replace(&mut input, out), sink: Sink::store(out) });
+        step.kernel(Kernel::Pointwise {
+            input: std::mem::replace(&mut input, out),
+            epilogue: Epilogue::store(out),
+        });
     }
     let program = step.finish();
-    assert_eq!(Arena::new(&program, &Lanes::new(&program)).bytes >> 18, 2);
+    assert_eq!(Arena::new(&program, &StreamOrder::new(&program)).bytes >> 18, 2);
 }
 
 proptest! {
-    /// Each op copies rows of one buffer to another, on either lane.
+    /// Each op copies rows of one buffer to another, on either stream.
     #[test]
     fn ops_that_may_run_together_never_touch_the_same_memory(
         sizes in prop::collection::vec(2..9u64, 8),
@@ -136,19 +139,19 @@ proptest! {
             if communicates {
                 step.collective(Axis::Tp, Operation::AllReduce { input, out });
             } else {
-                step.kernel(Kernel::Pointwise { input, sink: Sink::store(out) });
+                step.kernel(Kernel::Pointwise { input, epilogue: Epilogue::store(out) });
             }
         }
         let program = step.finish();
-        let lanes = Lanes::new(&program);
+        let order = StreamOrder::new(&program);
         let last_uses = program.last_uses();
-        let arena = Arena::new(&program, &lanes);
+        let arena = Arena::new(&program, &order);
 
         // Which ops each one follows, from the streams' order and the waits alone.
         let mut follows: Vec<u64> = Vec::new();
         for (later, op) in program.ops.iter().enumerate() {
-            let previous = (0..later).rfind(|&earlier| program.ops[earlier].lane() == op.lane());
-            follows.push([previous, lanes.waits[later]].into_iter().flatten().fold(0, |set, op| set | follows[op] | 1 << op));
+            let previous = (0..later).rfind(|&earlier| program.ops[earlier].stream() == op.stream());
+            follows.push([previous, order.waits[later]].into_iter().flatten().fold(0, |set, op| set | follows[op] | 1 << op));
             for earlier in 0..later {
                 for ((a, a_access), (b, b_access)) in program.ops[earlier].accesses().into_iter().flat_map(|a| op.accesses().into_iter().map(move |b| (a, b))) {
                     if arena.resolve(0, a).address == arena.resolve(0, b).address {

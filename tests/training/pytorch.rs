@@ -5,10 +5,10 @@ use crate::ranks::{flags, job, runtime, settings, turn};
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::path::Path;
-use warpweave::launch::Venue;
-use warpweave::model::Mode;
-use warpweave::plan::{Axis, DType, Function, Kernel, Mat, Op, Operation, Phase, Sink, Work};
-use warpweave::train::{Settings, Training};
+use warpweave::launch::Backend;
+use warpweave::program::{Axis, DType, Epilogue, Function, Kernel, Mat, Op, Operation, Phase, Work};
+use warpweave::tools::presets::Mode;
+use warpweave::tools::presets::{Settings, Training};
 
 everywhere!(the_seven_configurations_give_pytorchs_numbers);
 
@@ -139,14 +139,14 @@ fn check_files(folder: &Path, name: &str, rank: usize, expected: &Recorded) {
     }
 }
 
-fn the_seven_configurations_give_pytorchs_numbers(venue: Venue) {
-    let _turn = turn(venue);
+fn the_seven_configurations_give_pytorchs_numbers(backend: Backend) {
+    let _turn = turn(backend);
     for (name, mode, batch, microbatches) in CONFIGURATIONS {
         let folder = tempfile::tempdir().unwrap();
         let settings = settings(mode, batch, microbatches);
         let sizes =
             format!("--mode {} --batch {batch} --microbatches {microbatches} --cycles 6", mode.name());
-        let mut command = runtime(&format!("train --config {name} {sizes} --timeout 40 {}", flags(venue)));
+        let mut command = runtime(&format!("train --config {name} {sizes} --timeout 40 {}", flags(backend)));
         let output =
             command.arg("--output-dir").arg(folder.path()).arg("--save").arg(folder.path()).output().unwrap();
         assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
@@ -173,14 +173,14 @@ fn the_seven_configurations_give_pytorchs_numbers(venue: Venue) {
 /// Trains `tp_ar_b32` with a fault in each op that `fault` finds, and returns what the checks and PyTorch say.
 fn train_with(fault: impl Fn(usize, &mut Op) -> bool) -> (Option<String>, Option<String>) {
     let settings = settings(Mode::TpAr, 32, 1);
-    let mut training = Training::new(settings, Venue::Cpu).unwrap();
+    let mut training = Training::new(settings, Backend::Cpu).unwrap();
     let mut faults = 0;
     for lowered in training.steps.iter_mut().chain(&mut training.evaluations) {
         let rank = lowered.program.rank;
         lowered.program.ops.iter_mut().for_each(|op| faults += usize::from(fault(rank, op)));
     }
     assert!(faults > 0);
-    let outcome = job(Venue::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap();
+    let outcome = job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap();
     (outcome.failure(), weight_mismatch("tp_ar_b32", settings, &outcome.weights))
 }
 
@@ -196,7 +196,7 @@ fn skip_sum(op: &mut Op, phase: Phase, axis: Axis) -> bool {
     let Operation::AllReduce { input, out } = collective.operation else { return false };
     let found = (op.tag.phase, collective.group.axis) == (phase, axis);
     if found {
-        op.work = Work::Kernel(Kernel::Pointwise { input, sink: Sink::store(out) });
+        op.work = Work::Kernel(Kernel::Pointwise { input, epilogue: Epilogue::store(out) });
     }
     found
 }
@@ -214,7 +214,7 @@ fn a_missing_collective_or_slope_in_the_backward_shows_in_the_weights() {
     assert!(train_with(|_, op| skip_sum(op, Phase::Backward, Axis::Tp)).1.is_some());
     let no_slope = |_, op: &mut Op| match &mut op.work {
         Work::Kernel(Kernel::Gemm(gemm)) if gemm.parts[0].1.function == Function::GeluBackward => {
-            gemm.parts[0].1 = Sink::store(gemm.parts[0].1.out);
+            gemm.parts[0].1 = Epilogue::store(gemm.parts[0].1.out);
             true
         }
         _ => false,

@@ -3,46 +3,46 @@
 use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use warpweave::executor::Rank;
-use warpweave::launch::{Job, Venue};
-use warpweave::model::{Mode, Preset};
-use warpweave::plan::DType;
-use warpweave::train::Settings;
+use warpweave::backend::Rank;
+use warpweave::launch::{Backend, Job};
+use warpweave::program::DType;
+use warpweave::tools::presets::Settings;
+use warpweave::tools::presets::{Mode, Preset};
 
-/// Makes each function of a `Venue` a test on each of them.
+/// Makes each function of a `Backend` a test on each of them.
 macro_rules! everywhere {
     ($($name:ident),* $(,)?) => {
-        mod cpu { $(#[test] fn $name() { super::$name(warpweave::launch::Venue::Cpu) })* }
+        mod cpu { $(#[test] fn $name() { super::$name(warpweave::launch::Backend::Cpu) })* }
         everywhere!(@gpu peer, crate::ranks::PEER, $($name)*);
         everywhere!(@gpu nccl, crate::ranks::NCCL, $($name)*);
     };
-    (@gpu $module:ident, $venue:expr, $($name:ident)*) => {
-        mod $module { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::$name($venue) })* }
+    (@gpu $module:ident, $backend:expr, $($name:ident)*) => {
+        mod $module { $(#[test] #[ignore = "needs a GPU"] fn $name() { super::$name($backend) })* }
     };
 }
 
-pub const PEER: Venue = Venue::SharedGpu;
-pub const NCCL: Venue = Venue::Processes { gpus: 1, over_nccl: true };
+pub const PEER: Backend = Backend::SharedGpu;
+pub const NCCL: Backend = Backend::Processes { gpus: 1, over_nccl: true };
 /// Peer memory between processes.
-pub const IPC: Venue = Venue::Processes { gpus: 1, over_nccl: false };
+pub const IPC: Backend = Backend::Processes { gpus: 1, over_nccl: false };
 
 /// Tests take turns on the GPU.
-pub fn turn(venue: Venue) -> Option<MutexGuard<'static, ()>> {
+pub fn turn(backend: Backend) -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
-    (venue != Venue::Cpu).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
+    (backend != Backend::Cpu).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// A job whose rank processes run this test again. So a test may run only one such job.
-pub fn job(venue: Venue, world: usize) -> Job {
+pub fn job(backend: Backend, world: usize) -> Job {
     let test = std::thread::current().name().unwrap().to_owned();
     let arguments = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into();
     // Over NCCL they fuse in pieces, and `IPC` covers the one kernel between processes.
-    Job { arguments, peer_memory: venue != NCCL, ..Job::new(venue, world, Duration::from_secs(40)) }
+    Job { arguments, peer_memory: backend != NCCL, ..Job::new(backend, world, Duration::from_secs(40)) }
 }
 
-pub fn on_ranks(venue: Venue, world: usize, body: impl Fn(&dyn Rank) -> warpweave::Result<()> + Sync) {
-    let _turn = turn(venue);
-    job(venue, world).run(body).unwrap();
+pub fn on_ranks(backend: Backend, world: usize, body: impl Fn(&dyn Rank) -> warpweave::Result<()> + Sync) {
+    let _turn = turn(backend);
+    job(backend, world).run(body).unwrap();
 }
 
 /// The `runtime` command: the one beside this test in a bundle, or else Cargo's.
@@ -72,12 +72,12 @@ pub fn is_refused(command: &mut Command, cause: &str) {
     assert!(output.stdout.is_empty(), "{command:?} started");
 }
 
-/// The flags that ask for a venue.
-pub fn flags(venue: Venue) -> String {
-    if venue == Venue::Cpu {
+/// The flags that ask for a backend.
+pub fn flags(backend: Backend) -> String {
+    if backend == Backend::Cpu {
         "--device cpu".into()
     } else {
-        format!("--device cuda --transport {}", venue.transport())
+        format!("--device cuda --transport {}", backend.transport())
     }
 }
 

@@ -1,10 +1,10 @@
-//! Choosing a product's tiles and how to split them, by a model of the cycles that each choice takes.
+//! Choosing a GEMM's tiles and how to split them, by a model of the cycles that each choice takes.
 //!
 //! The choice is a function of the shape and the number of multiprocessors, so a run repeats its bits.
 
 use crate::Result;
 use crate::error::error;
-use crate::plan::{DType, Layout};
+use crate::program::{DType, Layout};
 use gpu_kernels::gemm::Gemm;
 use gpu_kernels::gemm::mma::TILINGS;
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
@@ -14,7 +14,7 @@ use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
 
 const MAX_SHARES: u32 = 32;
 
-/// Overrides of the choice, for tests and benchmarks. One that does not apply to a product is ignored.
+/// Overrides of the choice, for tests and benchmarks. One that does not apply to a GEMM is ignored.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tuning {
     /// Run the sm_80 build, and so the `mma.sync` loop, even on Hopper.
@@ -160,7 +160,7 @@ impl Problem {
         let key = |(width, _, plan): &(u32, T, Plan)| (self.tuning.width != Some(*width), plan.cycles as u64);
         let best = options.filter(|(.., plan)| plan.units <= i32::MAX as u64).min_by_key(key);
         best.map(|(_, option, plan)| (option, plan))
-            .ok_or_else(|| error!(Input, "the product has too many tiles"))
+            .ok_or_else(|| error!(Input, "the GEMM has too many tiles"))
     }
 
     /// A `wgmma` kernel and its cluster.

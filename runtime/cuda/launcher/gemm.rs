@@ -1,11 +1,11 @@
-//! Launches of the matrix products.
+//! Launches of the matrix GEMMs.
 
 use super::choice::{Plan, Problem, Tuning, l2_room, square_wave};
 use super::streaming::output;
 use super::{Launch, Launcher};
 use crate::Result;
 use crate::cuda::driver::cu_get;
-use crate::plan::{DType, Function, Fused, Gemm, Layout, Mat, Sink};
+use crate::program::{DType, Epilogue, Function, Fused, Gemm, Layout, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::fused::{FusedGemm, TILE_COLS};
 use gpu_kernels::gemm::schedule::{Grouping, Schedule};
@@ -13,7 +13,7 @@ use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Pairing, Slabs, TILE_ROWS, Tenso
 use gpu_kernels::gemm::{self as device, MAX_PARTS, Part};
 use gpu_kernels::table::Entry;
 
-type Parts<'a> = [&'a (Mat, Sink<Mat>)];
+type Parts<'a> = [&'a (Mat, Epilogue<Mat>)];
 
 pub(super) fn prepare(
     launcher: &Launcher,
@@ -25,16 +25,16 @@ pub(super) fn prepare(
     if let Some(launch) = super::thin::prepare(launcher, gemm, tuning) {
         return Ok(vec![launch?]);
     }
-    let wanted: Vec<_> = gemm.parts.iter().filter(|(_, sink)| !sink.out.is_empty()).collect();
+    let wanted: Vec<_> = gemm.parts.iter().filter(|(_, epilogue)| !epilogue.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
-    let gated = wanted.iter().any(|(_, sink)| sink.function == Function::SwiGlu);
+    let gated = wanted.iter().any(|(_, epilogue)| epilogue.function == Function::SwiGlu);
     let each = if gated && wanted.len() > 2 { 1 } else { MAX_PARTS };
     let runs = wanted.chunk_by(|(_, a), (_, b)| a.out.dtype == b.out.dtype).flat_map(|run| run.chunks(each));
     runs.map(|parts| Product::new(launcher, gemm, parts, op, budget, tuning).launch()).collect()
 }
 
 impl Launcher {
-    /// A fused kernel's launch, for a validated op. `argument` is given the product, and the map of a gather's input.
+    /// A fused kernel's launch, for a validated op. `argument` is given the GEMM, and the map of a gather's input.
     pub fn prepare_fused(
         &self,
         entry: Entry<FusedGemm>,
@@ -67,20 +67,20 @@ impl Launcher {
             band: Some(band),
             ..self.tuning
         };
-        let product = Product::new(self, &fused.gemm, &parts, op, budget, tuning);
-        let (_, mut plan) = product.problem.for_hopper()?;
+        let gemm = Product::new(self, &fused.gemm, &parts, op, budget, tuning);
+        let (_, mut plan) = gemm.problem.for_hopper()?;
         plan.units = counts
             .iter()
             .map(|rows| rows.div_ceil(plan.schedule.tile_rows.into()) * u64::from(plan.schedule.columns))
             .sum();
 
-        let core = product.for_hopper(&plan, pairing)?;
+        let core = gemm.for_hopper(&plan, pairing)?;
         let own_map = if fused.gathers() {
             tensor_map(&own, [1, own.rows], (core.a_bytes / (2 * BOX)).min(BOX))?
         } else {
             TensorMap::default()
         };
-        product.on_clusters(entry, &plan, pairing, argument(core, own_map))
+        gemm.on_clusters(entry, &plan, pairing, argument(core, own_map))
     }
 }
 
@@ -120,7 +120,7 @@ impl<'a> Product<'a> {
                 k: k as u32,
                 ..Schedule::default()
             },
-            widths: parts.iter().map(|(_, sink)| sink.out.cols as u32).collect(),
+            widths: parts.iter().map(|(_, epilogue)| epilogue.out.cols as u32).collect(),
             gated: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
             budget: budget.clamp(1, launcher.multiprocessors),
             tuning,
@@ -129,8 +129,8 @@ impl<'a> Product<'a> {
     }
 
     fn launch(&self) -> Result<Launch> {
-        let aligned =
-            suits_tma(&self.gemm.a) && self.parts.iter().all(|(b, sink)| suits_tma(b) && suits_outbox(sink));
+        let aligned = suits_tma(&self.gemm.a)
+            && self.parts.iter().all(|(b, epilogue)| suits_tma(b) && suits_outbox(epilogue));
         if aligned && self.launcher.runs_wgmma() {
             let ((entry, pairing), plan) = self.problem.for_hopper()?;
             return self.on_clusters(entry, &plan, pairing, self.for_hopper(&plan, pairing)?);
@@ -145,10 +145,10 @@ impl<'a> Product<'a> {
 
     fn core(&self, plan: &Plan) -> device::Gemm {
         let part = |index: usize| {
-            self.parts.get(index).map(|(b, sink)| Part {
+            self.parts.get(index).map(|(b, epilogue)| Part {
                 b: self.gemm.first_b(b),
                 spacing: self.gemm.spacing(b),
-                output: output(sink),
+                output: output(epilogue),
             })
         };
         device::Gemm {
@@ -170,7 +170,7 @@ impl<'a> Product<'a> {
                 if grouping == Grouping::Rows { [groups.into(), part.spacing] } else { [1, part.b.rows] };
             *map = tensor_map(&part.b, stack, BOX)?;
         }
-        // Rows of a stage that are never loaded only feed rows of the product that are never stored.
+        // Rows of a stage that are never loaded only feed rows of the GEMM that are never stored.
         let a_rows =
             if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
         let a_map = tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?;
@@ -180,7 +180,7 @@ impl<'a> Product<'a> {
 
     /// An epilogue that does more than store spreads its 16 pieces over the next tile's steps.
     fn rest(&self) -> u32 {
-        let works = self.parts.iter().any(|(_, sink)| *sink != Sink::store(sink.out));
+        let works = self.parts.iter().any(|(_, epilogue)| *epilogue != Epilogue::store(epilogue.out));
         self.problem.tuning.rest.unwrap_or(match self.problem.base.k / BOX {
             64.. if works => 3,
             32.. if works => 1,
@@ -216,12 +216,12 @@ fn suits_tma(mat: &Mat) -> bool {
 }
 
 /// The Hopper epilogue moves eight columns at a time, and into f32 it only stores or accumulates.
-fn suits_outbox(sink: &Sink<Mat>) -> bool {
-    let plain = *sink == Sink::store(sink.out) || *sink == Sink::accumulate(sink.out);
-    let lanes = 16 / sink.out.dtype.bytes();
-    output(sink).splits_into(lanes)
-        && sink.out.cols.is_multiple_of(8)
-        && (sink.out.dtype == DType::Bf16 || plain)
+fn suits_outbox(epilogue: &Epilogue<Mat>) -> bool {
+    let plain = *epilogue == Epilogue::store(epilogue.out) || *epilogue == Epilogue::accumulate(epilogue.out);
+    let lanes = 16 / epilogue.out.dtype.bytes();
+    output(epilogue).splits_into(lanes)
+        && epilogue.out.cols.is_multiple_of(8)
+        && (epilogue.out.dtype == DType::Bf16 || plain)
 }
 
 /// A map of `groups` such matrices, each `spacing` rows below the last, in swizzled boxes of `rows` x 64.

@@ -12,7 +12,7 @@ use super::driver::cu;
 use super::memory::DeviceMemory;
 use super::stream::Stream;
 use crate::Result;
-use crate::plan::{Kernel, Mat};
+use crate::program::{Kernel, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::Schedule;
 use gpu_kernels::gemm::wgmma::Pairing;
@@ -27,7 +27,7 @@ use std::time::Duration;
 /// Everything that a launch needs but its stream.
 pub struct Launch {
     pub variant: Variant,
-    /// For a product, the tiling that was chosen.
+    /// For a GEMM, the tiling that was chosen.
     pub tiling: Option<(Option<Pairing>, Schedule)>,
     function: sys::CUfunction,
     blocks: u32,
@@ -40,7 +40,7 @@ pub struct Launch {
 
 impl Launch {
     /// The same launch, which starts only when all that it depends on has ended.
-    pub fn in_turn(self) -> Self {
+    pub fn without_pdl(self) -> Self {
         Self { starts_early: false, ..self }
     }
 
@@ -128,7 +128,7 @@ impl Launcher {
         Ok(Self { gpu: gpu.clone(), multiprocessors, timeout, tuning: Tuning::from_environment()?, memory })
     }
 
-    /// Checks a kernel's operands and prepares its launches. `op` names it if a wait runs out, and a product
+    /// Checks a kernel's operands and prepares its launches. `op` names it if a wait runs out, and a GEMM
     /// takes no more than `budget` multiprocessors.
     pub fn prepare(&self, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Launch>> {
         self.prepare_with(kernel, op, budget, self.tuning)
@@ -144,7 +144,7 @@ impl Launcher {
     ) -> Result<Vec<Launch>> {
         kernel.validate()?;
         match kernel {
-            Kernel::Gemm(product) => gemm::prepare(self, product, op, budget, tuning),
+            Kernel::Gemm(gemm) => gemm::prepare(self, gemm, op, budget, tuning),
             _ => streaming::prepare(self, kernel, op).map(|launch| vec![launch]),
         }
     }

@@ -3,7 +3,7 @@
 use super::{Launch, Launcher};
 use crate::Result;
 use crate::error::error;
-use crate::plan::{Function, Kernel, Mat, Over, Sink};
+use crate::program::{Epilogue, Function, Kernel, Mat, Over};
 use gpu_kernels::norm::{GainSum, NormInputGradient};
 use gpu_kernels::operands::Independent;
 use gpu_kernels::pointwise::{Output, Pointwise};
@@ -14,14 +14,14 @@ use gpu_kernels::sweep::{Sweep, THREADS};
 use gpu_kernels::table::{self, Entry};
 use gpu_kernels::{optimizer, permute, pointwise, random, reduce};
 
-/// A sink as the kernels take it.
-pub(super) fn output(sink: &Sink<Mat>) -> Output {
+/// An epilogue as the kernels take it.
+pub(super) fn output(epilogue: &Epilogue<Mat>) -> Output {
     Output {
-        function: sink.function,
-        out: sink.out,
-        second: sink.second.unwrap_or_default(),
-        inputs: sink.inputs.map(Option::unwrap_or_default),
-        bias: sink.bias.unwrap_or_default(),
+        function: epilogue.function,
+        out: epilogue.out,
+        second: epilogue.second.unwrap_or_default(),
+        inputs: epilogue.inputs.map(Option::unwrap_or_default),
+        bias: epilogue.bias.unwrap_or_default(),
     }
 }
 
@@ -47,8 +47,8 @@ fn flat<const N: usize>(mats: [Mat; N]) -> [Mat; N] {
 
 pub(super) fn prepare(launcher: &Launcher, kernel: &Kernel<Mat>, op: u32) -> Result<Launch> {
     match *kernel {
-        Kernel::Gemm(_) => Err(error!(Failed, "a product is not a memory-bound kernel")),
-        Kernel::Pointwise { input, ref sink } => map(launcher, input, sink),
+        Kernel::Gemm(_) => Err(error!(Failed, "a GEMM is not a memory-bound kernel")),
+        Kernel::Pointwise { input, ref epilogue } => map(launcher, input, epilogue),
         Kernel::Sum { input, over: Over::All, out, accumulate } => {
             let (blocks, args) =
                 total(launcher, [input, Mat::default(), Mat::default()], out, 1.0, accumulate)?;
@@ -183,13 +183,13 @@ fn by_row<A: 'static>(
     launcher.launch(entry, blocks, ByRow { operands, lanes: lanes(mats) })
 }
 
-fn map(launcher: &Launcher, input: Mat, sink: &Sink<Mat>) -> Result<Launch> {
-    let Output { function, out, second, inputs: [a, b], bias } = output(sink);
+fn map(launcher: &Launcher, input: Mat, epilogue: &Epilogue<Mat>) -> Result<Launch> {
+    let Output { function, out, second, inputs: [a, b], bias } = output(epilogue);
     let mats = [input, out, second, a, b, bias];
-    let mats @ [input, out, second, a, b, _] = if sink.bias.is_none() { flat(mats) } else { mats };
+    let mats @ [input, out, second, a, b, _] = if epilogue.bias.is_none() { flat(mats) } else { mats };
     let sweep = sweep(&mats, pointwise::DEPTH)?;
     let entry = match function {
-        _ if sink.bias.is_some() || sink.second.is_some() => table::pointwise_any,
+        _ if epilogue.bias.is_some() || epilogue.second.is_some() => table::pointwise_any,
         Function::Store => table::cast,
         Function::Gelu if input.dtype == out.dtype => table::gelu,
         Function::GeluBackward if input.dtype == out.dtype => table::gelu_backward,

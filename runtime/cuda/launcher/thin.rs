@@ -1,9 +1,9 @@
-//! Launches of the f32 products that are too thin for tiles.
+//! Launches of the f32 GEMMs that are too thin for tiles.
 
 use super::streaming::output;
 use super::{Launch, Launcher, Tuning};
 use crate::Result;
-use crate::plan::{DType, Gemm, Layout, Mat};
+use crate::program::{DType, Gemm, Layout, Mat};
 use gpu_kernels::gemm::thin::{FEW_ROWS_COLS, MAX_ROWS, SHORT_SUMS_TILE, Thin};
 use gpu_kernels::table;
 
@@ -12,16 +12,16 @@ const FEW_ROWS_DEPTH: u64 = 2048;
 /// The longest sums of `short_sums`. Beyond it the tensor cores win.
 const SHORT_SUMS_DEPTH: u64 = 16;
 
-/// The launch, if the product is thin and the tuning asks for no tiles.
+/// The launch, if the GEMM is thin and the tuning asks for no tiles.
 pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, tuning: Tuning) -> Option<Result<Launch>> {
-    let ([(b, sink)], (m, k)) = (&gemm.parts[..], gemm.m_k()) else { return None };
-    let args = Thin { a: gemm.a, b: *b, output: output(sink) };
-    let n = sink.out.cols;
+    let ([(b, epilogue)], (m, k)) = (&gemm.parts[..], gemm.m_k()) else { return None };
+    let args = Thin { a: gemm.a, b: *b, output: output(epilogue) };
+    let n = epilogue.out.cols;
     let suits = |mat: &Mat| mat.dtype == DType::F32 && !mat.is_empty() && mat.splits_into(4);
     let tiled = tuning.force_mma || tuning.width.is_some() || tuning.shares.is_some();
     if tiled
         || gemm.counts.is_some()
-        || ![args.a, args.b, sink.out].iter().all(suits)
+        || ![args.a, args.b, epilogue.out].iter().all(suits)
         || !args.output.splits_into(4)
     {
         return None;

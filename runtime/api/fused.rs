@@ -1,0 +1,143 @@
+//! The fused operations, for callers.
+
+use super::matrix::Call;
+use super::{Communicator, Matrix, MatrixMut, Output};
+use crate::backend::Rank;
+use crate::cuda::fused;
+use crate::cuda::memory::DeviceMemory;
+use crate::error::require;
+use crate::program::{Collective, DType, Epilogue, Fused, Gemm, Layout, Mat, Operation};
+use crate::{Result, bf16};
+use std::rc::Rc;
+
+/// How a fused operation multiplies by a weight of `[out, in]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pass {
+    /// `x w^T`.
+    Forward,
+    /// `dy w`.
+    Backward,
+}
+
+/// All-gather + linear and linear + reduce-scatter, with the memory that they communicate through.
+///
+/// Over peer memory on Hopper each is one kernel. Elsewhere, pieces move on a second stream while those that have
+/// arrived are multiplied. Both ways give the bits of the collective and the GEMM run apart, with sums over
+/// ranks taken in `f32` and in rank order. A call only enqueues, and can be captured in a graph.
+///
+/// Rank `r` has `rows[r]` rows, which may be 0, and every rank passes the same list. Matrices are `bf16`, and their
+/// rows are multiples of 8 elements, aligned to 16 bytes. Those that are gathered or scattered have no gaps.
+/// Each operation with [`Pass::Backward`] is the input gradient of the other.
+///
+/// ```no_run
+/// use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
+///
+/// Ranks::new(2).run(|rank| {
+///     let fused = rank.fused(256, 1024)?;
+///     let zeros = |length| rank.stream().alloc_zeros::<bf16>(length);
+///     let (h, w, mut y) = (zeros(512 * 2048)?, zeros(1024 * 2048)?, zeros(256 * 1024)?);
+///     let (h, w) = (Matrix::new(&h, 512, 2048)?, Matrix::new(&w, 1024, 2048)?);
+///     fused.linear_reduce_scatter(Pass::Forward, &[256, 256], h, w, MatrixMut::new(&mut y, 256, 1024)?)
+/// })?;
+/// # Ok::<(), warpweave::Error>(())
+/// ```
+pub struct FusedLinear<'c> {
+    communicator: &'c Communicator<'c>,
+    workspace: Rc<fused::Workspace>,
+    /// This rank's GEMMs for all ranks' rows.
+    partials: Rc<DeviceMemory>,
+}
+
+impl Communicator<'_> {
+    /// Makes room for fused operations in which no rank gathers or keeps more than `rows` x `cols`. Every rank
+    /// calls it with the same sizes. It takes two such matrices for each rank, until the ranks end.
+    pub fn fused(&self, rows: usize, cols: usize) -> Result<FusedLinear<'_>> {
+        let rank = self.rank;
+        let capacity = [rows as u64, cols as u64];
+        self.synchronize()?;
+        let all = (rank as &dyn Rank).all_gather_value(&capacity)?;
+        let other = all.iter().position(|theirs| *theirs != all[0]).unwrap_or(0);
+        require!(
+            other == 0,
+            "the ranks disagree on the workspace: rank 0 asks for {:?} and rank {other} for {:?}",
+            all[0],
+            all[other]
+        );
+
+        let workspace = fused::Workspace::open(rank, self.group, capacity, !self.peer_memory)?;
+        let bytes = 2 * capacity[0] * capacity[1] * self.world_size() as u64;
+        let partials = rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, 0)?);
+        rank.barrier()?;
+        Ok(FusedLinear { communicator: self, workspace, partials })
+    }
+}
+
+impl FusedLinear<'_> {
+    /// Gathers every rank's `x` into `gathered`, and multiplies that by up to four weights.
+    pub fn all_gather_linear<'a>(
+        &'a self,
+        pass: Pass,
+        rows: &[usize],
+        x: Matrix<'a, bf16>,
+        gathered: MatrixMut<'a, bf16>,
+        weights: impl IntoIterator<Item = (Matrix<'a, bf16>, Output<'a, bf16>)>,
+    ) -> Result<()> {
+        self.run(pass, rows, |call, counts| {
+            let parts = weights
+                .into_iter()
+                .map(|(w, output)| Ok((w.bind(call)?, output.bind(call)?)))
+                .collect::<Result<_>>()?;
+            let out = gathered.bind(call)?;
+            Ok((Operation::AllGather { input: x.bind(call)?, out, counts }, out, parts))
+        })
+    }
+
+    /// Multiplies `x`, which has all ranks' rows, by `w`. Each rank's `y` gets its own rows of the sum over ranks.
+    pub fn linear_reduce_scatter<'a>(
+        &'a self,
+        pass: Pass,
+        rows: &[usize],
+        x: Matrix<'a, bf16>,
+        w: Matrix<'a, bf16>,
+        y: MatrixMut<'a, bf16>,
+    ) -> Result<()> {
+        self.run(pass, rows, |call, counts| {
+            // Checking the counts against the workspace also keeps this inside its allocation.
+            let x = x.bind(call)?;
+            let out = y.bind(call)?;
+            let input = Mat::dense(self.partials.address, DType::Bf16, x.rows, out.cols);
+            Ok((
+                Operation::ReduceScatter { input, out, counts },
+                x,
+                vec![(w.bind(call)?, Epilogue::store(input))],
+            ))
+        })
+    }
+
+    fn run<'a>(
+        &'a self,
+        pass: Pass,
+        rows: &[usize],
+        describe: impl FnOnce(&mut Call<'a>, Vec<u64>) -> Result<(Operation<Mat>, Mat, Vec<(Mat, Epilogue<Mat>)>)>,
+    ) -> Result<()> {
+        let rank = self.communicator.rank;
+        let group = self.communicator.group;
+        let layout = if pass == Pass::Forward { Layout::Forward } else { Layout::InputGradient };
+        self.communicator.in_order(|call, stream| {
+            let (operation, a, parts) = describe(call, rows.iter().map(|&count| count as u64).collect())?;
+            let op = Fused {
+                collective: Collective { group, operation },
+                gemm: Gemm { layout, a, parts, counts: None, gap: 0 },
+            };
+            let action = self.workspace.prepare(rank, &op, 0, u32::MAX)?.without_pdl();
+            // SAFETY: the views lie inside buffers that cudarc frees only after the caller's stream has passed this.
+            rank.guarded(op.name(), || unsafe { action.enqueue(stream()?) })
+        })
+    }
+}
+
+impl std::fmt::Debug for FusedLinear<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("FusedLinear").field("one_kernel", &self.workspace.windows().is_some()).finish()
+    }
+}

@@ -1,0 +1,100 @@
+//! What the training loop asks of a backend.
+
+mod mailbox;
+
+pub use mailbox::Mailbox;
+
+use crate::Result;
+use crate::program::{Program, View};
+use serde::{Deserialize, Serialize};
+use std::ops::ControlFlow;
+
+/// One of the ranks of a run. All of them make the same calls in the same order.
+pub trait Rank {
+    fn rank(&self) -> usize;
+
+    /// Gives every rank all ranks' bytes, in rank order.
+    fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// Returns once every rank has called it. It runs no kernel.
+    fn barrier(&self) -> Result<()>;
+
+    /// Readies a program. Each step will report when the ops that `timed` lists, in order, ended.
+    fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>>;
+}
+
+/// A loaded program.
+pub trait Executor {
+    /// Replaces a dense view of a persistent buffer.
+    fn write(&mut self, view: View, bytes: &[u8]) -> Result<()>;
+
+    /// The bytes of a dense view of a persistent buffer.
+    fn read(&mut self, view: View) -> Result<Vec<u8>>;
+
+    /// Runs steps back to back from the one that [`Program::step`] names, and returns when the last has ended.
+    fn drive(&mut self, steps: u64, driver: &mut dyn Driver) -> Result<()>;
+
+    /// [`Self::drive`] for a program that takes nothing from the host.
+    fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
+        self.drive(steps, &mut Reporter(report))
+    }
+
+    /// Runs one step op by op, between the CUDA profiler's start and stop where there is one.
+    fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
+        self.run(1, report)
+    }
+}
+
+/// The host's side of a run of steps. An executor may feed a few steps ahead of those that it reports.
+pub trait Driver {
+    /// Fills in what [`Program::feed`] will hold in a step, counted from 0.
+    fn feed(&mut self, step: u64, bytes: &mut [u8]) -> Result<()>;
+
+    /// Whether to set [`Program::stop`] before the step that is being queued.
+    fn wants_stop(&mut self) -> bool;
+
+    /// Takes each step in turn. All ranks must break at the same one. A few more steps may then run, unreported.
+    fn report(&mut self, step: Step) -> ControlFlow<()>;
+}
+
+/// A driver that only listens.
+pub struct Reporter<'a>(pub &'a mut dyn FnMut(Step));
+
+impl Driver for Reporter<'_> {
+    fn feed(&mut self, _step: u64, _bytes: &mut [u8]) -> Result<()> {
+        Err(crate::error::error!(Input, "the program reads data from the host, and was given none"))
+    }
+
+    fn wants_stop(&mut self) -> bool {
+        false
+    }
+
+    fn report(&mut self, step: Step) -> ControlFlow<()> {
+        self.0(step);
+        ControlFlow::Continue(())
+    }
+}
+
+/// What one step reports.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Step {
+    /// When it began, on a clock that the ranks of one device share.
+    pub began_ns: u64,
+    /// From the end of the step before, or the start of the run, on the device's clock.
+    pub device_us: f64,
+    /// The same on the host's.
+    pub host_us: f64,
+    /// When each timed op ended, from the step's start.
+    pub op_ends_us: Vec<f64>,
+    /// The program's metrics.
+    pub metrics: Vec<f32>,
+}
+
+impl dyn Rank + '_ {
+    /// [`Rank::all_gather_bytes`] for any value.
+    pub fn all_gather_value<T: Serialize + serde::de::DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let failed = |cause| crate::error::error!(Failed, "the ranks do not understand each other: {cause}");
+        let all = self.all_gather_bytes(postcard::to_stdvec(value).map_err(failed)?)?;
+        all.iter().map(|bytes| postcard::from_bytes(bytes).map_err(failed)).collect()
+    }
+}

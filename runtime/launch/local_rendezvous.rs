@@ -1,0 +1,89 @@
+//! A host's ranks find each other before NCCL starts, since it must be told beforehand if they share a GPU.
+//!
+//! Each writes its [`Member`] to a file of its own and holds a lock on it, so a file that a killed job left counts
+//! for nothing. It adds a newline once it has read all the others', and leaves when every file has one or is gone.
+
+use super::RankEnv;
+use super::member::{Member, Roster};
+use super::rank_env::digest;
+use crate::Result;
+use crate::error::error;
+use std::collections::BTreeMap;
+use std::fs::{File, TryLockError};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+/// All of this host's ranks, this one included.
+pub fn call(rank_env: &RankEnv, me: &Member, timeout: Duration) -> Result<Roster> {
+    if rank_env.local_size == 1 {
+        return Ok(Roster(vec![me.clone()]));
+    }
+    // NCCL too needs a host's ranks to share /dev/shm, and unlike TMPDIR it is never another host's.
+    let folder =
+        Some(PathBuf::from("/dev/shm")).filter(|shm| shm.is_dir()).unwrap_or_else(std::env::temp_dir);
+    let failed = |cause| error!(Failed, "this host's ranks cannot meet in {}: {cause}", folder.display());
+    let prefix = format!("warpweave-{:016x}-", digest(&format!("{} {}", rank_env.starter, rank_env.job)));
+    let mut own = tempfile::Builder::new().prefix(&prefix).tempfile_in(&folder).map_err(failed)?;
+    own.as_file().lock().map_err(failed)?;
+    own.write_all(&me.to_json()?).map_err(failed)?;
+    let user = own.as_file().metadata().map_err(failed)?.uid();
+
+    let start = Instant::now();
+    let mut members = BTreeMap::new();
+    let mut has_all = false;
+    loop {
+        let mut stalled = Vec::new();
+        for (path, text) in live_files(&folder, &prefix, user).map_err(failed)? {
+            // One that is half written is read again next time.
+            let Ok(member) = serde_json::from_str::<Member>(&text) else { continue };
+            stalled.extend((!text.ends_with('\n')).then(|| format!("rank {}", member.rank)));
+            members.insert(path, member);
+        }
+        if !has_all && members.len() >= rank_env.local_size {
+            own.write_all(b"\n").map_err(failed)?;
+            has_all = true;
+        } else if has_all && stalled.is_empty() {
+            break;
+        } else if start.elapsed() > timeout {
+            let present: Vec<usize> = members.values().map(|member| member.rank).collect();
+            let absent = if has_all { stalled.join(", ") } else { absent(rank_env, &present) };
+            return Err(error!(Timeout, "waited {timeout:?} at start for {absent}"));
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let mut members: Vec<Member> = members.into_values().collect();
+    members.sort_by_key(|member| member.rank);
+    Ok(Roster(members))
+}
+
+/// This user's files of this job whose writers are alive, with their content.
+fn live_files(folder: &Path, prefix: &str, user: u32) -> io::Result<Vec<(PathBuf, String)>> {
+    let read = |entry: io::Result<std::fs::DirEntry>| {
+        let entry = entry.ok().filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))?;
+        entry.metadata().ok().filter(|file| file.is_file() && file.uid() == user)?;
+        let mut file = File::open(entry.path()).ok()?;
+        let mut text = String::new();
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)).then_some(())?;
+        file.read_to_string(&mut text).ok().map(|_| (entry.path(), text))
+    };
+    Ok(std::fs::read_dir(folder)?.filter_map(read).collect())
+}
+
+fn absent(rank_env: &RankEnv, present: &[usize]) -> String {
+    const NAMED: usize = 16;
+    let list = |ranks: &mut dyn Iterator<Item = usize>| {
+        ranks.take(NAMED).map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(", ")
+    };
+    let count = rank_env.local_size - present.len();
+    if rank_env.local_size == rank_env.world && count <= NAMED {
+        list(&mut (0..rank_env.world).filter(|rank| !present.contains(rank)))
+    } else {
+        format!(
+            "{count} of this host's {} ranks (here are {})",
+            rank_env.local_size,
+            list(&mut present.iter().copied())
+        )
+    }
+}

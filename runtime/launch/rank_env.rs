@@ -1,0 +1,250 @@
+//! Which rank this process is, from the variables of the launcher that started it.
+
+use super::slurm;
+use crate::Result;
+use crate::error::{error, require};
+use std::fmt;
+use std::net::IpAddr;
+
+pub(super) const RANK: &str = "WARPWEAVE_RANK";
+pub(super) const WORLD_SIZE: &str = "WARPWEAVE_WORLD_SIZE";
+pub(super) const PARENT: &str = "WARPWEAVE_PARENT";
+/// NCCL's own variable for where its ranks meet. If the user sets it, it stands.
+pub(super) const ADDRESS: &str = "NCCL_COMM_ID";
+
+/// Derived ports lie below Linux's ephemeral range, and below torchrun's default.
+const FIRST_PORT: u64 = 10_000;
+const PORTS: u64 = 19_000;
+
+/// What started a rank's process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Starter {
+    /// This executable.
+    Runtime,
+    Torchrun,
+    Mpirun,
+    Srun,
+}
+
+impl fmt::Display for Starter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Runtime => "runtime",
+            Self::Torchrun => "torchrun",
+            Self::Mpirun => "mpirun",
+            Self::Srun => "srun",
+        })
+    }
+}
+
+/// A process's place in a job of several.
+#[derive(Clone, Debug)]
+pub struct RankEnv {
+    pub starter: Starter,
+    pub rank: usize,
+    pub world: usize,
+    /// Its number among its host's ranks.
+    pub local_rank: usize,
+    /// How many ranks its host has.
+    pub local_size: usize,
+    /// The same for the ranks of one host, and for no other job there.
+    pub job: String,
+    /// `host:port` on rank 0's host, or why it is not known. `None` where all ranks are on this host, so that
+    /// rank 0 can pick a free port.
+    pub address: Option<Result<String>>,
+}
+
+/// Looks up an environment variable.
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<String>);
+
+impl Variables<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).filter(|text| !text.is_empty())
+    }
+
+    fn has(&self, names: [&str; 2]) -> bool {
+        names.iter().all(|name| self.text(name).is_some())
+    }
+
+    fn number(&self, name: &str) -> Result<Option<usize>> {
+        let parse = |text: String| {
+            let number = text.trim().parse::<u32>().map(|number| number as usize);
+            number.map_err(|_| error!(Input, "{name} is {text:?}, which is not a whole number in range"))
+        };
+        self.text(name).map(parse).transpose()
+    }
+
+    /// A rank_env on one host, from the names of its rank and of the world's size.
+    fn rank_env(&self, starter: Starter, [rank_name, world_name]: [&str; 2], job: String) -> Result<RankEnv> {
+        let rank = self.number(rank_name)?.unwrap_or(0);
+        let world = self.number(world_name)?.unwrap_or(0);
+        require!(rank < world, "{rank_name} is {rank}, which is no rank of {world_name}={world}");
+        Ok(RankEnv { starter, rank, world, local_rank: rank, local_size: world, job, address: None })
+    }
+
+    fn master_port(&self) -> Result<Option<u64>> {
+        let port = self.number("MASTER_PORT")?.map(|port| port as u64);
+        require!(port.is_none_or(|port| (1..65536).contains(&port)), "MASTER_PORT is not from 1 to 65535");
+        Ok(port)
+    }
+
+    fn torchrun(&self, names: [&str; 2]) -> Result<RankEnv> {
+        let host = self.text("MASTER_ADDR");
+        let held = self.master_port()?.unwrap_or(29_500);
+        let job = format!("{}:{held}", host.as_deref().unwrap_or_default());
+        let mut rank_env = self.rank_env(Starter::Torchrun, names, job)?;
+        if host.as_deref().is_some_and(is_loopback) {
+            return Ok(rank_env);
+        }
+        rank_env.job += &format!(" {}", self.text("GROUP_RANK").unwrap_or_default());
+        rank_env.local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank_env.rank);
+        rank_env.local_size = self.number("LOCAL_WORLD_SIZE")?.unwrap_or(1);
+        // torchrun itself listens on MASTER_PORT. The offset is no multiple of the range, so this is another port.
+        let port = FIRST_PORT + (held + 1000) % PORTS;
+        let unknown = || error!(Input, "MASTER_ADDR is not set: it must name rank 0's host");
+        Ok(rank_env.at(host.map(|host| address(&host, port)).ok_or_else(unknown)))
+    }
+
+    fn mpirun(&self, names: [&str; 2], [local_rank, local_size]: [&str; 2]) -> Result<RankEnv> {
+        let id = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"].iter().find_map(|name| self.text(name));
+        // MPICH names no job, and a host's ranks are children of one proxy.
+        let job = id.clone().unwrap_or_else(|| std::os::unix::process::parent_id().to_string());
+        let mut rank_env = self.rank_env(Starter::Mpirun, names, job)?;
+        rank_env.local_rank = self.number(local_rank)?.unwrap_or(rank_env.rank);
+        rank_env.local_size = self.number(local_size)?.unwrap_or(rank_env.world);
+        let port = self.master_port()?.unwrap_or(FIRST_PORT + digest(&id.unwrap_or_default()) % PORTS);
+        let unknown = || {
+            error!(
+                Input,
+                "mpirun does not say which host rank 0 is on: use `mpirun -x MASTER_ADDR=THAT_HOST …`"
+            )
+        };
+        Ok(rank_env.at(self.text("MASTER_ADDR").map(|host| address(&host, port)).ok_or_else(unknown)))
+    }
+
+    fn srun(&self, step: usize) -> Result<RankEnv> {
+        let size =
+            if self.text("SLURM_STEP_NUM_TASKS").is_some() { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
+        let id = self.number("SLURM_JOB_ID")?.unwrap_or(0);
+        let mut rank_env = self.rank_env(Starter::Srun, ["SLURM_PROCID", size], format!("{id}.{step}"))?;
+        if rank_env.world == 1 {
+            return Ok(rank_env);
+        }
+        let read = |name: &str| self.text(name).ok_or_else(|| error!(Input, "srun has not set {name}"));
+        let unreadable = |name: &str| {
+            error!(Input, "{name} is {:?}, which cannot be read", self.text(name).unwrap_or_default())
+        };
+
+        const TASKS: &str = "SLURM_STEP_TASKS_PER_NODE";
+        let node = self.number("SLURM_NODEID")?.unwrap_or(0);
+        rank_env.job += &format!(" {node}");
+        rank_env.local_size = slurm::tasks_on(&read(TASKS)?, node).ok_or_else(|| unreadable(TASKS))?;
+        rank_env.local_rank = self.number("SLURM_LOCALID")?.unwrap_or(rank_env.rank);
+
+        const NODES: &str = "SLURM_STEP_NODELIST";
+        let host = read(NODES).and_then(|list| slurm::first_host(&list).ok_or_else(|| unreadable(NODES)));
+        // Neighbouring jobs, and the steps of one job, get different ports.
+        let port = FIRST_PORT + (id as u64 * 101 + step as u64) % PORTS;
+        Ok(rank_env.at(host.map(|host| address(&host, port))))
+    }
+
+    /// The number of the step, if this is one that srun started. A batch script and `salloc`'s shell have none, or
+    /// one of Slurm's reserved numbers.
+    fn slurm_step(&self) -> Option<usize> {
+        let step: u32 = self.text("SLURM_STEP_ID").or_else(|| self.text("SLURM_STEPID"))?.parse().ok()?;
+        (step < 0xffff_fff0 && self.text("SLURM_PROCID").is_some()).then_some(step as usize)
+    }
+}
+
+impl RankEnv {
+    /// This process's rank_env, if it is one rank of several.
+    pub fn find() -> Result<Option<Self>> {
+        Self::from_variables(&|name| std::env::var_os(name).map(|text| text.to_string_lossy().into()))
+    }
+
+    /// Takes every value from one launcher, the innermost: ours, torchrun, mpirun, then a Slurm step. The only
+    /// process of another launcher has no rank_env, and starts its ranks itself.
+    pub fn from_variables(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        const TORCHRUN: [&str; 2] = ["RANK", "WORLD_SIZE"];
+        const OPEN_MPI: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+        const MPICH: [&str; 2] = ["PMI_RANK", "PMI_SIZE"];
+        let variables = Variables(variable);
+        let mut rank_env = if variables.text(RANK).is_some() {
+            let job = variables.text(PARENT).unwrap_or_default();
+            return variables.rank_env(Starter::Runtime, [RANK, WORLD_SIZE], job).map(Some);
+        } else if variables.has(TORCHRUN) {
+            variables.torchrun(TORCHRUN)?
+        } else if variables.has(OPEN_MPI) {
+            variables.mpirun(OPEN_MPI, ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"])?
+        } else if variables.has(MPICH) && variables.text("MPI_LOCALRANKID").is_some() {
+            variables.mpirun(MPICH, ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"])?
+        } else if let Some(step) = variables.slurm_step() {
+            variables.srun(step)?
+        } else {
+            return Ok(None);
+        };
+        let Self { starter, world, local_size, .. } = rank_env;
+        require!(
+            (1..=world).contains(&local_size),
+            "{starter} puts {local_size} of {world} ranks on this host"
+        );
+        if let Some(address) = variables.text(ADDRESS) {
+            if address.rsplit_once(':').is_some_and(|(host, _)| is_loopback(host)) && local_size < world {
+                rank_env.local_rank = rank_env.rank;
+                rank_env.local_size = world;
+            }
+            rank_env.job += &address;
+            rank_env.address = Some(Ok(address));
+        }
+        Ok((world > 1).then_some(rank_env))
+    }
+
+    /// With an address, if some ranks are on other hosts.
+    fn at(self, address: Result<String>) -> Self {
+        Self { address: (self.local_size < self.world).then_some(address), ..self }
+    }
+
+    /// Whether a launcher other than this executable started it.
+    pub fn is_launched(&self) -> bool {
+        self.starter != Starter::Runtime
+    }
+
+    /// A way to start the job in which each of a host's ranks sees all of its GPUs.
+    pub fn launch_line(&self) -> String {
+        let each = self.local_size;
+        let world = self.world;
+        match self.starter {
+            Starter::Srun => {
+                format!("srun --ntasks-per-node={each} --gpus-per-node={each} --gpu-bind=none runtime …")
+            }
+            Starter::Mpirun => format!("env -u CUDA_VISIBLE_DEVICES mpirun -np {world} -N {each} runtime …"),
+            _ => {
+                format!("env -u CUDA_VISIBLE_DEVICES torchrun --no-python --nproc-per-node {each} runtime …")
+            }
+        }
+    }
+}
+
+impl fmt::Display for RankEnv {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} started this process as rank {} of {}", self.starter, self.rank, self.world)
+    }
+}
+
+fn is_loopback(host: &str) -> bool {
+    host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}
+
+fn address(host: &str, port: u64) -> String {
+    if host.contains(':') && !host.starts_with('[') {
+        format!("[{host}]:{port}")
+    } else {
+        format!("{host}:{port}")
+    }
+}
+
+/// A hash that every build computes alike, so that ranks of different versions meet and can say so.
+pub(super) fn digest(text: &str) -> u64 {
+    text.bytes()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}

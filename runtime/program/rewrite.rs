@@ -1,0 +1,136 @@
+//! Rewrites that make a step shorter and keep its results.
+
+use super::{Access, Epilogue, Function, Fused, Kernel, Op, Program, Work};
+
+/// Up to this size a collective takes about as long as handing it to the other stream and back.
+const IN_LINE_BYTES: u64 = 2 << 20;
+
+impl Program {
+    /// Turns each pointwise op that follows a GEMM into its epilogue, and likewise a sum that follows an unpack.
+    pub fn fuse_epilogues(self) -> Self {
+        self.merge_neighbours(absorb).merge_neighbours(add_while_unpacking)
+    }
+
+    /// For our own transports: fuses GEMMs with the collectives next to them, and keeps those and the small
+    /// collectives on the compute stream.
+    pub fn for_peer_memory(self) -> Self {
+        self.fuse_collectives().small_collectives_in_line()
+    }
+
+    /// Fuses GEMMs with the collectives next to them. Their shapes must allow it on all members or on none.
+    pub fn fuse_collectives(self) -> Self {
+        self.merge_neighbours(join)
+    }
+
+    /// Keeps the small collectives on the compute stream.
+    pub fn small_collectives_in_line(mut self) -> Self {
+        for op in &mut self.ops {
+            op.in_line =
+                op.collective().is_some_and(|collective| collective.payload_bytes() <= IN_LINE_BYTES);
+        }
+        self
+    }
+
+    /// Drops the ops whose results nothing uses, such as the first layer's input gradient. A collective's members
+    /// must all use its result, or none.
+    pub fn without_dead_ops(mut self) -> Self {
+        let mut live: Vec<bool> = self.buffers.iter().map(|buffer| buffer.persistent).collect();
+        self.ops.reverse();
+        self.ops.retain(|op| {
+            let accesses = op.accesses();
+            let written = || accesses.iter().filter(|(_, access)| *access == Access::Write);
+            let used = written().next().is_none() || written().any(|(view, _)| live[view.buffer]);
+            accesses.iter().for_each(|(view, _)| live[view.buffer] |= used);
+            used
+        });
+        self.ops.reverse();
+        self
+    }
+
+    /// Offers `merge` each op and the next, and a test of whether a buffer is needed after both.
+    fn merge_neighbours(mut self, merge: fn(&mut Op, &Op, &dyn Fn(usize) -> bool) -> bool) -> Self {
+        let last_uses = self.last_uses();
+        let mut ops: Vec<Op> = Vec::new();
+        for (index, op) in std::mem::take(&mut self.ops).into_iter().enumerate() {
+            let needed_later =
+                |buffer: usize| self.buffers[buffer].persistent || last_uses[buffer] != Some(index);
+            if !ops.last_mut().is_some_and(|previous| merge(previous, &op, &needed_later)) {
+                ops.push(op);
+            }
+        }
+        Self { ops, ..self }
+    }
+}
+
+/// Makes one fused op of the two if it can, and says whether it did.
+fn join(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let (collective, gemm, tag) = match (&first.work, &next.work) {
+        (Work::Collective(collective), Work::Kernel(Kernel::Gemm(gemm))) => (collective, gemm, first.tag),
+        (Work::Kernel(Kernel::Gemm(gemm)), Work::Collective(collective)) => (collective, gemm, next.tag),
+        _ => return false,
+    };
+    let fused = Fused { collective: collective.clone(), gemm: gemm.clone() };
+    let result = gemm.parts[0].1.out;
+    let shares_a_matrix = match collective.operation {
+        super::Operation::AllGather { out, .. } => out == gemm.a,
+        super::Operation::ReduceScatter { input, .. } => input == result && !needed_later(result.buffer),
+        _ => false,
+    };
+    let fits =
+        shares_a_matrix && fused.apart()[0] == first.work && fused.map(|view, _| view.mat).validate().is_ok();
+    if fits {
+        first.work = Work::Fused(fused);
+        first.tag = tag;
+    }
+    fits
+}
+
+/// Makes `next` part of the GEMM in `op` if it can, and says whether it did.
+fn absorb(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let touched = op.accesses();
+    let (Work::Kernel(Kernel::Gemm(gemm)), Work::Kernel(Kernel::Pointwise { input, epilogue })) =
+        (&mut op.work, &next.work)
+    else {
+        return false;
+    };
+    let [(_, plain)] = &mut gemm.parts[..] else { return false };
+    // These functions can pass their argument on as a second result.
+    let passes_on =
+        matches!(epilogue.function, Function::Gelu | Function::SwiGlu) && epilogue.second.is_none();
+    let keep = needed_later(input.buffer);
+    let fits = plain.function == Function::Store
+        && (plain.out, plain.second) == (*input, None)
+        && (epilogue.bias.is_none() || (plain.bias.is_none() && !keep))
+        && epilogue.out.mat.dtype == input.mat.dtype
+        && (passes_on || !keep)
+        && epilogue.inputs.iter().flatten().all(|other| other.buffer != input.buffer)
+        && [Some(epilogue.out), epilogue.second]
+            .iter()
+            .flatten()
+            .all(|out| touched.iter().all(|(v, _)| v.buffer != out.buffer));
+    if fits {
+        let second = if keep { Some(*input) } else { epilogue.second };
+        *plain = Epilogue { bias: plain.bias.or(epilogue.bias), second, ..epilogue.clone() };
+    }
+    fits
+}
+
+fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let (
+        Work::Kernel(Kernel::Unpack { input: rows, addend: addend @ None, out, .. }),
+        Work::Kernel(Kernel::Pointwise { input, epilogue }),
+    ) = (&mut unpack.work, &next.work)
+    else {
+        return false;
+    };
+    let Some(other) = epilogue.inputs[0].filter(|other| other.buffer != out.buffer) else { return false };
+    let fits = *epilogue == Epilogue::new(Function::Add, epilogue.out, &[other])
+        && (input, epilogue.out.mat.dtype) == (out, out.mat.dtype)
+        && epilogue.out.buffer != rows.buffer
+        && !needed_later(out.buffer);
+    if fits {
+        *addend = Some(other);
+        *out = epilogue.out;
+    }
+    fits
+}

@@ -1,0 +1,348 @@
+//! One case on one rank of a GPU: its methods, their check and their timing.
+
+use super::operands::{results, twice};
+use super::stand_in::{MODELLED_BYTES_PER_SECOND, StandIn};
+use super::{Case, Method, SetUp, Step};
+use crate::backend::Rank;
+use crate::cuda::CudaRank;
+use crate::cuda::fused::{Omit, Workspace, on_two_streams, unsplit};
+use crate::cuda::memory::DeviceMemory;
+use crate::cuda::stream::Event;
+use crate::cuda::transport::Action;
+use crate::error::error;
+use crate::program::{DType, Draw, Fused, Kernel, Mat, Work};
+use crate::tools::cublas::Cublas;
+use crate::values::decode;
+use crate::{ErrorKind, Result};
+use std::rc::Rc;
+
+/// Two results in bf16 that round their partial sums differently stay within this of each other, in norm.
+const CUBLAS_TOLERANCE: f64 = 1.0 / 128.0;
+
+/// How one fused result, which has the unfused form's bits, compares with the collective and cuBLAS.
+#[derive(Clone, Copy, Debug)]
+pub struct Agreement {
+    /// The norm of their difference over that of cuBLAS's, where it is installed.
+    pub error: Option<f64>,
+    /// Whether they pass `torch.allclose`.
+    pub allclose: Option<bool>,
+}
+
+impl Agreement {
+    pub(super) fn new(has_unfused_bits: bool, error: Option<f64>) -> Result<Self> {
+        match error {
+            _ if !has_unfused_bits => {
+                Err(error!(Failed, "a check failed: the fused result differs from the unfused one"))
+            }
+            Some(error) if error.is_nan() || error > CUBLAS_TOLERANCE => {
+                Err(error!(Failed, "a check failed: the fused result is {error:e} from cuBLAS's"))
+            }
+            _ => Ok(Self { error, allclose: None }),
+        }
+    }
+}
+
+/// Who multiplies.
+#[derive(Clone, Copy, PartialEq)]
+enum Engine {
+    Cublas,
+    Ours,
+    /// In the fused kernels' order of sums.
+    Unsplit,
+}
+
+enum Others {
+    Ranks { one_kernel: Rc<Workspace>, pieces: Rc<Workspace>, inbox: Rc<DeviceMemory> },
+    StandIn(Rc<StandIn>),
+}
+
+pub struct Benchmark<'r> {
+    rank: &'r CudaRank,
+    case: Case,
+    budget: u32,
+    /// The op that the fused methods run, and the one that the others do.
+    ops: [Fused<Mat>; 2],
+    others: Others,
+    cublas: Result<Rc<Cublas>>,
+    methods: Vec<Result<Vec<Action>>>,
+    /// Zeros for a step number, a loss, then the matrices.
+    memory: Rc<DeviceMemory>,
+}
+
+impl<'r> Benchmark<'r> {
+    /// Every rank that runs calls it. The fused kernel takes at most `budget` multiprocessors.
+    pub fn new(rank: &'r CudaRank, case: Case, budget: u32) -> Result<Self> {
+        let gpu = &rank.partition.gpu;
+        let stream = rank.stream();
+        let mut bytes = 1024;
+        let offsets = twice(&case, rank.rank(), |rows, cols| {
+            let mat = Mat::dense(bytes, DType::Bf16, rows, cols);
+            bytes += mat.extent().next_multiple_of(1024);
+            mat
+        });
+        let memory = rank.free_late(DeviceMemory::filled(gpu, stream, bytes, 0)?);
+        let mut inputs = Vec::new();
+        let ops = offsets.map(|op| {
+            op.map(|mat, _| *inputs.push_mut(Mat { address: memory.address + mat.address, ..mat }))
+        });
+
+        let others = if case.set_up == SetUp::Ranks {
+            let open = |pieces| Workspace::open(rank, ops[0].collective.group, ops[0].capacity(), pieces);
+            let inbox = rank.free_late(DeviceMemory::filled(gpu, stream, ops[0].inbox_bytes(), 0)?);
+            Others::Ranks { one_kernel: open(false)?, pieces: open(true)?, inbox }
+        } else if rank.launcher.runs_wgmma() {
+            let stand_in = StandIn::new(rank, case, &ops[0], budget)?;
+            inputs.extend((1..case.world).map(|peer| stand_in.source(peer)));
+            Others::StandIn(stand_in)
+        } else {
+            return Err(error!(Unavailable, "this set-up measures the one-kernel form, which needs Hopper"));
+        };
+        let cublas =
+            Cublas::new(gpu, stream, rank.partition.multiprocessors).map(|cublas| rank.free_late(cublas));
+        let mut this = Self { rank, case, budget, ops, others, cublas, methods: Vec::new(), memory };
+        inputs.into_iter().try_for_each(|mat| this.scramble(mat))?;
+        this.methods = Method::ALL.map(|(method, _)| this.prepare(method)).into();
+        if let Some(error) = this
+            .methods
+            .iter()
+            .filter_map(|method| method.as_ref().err())
+            .find(|e| e.kind() != ErrorKind::Unavailable)
+        {
+            return Err(error.clone());
+        }
+        // cuBLAS loads a kernel at its first use, which must not be while a peer's kernel waits.
+        for (work, _) in
+            this.ops[1].pieces(this.inbox()).iter().chain(&this.ops[1].apart().map(|work| (work, None)))
+        {
+            if this.cublas.is_ok() && matches!(work, Work::Kernel(Kernel::Gemm(_))) {
+                this.run(&this.actions(work, Engine::Cublas)?)?;
+            }
+        }
+        rank.barrier().map(|()| this)
+    }
+
+    fn inbox(&self) -> u64 {
+        match &self.others {
+            Others::Ranks { inbox, .. } => inbox.address,
+            Others::StandIn(stand_in) => stand_in.inbox().address,
+        }
+    }
+
+    /// Fills a matrix with random numbers that depend on where it is.
+    fn scramble(&self, out: Mat) -> Result<()> {
+        let step = Mat::dense(self.memory.address, DType::U32, 1, 2);
+        let draw = Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 };
+        self.run(&self.actions(&Work::Kernel(Kernel::Normal { out, step, draw }), Engine::Ours)?)
+    }
+
+    fn actions(&self, work: &Work<Mat>, engine: Engine) -> Result<Vec<Action>> {
+        let launcher = &self.rank.launcher;
+        match (work, &self.others) {
+            (Work::Kernel(Kernel::Gemm(gemm)), _) if engine == Engine::Cublas => {
+                let cublas = self.cublas.clone()?;
+                let gemm = gemm.clone();
+                // SAFETY: the op's shapes fit, and cuBLAS is on the compute stream, where every GEMM goes.
+                let each = move |_: &_| {
+                    gemm.parts.iter().try_for_each(|(b, epilogue)| unsafe {
+                        cublas.gemm(gemm.layout, &gemm.a, b, &epilogue.out)
+                    })
+                };
+                Ok(vec![Action::Call(Box::new(each))])
+            }
+            (Work::Kernel(kernel), _) if engine == Engine::Unsplit => unsplit(self.rank, kernel, 0, u32::MAX),
+            (Work::Kernel(kernel), _) => {
+                Ok(launcher.prepare(kernel, 0, u32::MAX)?.into_iter().map(Action::Launch).collect())
+            }
+            (Work::Collective(collective), Others::StandIn(stand_in)) => {
+                Ok(vec![stand_in.transfers(collective)])
+            }
+            (Work::Collective(collective), _) => {
+                self.rank.link(collective.group)?.prepare_in_line(launcher, collective, 0)
+            }
+            (Work::Fused(op), Others::StandIn(stand_in)) => {
+                Ok(vec![stand_in.fused(self.rank, op, Omit::Nothing)?])
+            }
+            (Work::Fused(op), Others::Ranks { one_kernel, .. }) => {
+                Ok(vec![one_kernel.prepare(self.rank, op, 0, self.budget)?])
+            }
+        }
+    }
+
+    fn sequence(&self, work: &[Work<Mat>], engine: Engine) -> Result<Vec<Action>> {
+        work.iter().try_fold(Vec::new(), |all, work| {
+            Ok(all.into_iter().chain(self.actions(work, engine)?).collect())
+        })
+    }
+
+    /// The collective and the GEMM, one after the other.
+    fn apart(&self, engine: Engine) -> Result<Vec<Action>> {
+        let op = &self.ops[1];
+        let mut work = Vec::from(self.ops[1].apart());
+        if let Others::StandIn(stand_in) = &self.others {
+            let after_collective = if op.gathers() { 1 } else { 2 };
+            work.splice(
+                after_collective..after_collective,
+                stand_in.local_part(op).into_iter().map(Work::Kernel),
+            );
+        }
+        self.sequence(&work, engine)
+    }
+
+    fn prepare(&self, method: Method) -> Result<Vec<Action>> {
+        let [fused, other] = &self.ops;
+        let (own, all, _) = other.rows();
+        let gemm = Work::Kernel(Kernel::Gemm(other.gemm.clone()));
+        let omit = if method == Method::FusedNowait { Omit::Waits } else { Omit::WaitsAndCopies };
+        match (method, &self.others) {
+            (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self
+                .sequence(&[gemm, Work::Kernel(Kernel::SumRanks { input: all, out: own })], Engine::Cublas),
+            (Method::ComputeLowerBound | Method::CublasAlone, _) => self.actions(&gemm, Engine::Cublas),
+            (Method::Fused, _) => self.actions(&Work::Fused(fused.clone()), Engine::Ours),
+            (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::StandIn(stand_in)) => {
+                Ok(vec![stand_in.fused(self.rank, fused, omit)?])
+            }
+            (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::Ranks { one_kernel, .. }) => {
+                let windows = one_kernel
+                    .windows()
+                    .ok_or_else(|| error!(Unavailable, "the one-kernel form needs Hopper and peer memory"))?;
+                Ok(vec![Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.budget, omit)?)])
+            }
+            (Method::CommsLowerBound, _) => {
+                self.actions(&Work::Collective(other.collective.clone()), Engine::Ours)
+            }
+            _ if self.case.set_up == SetUp::Modelled => {
+                Err(error!(Unavailable, "the modelled link paces only the fused kernel"))
+            }
+            (Method::NcclReference, _) => self.apart(Engine::Cublas),
+            (Method::Unfused, _) => self.apart(Engine::Ours),
+            (Method::FusedNccl, Others::Ranks { pieces, .. }) => {
+                Ok(vec![pieces.prepare(self.rank, fused, 0, self.budget)?])
+            }
+            (Method::FusedNccl | Method::PerShard, _) => {
+                let engine = if method == Method::PerShard { Engine::Cublas } else { Engine::Unsplit };
+                Ok(vec![on_two_streams(self.rank, &other.pieces(self.inbox()), |work| {
+                    self.actions(work, engine)
+                })?])
+            }
+        }
+    }
+
+    /// Why a method cannot run here, if it cannot.
+    pub fn why_skipped(&self, method: Method) -> Option<String> {
+        self.methods[method as usize].as_ref().err().map(ToString::to_string)
+    }
+
+    fn enqueue(&self, actions: &[Action], times: u32) -> Result<()> {
+        // SAFETY: the rank keeps the memory until its work has ended.
+        let once = || actions.iter().try_for_each(|action| unsafe { action.enqueue(self.rank.stream()) });
+        self.rank.guarded("enqueuing a method", || (0..times).try_for_each(|_| once()))
+    }
+
+    fn finish(&self) -> Result<()> {
+        let idle =
+            || self.rank.partition.streams.iter().try_fold(true, |all, stream| Ok(all && stream.is_idle()?));
+        self.rank.poll("a method", idle).and_then(|()| self.rank.check_waits(self.ops[0].collective.group))
+    }
+
+    fn run(&self, actions: &[Action]) -> Result<()> {
+        self.enqueue(actions, 1).and_then(|()| self.finish())
+    }
+
+    /// [`Self::run`] for actions that wait for the other ranks, none of which may still be in another call of the driver.
+    fn run_together(&self, what: &str, actions: &[Action]) -> Result<()> {
+        self.rank.barrier().map_err(|error| error.within(format_args!("before {what}")))?;
+        self.run(actions).map_err(|error| error.within(what))
+    }
+
+    /// The microseconds of one iteration on this rank. For the modelled link's transfer, they are the model's.
+    pub fn time(&self, method: Method, warmups: u32, iterations: u32) -> Result<f64> {
+        if (method, self.case.set_up) == (Method::CommsLowerBound, SetUp::Modelled) {
+            return Ok(self.case.bytes() as f64 / MODELLED_BYTES_PER_SECOND * 1e6);
+        }
+        let actions = self.methods[method as usize].as_ref().map_err(Clone::clone)?;
+        let start = Event::timed()?;
+        let end = Event::timed()?;
+        self.rank.barrier().map_err(|error| error.within(format_args!("before {}", method.name())))?;
+        if let (Method::Fused, Others::StandIn(stand_in)) = (method, &self.others) {
+            stand_in.pace(self.rank, warmups + iterations)?;
+        }
+        self.enqueue(actions, warmups)?;
+        start.record(self.rank.stream())?;
+        self.enqueue(actions, iterations)?;
+        end.record(self.rank.stream())?;
+        self.finish().map_err(|error| error.within(method.name()))?;
+        Ok(end.microseconds_since(&start)? / f64::from(iterations))
+    }
+
+    /// The norm of a matrix, or of its difference from another.
+    fn norm(&self, input: Mat, target: Option<Mat>) -> Result<f64> {
+        let loss = Mat::dense(self.memory.address + 256, DType::F32, 1, 1);
+        let kernel =
+            Kernel::SquaredError { input, target, scale: 1.0, loss, accumulate: false, gradient: None };
+        self.run(&self.actions(&Work::Kernel(kernel), Engine::Ours)?)?;
+        Ok(f64::from(self.read(loss)?[0]).sqrt())
+    }
+
+    fn read(&self, mat: Mat) -> Result<Vec<f32>> {
+        Ok(decode(mat.dtype, &self.memory.read(self.rank.stream(), mat.address, mat.extent())?))
+    }
+
+    /// Fails unless each fused form has the bits of the unfused one and is near cuBLAS's result.
+    /// `allclose` also makes that comparison, on rank 0's host.
+    pub fn check(&self, allclose: bool) -> Result<Vec<Agreement>> {
+        let pairs = results(&self.ops[0]).into_iter().zip(results(&self.ops[1])).collect::<Vec<_>>();
+        let [fused, other] = &self.ops;
+        let mut compared = pairs.clone();
+        // NCCL's own sums round differently. Over it, the unfused form is our pieces on one rank's whole GEMM.
+        let in_nccl = self.rank.over_nccl() && !other.gathers();
+        let unfused = if in_nccl {
+            let pieces = other.pieces(self.inbox()).into_iter().map(|(work, _)| work).collect::<Vec<_>>();
+            self.sequence(&pieces, Engine::Unsplit)?
+        } else {
+            self.apart(Engine::Unsplit)?
+        };
+        // Loads the kernel that compares, while none is waiting.
+        self.norm(pairs[0].0, None)?;
+        self.run_together("the unfused form", &unfused)?;
+        match &self.others {
+            _ if fused.gathers() => compared.push((fused.gemm.a, other.gemm.a)),
+            Others::StandIn(stand_in) => {
+                let sent =
+                    |peer: usize| other.rows().1.slice_rows(peer as u64 * self.case.rows, self.case.rows);
+                compared.extend((1..self.case.world).map(|peer| (stand_in.destination(peer), sent(peer))));
+                if self.case.set_up == SetUp::Pcie {
+                    self.scramble(stand_in.inbox())?;
+                }
+            }
+            Others::Ranks { .. } => {}
+        }
+        let mut same_bits = true;
+        for method in
+            [Method::FusedNccl, Method::Fused].into_iter().skip(usize::from(self.case.set_up != SetUp::Ranks))
+        {
+            compared.iter().try_for_each(|&(ours, _)| self.scramble(ours))?;
+            self.time(method, 0, 1)?;
+            for &(ours, theirs) in &compared {
+                same_bits &= self.norm(ours, Some(theirs))? == 0.0;
+            }
+        }
+
+        if self.cublas.is_ok() {
+            self.run_together("the collective and cuBLAS", &self.apart(Engine::Cublas)?)?;
+        }
+        let agreement = |&(ours, theirs): &(Mat, Mat)| {
+            let error = self
+                .cublas
+                .is_ok()
+                .then(|| Ok::<_, crate::Error>(self.norm(ours, Some(theirs))? / self.norm(theirs, None)?));
+            let mut agreement = Agreement::new(same_bits, error.transpose()?)?;
+            if let Some(error) = agreement.error.filter(|_| allclose && self.rank.rank() == 0) {
+                let close = |(ours, theirs): (f32, f32)| (ours - theirs).abs() <= 1e-8 + 1e-5 * ours.abs();
+                agreement.allclose =
+                    Some(error == 0.0 || self.read(ours)?.into_iter().zip(self.read(theirs)?).all(close));
+            }
+            Ok(agreement)
+        };
+        pairs.iter().map(agreement).collect()
+    }
+}

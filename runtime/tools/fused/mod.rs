@@ -1,0 +1,142 @@
+//! How much communication the fused operations hide: xformers' sequence-parallel benchmark, on our kernels.
+
+mod benchmark;
+mod on_cpu;
+mod operands;
+mod scenario;
+mod stand_in;
+
+pub use benchmark::{Agreement, Benchmark};
+pub use scenario::{Case, Scenario, SetUp, Step};
+pub use stand_in::MODELLED_BYTES_PER_SECOND;
+
+use crate::Result;
+use crate::backend::Rank;
+use crate::launch::{Backend, Job};
+use serde::{Deserialize, Serialize};
+
+/// A way to get the result, or a part of one. The first six are xformers'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Method {
+    /// cuBLAS, and for a reduce-scatter a local sum.
+    ComputeLowerBound,
+    /// The collective.
+    CommsLowerBound,
+    /// The collective and cuBLAS, one after the other.
+    NcclReference,
+    Fused,
+    FusedNowait,
+    FusedNowaitNomemcpy,
+    /// Our fused operation in pieces, as it runs over NCCL.
+    FusedNccl,
+    /// The same pieces on cuBLAS, which is xformers' schedule.
+    PerShard,
+    /// The collective and our GEMM, one after the other.
+    Unfused,
+    /// cuBLAS with no sum.
+    CublasAlone,
+}
+
+impl Method {
+    pub const ALL: [(Self, &str); 10] = [
+        (Self::ComputeLowerBound, "compute_lower_bound"),
+        (Self::CommsLowerBound, "comms_lower_bound"),
+        (Self::NcclReference, "nccl_reference"),
+        (Self::Fused, "fused"),
+        (Self::FusedNowait, "fused_nowait"),
+        (Self::FusedNowaitNomemcpy, "fused_nowait_nomemcpy"),
+        (Self::FusedNccl, "fused_nccl"),
+        (Self::PerShard, "per_shard_cublas"),
+        (Self::Unfused, "unfused"),
+        (Self::CublasAlone, "cublas_alone"),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+}
+
+/// How often to time each method.
+#[derive(Clone, Copy, Debug)]
+pub struct Rounds {
+    pub rounds: u32,
+    pub warmups: u32,
+    pub iterations: u32,
+}
+
+/// One round of one method, on one rank.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub method: Method,
+    /// When its measured iterations began, from the first round's start.
+    pub start_us: f64,
+    /// The time of one iteration.
+    pub each_us: f64,
+}
+
+/// What a run found.
+pub struct Measured {
+    /// Rank 0's, for each weight.
+    pub agreement: Vec<Agreement>,
+    /// Methods that could not run, and why.
+    pub skipped: Vec<(Method, String)>,
+    /// By rank, in the order that they ran.
+    pub samples: Vec<Vec<Sample>>,
+}
+
+impl Measured {
+    /// A method's time in each round: that of its slowest rank.
+    pub fn times_us(&self, method: Method) -> Vec<f64> {
+        let slowest =
+            |round: usize| self.samples.iter().map(|samples| samples[round].each_us).fold(0.0, f64::max);
+        (0..self.samples[0].len())
+            .filter(|&round| self.samples[0][round].method == method)
+            .map(slowest)
+            .collect()
+    }
+}
+
+/// Checks the fused result, then times every method in shuffled rounds.
+pub fn measure(job: &Job, case: Case, rounds: Rounds) -> Result<Option<Measured>> {
+    if job.backend == Backend::Cpu {
+        return job.run(|rank| on_cpu::measure(rank, case, rounds));
+    }
+    job.run_on_gpus(|rank| {
+        let benchmark = Benchmark::new(rank, case, u32::MAX)?;
+        let agreement = benchmark.check(true)?;
+        let skipped: Vec<_> = Method::ALL
+            .iter()
+            .filter_map(|&(method, _)| Some((method, benchmark.why_skipped(method)?)))
+            .collect();
+        let samples = in_rounds(rank, rounds, &skipped, |method| {
+            benchmark.time(method, rounds.warmups, rounds.iterations)
+        })?;
+        Ok(Measured { agreement, skipped, samples })
+    })
+}
+
+/// Every rank shuffles alike, so that all run the same method at the same time.
+fn in_rounds(
+    rank: &dyn Rank,
+    rounds: Rounds,
+    skipped: &[(Method, String)],
+    mut time: impl FnMut(Method) -> Result<f64>,
+) -> Result<Vec<Vec<Sample>>> {
+    let methods = Method::ALL
+        .map(|(method, _)| method)
+        .into_iter()
+        .filter(|method| skipped.iter().all(|(other, _)| other != method));
+    let mut order = methods.collect::<Vec<_>>().repeat(rounds.rounds as usize);
+    let mut random = rand_mt::Mt::new(42);
+    order.sort_by_cached_key(|_| random.next_u32());
+    let origin = std::time::Instant::now();
+    let sample = |method| {
+        let each_us = time(method)?;
+        Ok(Sample {
+            method,
+            start_us: origin.elapsed().as_secs_f64() * 1e6 - each_us * f64::from(rounds.iterations),
+            each_us,
+        })
+    };
+    rank.all_gather_value(&order.into_iter().map(sample).collect::<Result<Vec<_>>>()?)
+}

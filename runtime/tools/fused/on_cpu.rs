@@ -1,0 +1,55 @@
+//! The measurement with no GPU. A thread has one stream, so this shows the results and no overlap.
+
+use super::operands::{results, twice};
+use super::{Agreement, Case, Measured, Method, Rounds, in_rounds};
+use crate::Result;
+use crate::backend::Rank;
+use crate::program::{Builder, DType, Mesh, Op, Program, Work};
+use crate::values::encode;
+use gpu_kernels::random::normal;
+
+pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
+    let mut step = Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1);
+    let mut seed = (rank.rank() as u64) << 32;
+    let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
+        seed += 1;
+        let values = move || (0..rows * cols).map(|index| normal(seed, 0, index)).collect::<Vec<_>>();
+        step.initialised(DType::Bf16, rows, cols, move || encode(DType::Bf16, &values()))
+    });
+    let tag = step.tag;
+    let empty = step.finish();
+    let apart = reference.apart();
+    let program = |work: &[Work<_>]| Program {
+        ops: work.iter().map(|work| Op::new(work.clone(), tag)).collect(),
+        ..empty.clone()
+    };
+    let [collective, gemm] = if fused.gathers() { [0, 1] } else { [1, 0] };
+    let programs = [
+        (Method::Fused, program(&[Work::Fused(fused.clone())])),
+        (Method::Unfused, program(&apart)),
+        (Method::ComputeLowerBound, program(&apart[gemm..=gemm])),
+        (Method::CommsLowerBound, program(&apart[collective..=collective])),
+    ];
+    let mut executors = Vec::new();
+    for (_, program) in &programs {
+        executors.push(rank.load(program, &[])?);
+    }
+
+    executors[..2].iter_mut().try_for_each(|executor| executor.run(1, &mut drop))?;
+    let mut agreement = Vec::new();
+    for (ours, theirs) in results(&fused).into_iter().zip(results(&reference)) {
+        agreement.push(Agreement::new(executors[0].read(ours)? == executors[1].read(theirs)?, None)?);
+    }
+    let position = |method| programs.iter().position(|(other, _)| *other == method);
+    let absent = Method::ALL.iter().filter(|(method, _)| position(*method).is_none());
+    let skipped: Vec<_> = absent.map(|&(method, _)| (method, "it needs a GPU".to_owned())).collect();
+    let samples = in_rounds(rank, rounds, &skipped, |method| {
+        let executor = &mut executors[position(method).unwrap_or(0)];
+        let mut total = 0.0;
+        executor.run(rounds.warmups.into(), &mut drop)?;
+        rank.barrier()?;
+        executor.run(rounds.iterations.into(), &mut |step| total += step.host_us)?;
+        rank.barrier().map(|()| total / f64::from(rounds.iterations))
+    })?;
+    Ok(Measured { agreement, skipped, samples })
+}

@@ -1,0 +1,51 @@
+//! The GPUs and links that a plan assumes.
+
+use crate::program::{DType, Group};
+use serde::Serialize;
+
+/// Rates are sustained ones, and each link's is one GPU's in one direction.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Hardware {
+    pub memory_bytes: u64,
+    /// Of GEMMs in the recipe's type.
+    pub flops_per_second: f64,
+    pub memory_bytes_per_second: f64,
+    /// Ranks fill the nodes in order.
+    pub gpus_per_node: usize,
+    /// Within a node.
+    pub link_bytes_per_second: f64,
+    /// Between nodes.
+    pub network_bytes_per_second: f64,
+}
+
+impl Hardware {
+    /// Nodes of eight H100 SXM with NVLink, and 400 Gb/s of network for each GPU.
+    pub fn h100(dtype: DType) -> Self {
+        Self {
+            memory_bytes: 79 << 30,
+            flops_per_second: if dtype == DType::F32 { 80e12 } else { 650e12 },
+            memory_bytes_per_second: 2900e9,
+            gpus_per_node: 8,
+            link_bytes_per_second: 370e9,
+            network_bytes_per_second: 50e9,
+        }
+    }
+
+    /// The bandwidth of a rank's direct messages to another.
+    pub(super) fn between(&self, rank: usize, other: usize) -> f64 {
+        let same_node = rank / self.gpus_per_node == other / self.gpus_per_node;
+        if same_node { self.link_bytes_per_second } else { self.network_bytes_per_second }
+    }
+
+    /// The bus bandwidth of a group's rings, and that of direct messages among all its members. Any group of its axis
+    /// that leaves a node holds up the others. Rings use the network of every member on a node.
+    pub(super) fn within(&self, group: Group, world: usize) -> [f64; 2] {
+        let stride = group.rank(1) - group.rank(0);
+        let link = self.link_bytes_per_second;
+        let network = self.network_bytes_per_second;
+        if world <= self.gpus_per_node || self.gpus_per_node.is_multiple_of(stride * group.size) {
+            return [link; 2];
+        }
+        [link.min(network * (self.gpus_per_node / stride).clamp(1, group.size - 1) as f64), network]
+    }
+}

@@ -1,0 +1,62 @@
+//! What a rank holds on its GPU. All of it is allocated before the first step, so that is also its peak.
+
+use crate::Result;
+use crate::cuda::fused::FusedWindows;
+use crate::error::require;
+use crate::program::{Arena, Group, Program, StreamOrder, Work};
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// For a process's CUDA context, its kernels and graph, and their scratch memory.
+pub const CUDA_ALLOWANCE: u64 = 768 << 20;
+/// For each of its NCCL communicators: one for each group that it communicates in, and one more for the host's use.
+pub const NCCL_ALLOWANCE: u64 = 512 << 20;
+/// Sums of sizes up to this cannot overflow.
+const MAX_BYTES: u64 = 1 << 60;
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Memory {
+    /// What lasts from step to step: weights, gradients, the optimiser's state, and data on its way in.
+    pub state_bytes: u64,
+    /// Everything else of the arena.
+    pub activation_bytes: u64,
+    /// The windows of fused operations.
+    pub workspace_bytes: u64,
+    pub allowance_bytes: u64,
+    pub peak_bytes: u64,
+}
+
+impl Memory {
+    pub fn of(program: &Program, order: &StreamOrder) -> Result<Self> {
+        let unpacked = program.buffers.iter().fold(0, |sum: u64, buffer| sum.saturating_add(buffer.bytes));
+        require!(
+            unpacked <= MAX_BYTES,
+            "these sizes are too large: a rank's buffers add up to more than 2^60 bytes"
+        );
+        let kept: u64 =
+            program.buffers.iter().filter(|buffer| buffer.persistent).map(|buffer| buffer.bytes).sum();
+        let state_bytes = kept + program.feed.map_or(0, |staged| staged.mat.extent());
+        let activation_bytes = Arena::new(program, order).bytes - kept;
+
+        // For each group, the most rows and columns that a rank brings to a fused op.
+        let mut groups = BTreeMap::<Group, [u64; 2]>::new();
+        for op in &program.ops {
+            let (group, [rows, cols]) = match &op.work {
+                Work::Kernel(_) => continue,
+                Work::Collective(collective) => (collective.group, [0; 2]),
+                Work::Fused(fused) => (fused.collective.group, fused.map(|view, _| view.mat).capacity()),
+            };
+            let most = groups.entry(group).or_default();
+            *most = [rows.max(most[0]), cols.max(most[1])];
+        }
+        let mut workspace_bytes = 0;
+        for (group, &capacity) in groups.iter().filter(|(_, capacity)| **capacity != [0; 2]) {
+            let window = FusedWindows::plan(group.size, capacity)?;
+            workspace_bytes += window.slot(window.members);
+        }
+        let communicators = groups.len() as u64 + u64::from(!groups.is_empty());
+        let allowance_bytes = CUDA_ALLOWANCE + communicators * NCCL_ALLOWANCE;
+        let peak_bytes = state_bytes + activation_bytes + workspace_bytes + allowance_bytes;
+        Ok(Self { state_bytes, activation_bytes, workspace_bytes, allowance_bytes, peak_bytes })
+    }
+}

@@ -1,0 +1,109 @@
+//! What a recipe would cost, worked out from its programs with nothing run.
+//!
+//! The ranks of a stage differ only in their shares of the rows and weights, and the first has the largest. So a
+//! stage is one *kind* of rank, and only its first is costed.
+
+mod hardware;
+mod memory;
+mod report;
+mod search;
+mod time;
+mod traffic;
+
+pub use hardware::Hardware;
+pub use memory::{CUDA_ALLOWANCE, Memory, NCCL_ALLOWANCE};
+pub use search::{Ranking, rank_layouts};
+pub use traffic::{Traffic, traffic};
+
+use crate::Result;
+use crate::model::{Block, Parallelism, Recipe};
+use crate::program::{Mesh, StreamOrder};
+use serde::Serialize;
+use std::collections::BTreeSet;
+use time::Timeline;
+
+/// One stage's first rank.
+#[derive(Clone, Debug, Serialize)]
+pub struct Kind {
+    pub stage: usize,
+    pub rank: usize,
+    pub layers: usize,
+    pub memory: Memory,
+    pub traffic: Vec<Traffic>,
+}
+
+/// A layout's costs.
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub layout: Parallelism,
+    pub world: usize,
+    pub fits: bool,
+    /// Of the rank that needs most.
+    pub peak_bytes: u64,
+    /// With the experts equally loaded, if there are any.
+    pub modelled_step_seconds: f64,
+    /// With experts: if every row chose those of one rank.
+    pub modelled_worst_step_seconds: Option<f64>,
+    /// The share of the step that its busiest stage would save if it never waited for another.
+    pub modelled_bubble: f64,
+    pub hardware: Hardware,
+    pub kinds: Vec<Kind>,
+}
+
+impl Plan {
+    pub fn new(recipe: &Recipe, hardware: &Hardware) -> Result<Self> {
+        recipe.validate()?;
+        let mesh = recipe.mesh();
+        let fill = balanced_fill(recipe);
+        let mut kinds = Vec::new();
+        let mut balanced = Vec::new();
+        let mut worst = Vec::new();
+        for stage in 0..mesh.pp {
+            let program = recipe.lower(stage * mesh.tp).program;
+            let order = StreamOrder::new(&program);
+            kinds.push(Kind {
+                stage,
+                rank: program.rank,
+                layers: (0..recipe.parallelism.chunks).map(|chunk| recipe.layers(stage, chunk).len()).sum(),
+                memory: Memory::of(&program, &order)?,
+                traffic: traffic(&program, fill),
+            });
+            balanced.push(Timeline::new(&program, &order, hardware, fill));
+            if recipe.model.block == Block::Moe {
+                worst.push(Timeline::new(&program, &order, hardware, 1.0));
+            }
+        }
+        let peak_bytes = kinds.iter().map(|kind| kind.memory.peak_bytes).max().unwrap_or(0);
+        let step = time::together(&balanced)?;
+        let busiest = balanced.iter().map(Timeline::alone).fold(0.0, f64::max);
+        Ok(Self {
+            layout: recipe.parallelism,
+            world: mesh.world(),
+            fits: peak_bytes <= hardware.memory_bytes,
+            peak_bytes,
+            modelled_step_seconds: step,
+            modelled_worst_step_seconds: (!worst.is_empty()).then(|| time::together(&worst)).transpose()?,
+            modelled_bubble: 1.0 - busiest / step,
+            hardware: *hardware,
+            kinds,
+        })
+    }
+}
+
+/// Checks some of each stage's ranks against each other, and returns how many that was in all.
+pub fn check_sample(recipe: &Recipe) -> Result<usize> {
+    recipe.validate()?;
+    let Mesh { tp, pp, dp, ep } = recipe.mesh();
+    // The first rank, and the far end of each group that it is in.
+    let corners = [0, tp - 1, (ep - 1) * tp * pp, (dp - 1) * tp * pp];
+    let ranks = (0..pp).flat_map(|stage| corners.map(|corner| corner + stage * tp));
+    let ranks = Vec::from_iter(BTreeSet::from_iter(ranks));
+    recipe.check(&ranks).map(|()| ranks.len())
+}
+
+/// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
+fn balanced_fill(recipe: &Recipe) -> f64 {
+    let model = recipe.model;
+    let ep = recipe.parallelism.ep;
+    model.top_k as f64 / (ep * model.top_k.min(model.experts / ep)) as f64
+}

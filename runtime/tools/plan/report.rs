@@ -1,0 +1,121 @@
+//! What `runtime plan` prints.
+
+use crate::model::{Parallelism, ScheduleKind};
+use crate::tools::plan::{CUDA_ALLOWANCE, Kind, NCCL_ALLOWANCE, Plan, Ranking};
+use crate::tools::spelled;
+use std::fmt;
+
+/// Of a ranking's layouts, the table has this many.
+const SHOWN: usize = 10;
+
+fn gib(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}
+
+fn time(seconds: f64) -> String {
+    if seconds < 1.0 { format!("{:.2} ms", 1e3 * seconds) } else { format!("{seconds:.2} s") }
+}
+
+/// The flags that ask for a layout.
+fn flags(Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches }: Parallelism) -> String {
+    let flags = [
+        (true, format!("--tp {tp}")),
+        (sp, "--sp".into()),
+        (true, format!("--pp {pp} --dp {dp}")),
+        (ep > 1, format!("--ep {ep}")),
+        (true, format!("--microbatches {microbatches}")),
+        (schedule != Parallelism::ALONE.schedule, format!("--schedule {}", spelled(schedule))),
+        (schedule == ScheduleKind::Interleaved, format!("--chunks {chunks}")),
+    ];
+    flags.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect::<Vec<_>>().join(" ")
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "layout       {} (a world of {})", flags(self.layout), self.world)?;
+        let verdict = if self.fits { "yes" } else { "NO" };
+        let room = gib(self.hardware.memory_bytes);
+        writeln!(
+            f,
+            "fits         {verdict}: a rank needs up to {:.2} GiB, and a GPU has {room:.2}",
+            gib(self.peak_bytes)
+        )?;
+        write!(f, "step time    {} (modelled)", time(self.modelled_step_seconds))?;
+        if let Some(worst) = self.modelled_worst_step_seconds {
+            write!(f, " with balanced experts, {} at worst", time(worst))?;
+        }
+        writeln!(f, "\nbubble       {:.1}% (modelled)", 100.0 * self.modelled_bubble)?;
+
+        writeln!(
+            f,
+            "\nstage  layers      state  activations  workspace  allowance       peak   (GiB on its first rank)"
+        )?;
+        for Kind { stage, layers, memory, .. } in &self.kinds {
+            let [state, activations, workspace, allowance, peak] = [
+                memory.state_bytes,
+                memory.activation_bytes,
+                memory.workspace_bytes,
+                memory.allowance_bytes,
+                memory.peak_bytes,
+            ]
+            .map(gib);
+            writeln!(
+                f,
+                "{stage:<6} {layers:>6} {state:>10.2} {activations:>12.2} {workspace:>10.2} {allowance:>10.2} {peak:>10.2}"
+            )?;
+        }
+        let cuda = gib(CUDA_ALLOWANCE);
+        let nccl = gib(NCCL_ALLOWANCE);
+        writeln!(f, "The allowance is {cuda} for CUDA and {nccl} for each NCCL communicator.")?;
+        if self.world > 1 { self.write_traffic(f) } else { Ok(()) }
+    }
+}
+
+impl Plan {
+    fn write_traffic(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let routed = self.layout.ep > 1;
+        let worst = if routed { "        at worst" } else { "" };
+        writeln!(
+            f,
+            "\nstages   group       ranks  collective      calls           bytes{worst}   (a step, from one rank)"
+        )?;
+        for alike in self.kinds.chunk_by(|a, b| a.traffic == b.traffic) {
+            let first = alike[0].stage;
+            let more = alike.len() - 1;
+            let stages = if more == 0 { first.to_string() } else { format!("{first}-{}", first + more) };
+            for row in &alike[0].traffic {
+                write!(
+                    f,
+                    "{stages:<8} {:<9} {:>7}  {:<13} {:>7} {:>15}",
+                    row.group, row.ranks, row.collective, row.calls, row.bytes
+                )?;
+                if routed { writeln!(f, " {:>15}", row.worst_bytes) } else { writeln!(f) }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Ranking {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { gpus, tried, layouts, .. } = self;
+        writeln!(f, "{} of {tried} layouts fit, for --gpus {gpus}.", layouts.len())?;
+        let Some(first) = layouts.first() else { return Ok(()) };
+        let worst = if first.modelled_worst_step_seconds.is_some() { "    at worst" } else { "" };
+        writeln!(f, "\nmodelled step{worst}   bubble   peak GiB   layout")?;
+        for plan in layouts.iter().take(SHOWN) {
+            let worst = plan
+                .modelled_worst_step_seconds
+                .map_or(String::new(), |worst| format!("{:>12}", time(worst)));
+            let step = time(plan.modelled_step_seconds);
+            let bubble = 100.0 * plan.modelled_bubble;
+            writeln!(
+                f,
+                "{step:>13}{worst} {bubble:>7.1}% {:>10.2}   {}",
+                gib(plan.peak_bytes),
+                flags(plan.layout)
+            )?;
+        }
+        if layouts.len() > SHOWN { writeln!(f, "--json has the rest.") } else { Ok(()) }
+    }
+}

@@ -1,0 +1,102 @@
+//! Ranking the layouts of a number of GPUs.
+
+use super::{Hardware, Memory, Plan};
+use crate::Result;
+use crate::error::require;
+use crate::model::{Parallelism, Recipe};
+use crate::program::StreamOrder;
+use rayon::prelude::*;
+use serde::Serialize;
+
+const MAX_GPUS: usize = 1 << 20;
+/// A pipeline starts with this many microbatches for each stage, if there are the rows.
+const MICROBATCHES_PER_STAGE: usize = 4;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Ranking {
+    pub gpus: usize,
+    /// Whether any layout does.
+    pub fits: bool,
+    /// The meshes that the model and the batch can be divided over.
+    pub tried: usize,
+    /// Those that fit, the fastest first.
+    pub layouts: Vec<Plan>,
+}
+
+/// Tries every mesh with `tp` inside a node, under the recipe's schedule, and with sequence parallelism. Unless the
+/// microbatches are `fixed`, it doubles them until a mesh fits.
+pub fn rank_layouts(recipe: &Recipe, gpus: usize, fixed: bool, hardware: &Hardware) -> Result<Ranking> {
+    require!((1..=MAX_GPUS).contains(&gpus), "--gpus {gpus} is not between 1 and {MAX_GPUS}");
+    let divisors =
+        |of: usize, most: usize| (1..=of.min(most)).filter(move |divisor| of.is_multiple_of(*divisor));
+    let mut candidates = Vec::new();
+    let mut refusal = None;
+    for tp in divisors(gpus, hardware.gpus_per_node) {
+        for pp in divisors(gpus / tp, recipe.model.layers.max(1)) {
+            let dp = gpus / tp / pp;
+            for ep in divisors(dp, recipe.model.experts.max(1)) {
+                let parallelism = Parallelism { tp, pp, dp, ep, sp: tp > 1, ..recipe.parallelism };
+                let candidate = Recipe { parallelism, ..*recipe };
+                let least = if fixed { Some(candidate) } else { with_first_microbatches(candidate) };
+                match least.unwrap_or(candidate).validate() {
+                    Ok(()) => candidates.extend(least),
+                    Err(error) => refusal = refusal.or(Some(error)),
+                }
+            }
+        }
+    }
+    if let Some(error) = refusal.filter(|_| candidates.is_empty()) {
+        return Err(error.within(format_args!("no layout of {gpus} GPUs can run")));
+    }
+    let mut layouts: Vec<Plan> =
+        candidates.par_iter().filter_map(|&recipe| fitted(recipe, fixed, hardware)).collect();
+    layouts.sort_by(|a, b| a.modelled_step_seconds.total_cmp(&b.modelled_step_seconds));
+    Ok(Ranking { gpus, fits: !layouts.is_empty(), tried: candidates.len(), layouts })
+}
+
+fn with(recipe: Recipe, microbatches: usize) -> Recipe {
+    Recipe { parallelism: Parallelism { microbatches, ..recipe.parallelism }, ..recipe }
+}
+
+/// The valid power of two that is nearest to what its pipeline wants.
+fn with_first_microbatches(recipe: Recipe) -> Option<Recipe> {
+    let stages = recipe.parallelism.pp;
+    let wanted = if stages == 1 { 0 } else { (MICROBATCHES_PER_STAGE * stages).next_power_of_two().ilog2() };
+    let valid = (0..16).filter(|power| with(recipe, 1 << power).validate().is_ok());
+    valid.min_by_key(|power: &u32| power.abs_diff(wanted)).map(|power| with(recipe, 1 << power))
+}
+
+fn fitted(mut recipe: Recipe, fixed: bool, hardware: &Hardware) -> Option<Plan> {
+    // The master weights and their gradients alone rule out most meshes, with nothing lowered.
+    let Parallelism { tp, pp, ep, .. } = recipe.parallelism;
+    let model = recipe.model;
+    let layer = model.layer_elements();
+    if (8 * layer / (tp * ep) as u64).saturating_mul(model.layers.div_ceil(pp) as u64) > hardware.memory_bytes
+    {
+        return None;
+    }
+    // The first stage keeps the most activations, so the others are lowered only once it fits.
+    let mut before = u64::MAX;
+    while recipe.validate().is_ok() {
+        let program = recipe.lower(0).program;
+        // A valid recipe is refused only for the size of its buffers, which more microbatches may cure.
+        if let Ok(memory) = Memory::of(&program, &StreamOrder::new(&program)) {
+            if memory.peak_bytes <= hardware.memory_bytes
+                && let Some(plan) = Plan::new(&recipe, hardware).ok().filter(|plan| plan.fits)
+            {
+                return Some(plan);
+            }
+            if memory.state_bytes + memory.allowance_bytes > hardware.memory_bytes
+                || memory.peak_bytes >= before
+            {
+                break;
+            }
+            before = memory.peak_bytes;
+        }
+        if fixed {
+            break;
+        }
+        recipe = with(recipe, 2 * recipe.parallelism.microbatches);
+    }
+    None
+}

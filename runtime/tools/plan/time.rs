@@ -1,0 +1,197 @@
+//! A model of a step's time: a cost for each op, played out on two streams and down the pipeline.
+
+use super::Hardware;
+use super::traffic::routed_bytes;
+use crate::Result;
+use crate::error::error;
+use crate::program::{
+    Axis, Collective, Gemm, Kernel, Layout, Mat, Op, Operation, Program, StreamKind, StreamOrder, Transfer,
+    Work,
+};
+use std::collections::HashMap;
+
+/// Added to every op, in seconds.
+const LAUNCH: f64 = 3e-6;
+/// Added to a collective for each doubling of its group.
+const LATENCY: f64 = 10e-6;
+
+/// A message to or from another stage.
+struct Message {
+    stage: usize,
+    sending: bool,
+    seconds: f64,
+}
+
+struct Timed {
+    stream: StreamKind,
+    wait: Option<usize>,
+    /// Apart from its messages.
+    seconds: f64,
+    messages: Vec<Message>,
+}
+
+/// One stage's ops, each with its cost.
+pub struct Timeline(Vec<Timed>);
+
+impl Timeline {
+    /// `fill` is the part of the room for routed rows that is used.
+    pub fn new(program: &Program, order: &StreamOrder, hardware: &Hardware, fill: f64) -> Self {
+        let costs = Costs { hardware, fill, program };
+        Self(program.ops.iter().zip(&order.waits).map(|(op, &wait)| costs.op(op, wait)).collect())
+    }
+
+    /// Its seconds if the other stages' messages cost nothing and never kept it waiting.
+    pub fn alone(&self) -> f64 {
+        let mut clock = Clock::default();
+        self.0.iter().for_each(|op| clock.end(op, clock.ready(op) + op.seconds));
+        clock.latest()
+    }
+}
+
+/// The seconds until all stages have ended. A message starts when both its ends have come to it.
+pub fn together(stages: &[Timeline]) -> Result<f64> {
+    let mut clocks: Vec<Clock> = stages.iter().map(|_| Clock::default()).collect();
+    // By stage, other stage and direction: when it came to each of those messages.
+    let mut arrivals = HashMap::<_, Vec<f64>>::new();
+    let mut moved = true;
+    while std::mem::take(&mut moved) {
+        for (stage, (Timeline(ops), clock)) in stages.iter().zip(&mut clocks).enumerate() {
+            while let Some(op) = ops.get(clock.ends.len()) {
+                let ready = clock.ready(op);
+                let ours = |message: &Message| (stage, message.stage, message.sending);
+                if !std::mem::replace(&mut clock.waiting, true) {
+                    op.messages
+                        .iter()
+                        .for_each(|message| arrivals.entry(ours(message)).or_default().push(ready));
+                    moved = true;
+                }
+                let crossed = op.messages.iter().try_fold(ready, |end, message| {
+                    let theirs = arrivals.get(&(message.stage, stage, !message.sending))?;
+                    Some(
+                        end.max(theirs.get(arrivals[&ours(message)].len() - 1)?.max(ready) + message.seconds),
+                    )
+                });
+                let Some(crossed) = crossed else { break };
+                clock.end(op, crossed + op.seconds);
+            }
+        }
+    }
+    match clocks.iter().position(|clock| clock.waiting) {
+        Some(stage) => Err(error!(Failed, "stage {stage} would wait for a message that never comes")),
+        None => Ok(clocks.iter().map(Clock::latest).fold(0.0, f64::max)),
+    }
+}
+
+/// How far a stage has got.
+#[derive(Default)]
+struct Clock {
+    /// When each op so far ended.
+    ends: Vec<f64>,
+    /// When each stream is free.
+    streams: [f64; 2],
+    /// Whether it has come to the next op.
+    waiting: bool,
+}
+
+impl Clock {
+    fn ready(&self, op: &Timed) -> f64 {
+        self.streams[op.stream as usize].max(op.wait.map_or(0.0, |waited| self.ends[waited]))
+    }
+
+    fn end(&mut self, op: &Timed, time: f64) {
+        self.ends.push(time);
+        self.streams[op.stream as usize] = time;
+        self.waiting = false;
+    }
+
+    fn latest(&self) -> f64 {
+        self.streams[0].max(self.streams[1])
+    }
+}
+
+struct Costs<'a> {
+    hardware: &'a Hardware,
+    fill: f64,
+    program: &'a Program,
+}
+
+impl Costs<'_> {
+    fn op(&self, op: &Op, wait: Option<usize>) -> Timed {
+        let (seconds, messages) = match op.work.map(|view, _| view.mat) {
+            Work::Kernel(kernel) => (self.kernel(&kernel), Vec::new()),
+            Work::Collective(collective) if collective.group.axis == Axis::Pp => {
+                (0.0, self.messages(&collective))
+            }
+            Work::Collective(collective) => (self.collective(op, &collective), Vec::new()),
+            Work::Fused(fused) => {
+                (self.gemm(&fused.gemm).max(self.collective(op, &fused.collective)), Vec::new())
+            }
+        };
+        Timed { stream: op.stream(), wait, seconds: LAUNCH + seconds, messages }
+    }
+
+    fn kernel(&self, kernel: &Kernel<Mat>) -> f64 {
+        match kernel {
+            Kernel::Gemm(gemm) => self.gemm(gemm),
+            Kernel::Pack { limit: Some(_), .. } => self.fill * self.streaming(kernel),
+            // These read the state that they write.
+            Kernel::Sgd { master, .. } => self.streaming(kernel) + self.moving(master),
+            Kernel::AdamW { operands, .. } => self.streaming(kernel) + 3.0 * self.moving(&operands.master),
+            _ => self.streaming(kernel),
+        }
+    }
+
+    fn moving(&self, mat: &Mat) -> f64 {
+        (mat.rows * mat.cols * mat.dtype.bytes()) as f64 / self.hardware.memory_bytes_per_second
+    }
+
+    /// Of passing once over every operand.
+    fn streaming(&self, kernel: &Kernel<Mat>) -> f64 {
+        let mut seconds = 0.0;
+        kernel.map(|mat, _| seconds += self.moving(&mat));
+        seconds
+    }
+
+    /// The longer of its arithmetic and its traffic with memory.
+    fn gemm(&self, gemm: &Gemm<Mat>) -> f64 {
+        let width = |b: &Mat| if gemm.layout == Layout::Forward { gemm.first_b(b).rows } else { b.cols };
+        let widths: u64 = gemm.parts.iter().map(|(b, _)| width(b)).sum();
+        let flops = 2.0 * (gemm.a.rows * gemm.a.cols) as f64 * widths as f64;
+        let used = if gemm.counts.is_some() { self.fill } else { 1.0 };
+        used * (flops / self.hardware.flops_per_second).max(self.streaming(&Kernel::Gemm(gemm.clone())))
+    }
+
+    fn collective(&self, op: &Op, collective: &Collective<Mat>) -> f64 {
+        let size = collective.group.size as f64;
+        let [ring, direct] = self.hardware.within(collective.group, self.program.mesh.world());
+        let whole = match &collective.operation {
+            Operation::AllReduce { input, .. } => 2.0 * input.extent() as f64 / ring,
+            Operation::AllGather { out: all, .. } | Operation::ReduceScatter { input: all, .. } => {
+                all.extent() as f64 / ring
+            }
+            Operation::Exchange { .. } => {
+                let routed = routed_bytes(op, collective, self.fill);
+                routed.map_or(collective.payload_bytes(), |[sent, received]| sent.max(received)) as f64
+                    / direct
+            }
+        };
+        whole * (size - 1.0) / size + LATENCY * size.log2()
+    }
+
+    fn messages(&self, collective: &Collective<Mat>) -> Vec<Message> {
+        let message = |transfer: &Transfer<Mat>, sending| {
+            let bandwidth = self.hardware.between(self.program.rank, collective.group.rank(transfer.member));
+            Message {
+                stage: transfer.member,
+                sending,
+                seconds: LATENCY + transfer.bytes() as f64 / bandwidth,
+            }
+        };
+        let (sends, receives) = collective.messages();
+        sends
+            .iter()
+            .map(|send| message(send, true))
+            .chain(receives.iter().map(|receive| message(receive, false)))
+            .collect()
+    }
+}

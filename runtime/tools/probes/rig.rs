@@ -1,0 +1,191 @@
+//! What the probes share: data whose right result is known, and a stopwatch on the device.
+
+use super::MAX_WORLD;
+use crate::Result;
+use crate::program::{Collective, DType, Mat, Operation};
+use crate::tools::probes::streams::{Queue, Queues};
+use crate::values::encode;
+use std::ops::Range;
+use std::time::Instant;
+
+/// Each matrix starts on a multiple of this.
+const ALIGNMENT: u64 = 256;
+/// The data repeats at a prime, so that a piece in the wrong place shows.
+const PERIOD: u64 = 251;
+/// Elements that the host holds at once.
+const BLOCK: u64 = PERIOD << 12;
+/// The host stays at most twice this many launches ahead. A full queue would block it inside the driver, where it
+/// could hold up the rank that the queue waits for.
+const AHEAD: usize = 32;
+
+/// The memory for a few matrices of this many bytes in all.
+pub fn room(bytes: u64) -> u64 {
+    bytes + 8 * ALIGNMENT
+}
+
+/// The sum of some ranks' data, from an element on.
+#[derive(Clone)]
+pub struct Data {
+    pub ranks: Range<usize>,
+    pub first: u64,
+}
+
+impl Data {
+    pub fn of(rank: usize) -> Self {
+        Self { ranks: rank..rank + 1, first: 0 }
+    }
+
+    /// Small positive integers, whose sum is exact in every type and order.
+    fn element(rank: usize, index: u64) -> f32 {
+        let mixed = (1 + index % PERIOD + PERIOD * rank as u64).pow(2).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        (1 + (mixed >> 40) % (256 / MAX_WORLD as u64)) as f32
+    }
+
+    /// Enough whole periods for a block of `mat`.
+    fn block(&self, mat: &Mat) -> Vec<u8> {
+        let sum = |index| self.ranks.clone().map(|rank| Self::element(rank, self.first + index)).sum();
+        let period = encode(mat.dtype, &(0..PERIOD).map(sum).collect::<Vec<f32>>());
+        period.repeat((mat.rows * mat.cols).min(BLOCK).div_ceil(PERIOD) as usize)
+    }
+}
+
+fn blocks(mat: Mat) -> impl Iterator<Item = Mat> {
+    let mat = mat.flattened();
+    (0..mat.cols).step_by(BLOCK as usize).map(move |first| mat.slice_cols(first, BLOCK.min(mat.cols - first)))
+}
+
+pub fn microseconds(from: Instant, to: Instant) -> f64 {
+    to.duration_since(from).as_nanos() as f64 / 1e3
+}
+
+pub struct Rig<'a, Q: Queues> {
+    pub queues: &'a Q,
+    pub rank: usize,
+    pub world: usize,
+    pub start: Q::Event,
+    pub end: Q::Event,
+    pace: [Q::Event; 2],
+}
+
+impl<'a, Q: Queues> Rig<'a, Q> {
+    pub fn new(queues: &'a Q) -> Result<Self> {
+        let group = queues.group();
+        let event = || queues.event();
+        Ok(Self {
+            queues,
+            rank: group.me,
+            world: group.size,
+            start: event()?,
+            end: event()?,
+            pace: [event()?, event()?],
+        })
+    }
+
+    /// Rows of these lengths, one after another from the start of the rank's memory.
+    pub fn place<const N: usize>(&self, dtype: DType, lengths: [u64; N]) -> [Mat; N] {
+        let mut address = self.queues.address();
+        lengths.map(|length| {
+            let mat = Mat::dense(address, dtype, 1, length);
+            address += mat.extent().next_multiple_of(ALIGNMENT);
+            mat
+        })
+    }
+
+    /// A row as a row for each rank.
+    pub fn split(&self, mat: Mat) -> Mat {
+        Mat::dense(mat.address, mat.dtype, self.world as u64, mat.cols / self.world as u64)
+    }
+
+    pub fn task(&self, operation: Operation<Mat>) -> Result<Q::Task> {
+        self.queues.collective(&Collective { group: self.queues.group(), operation })
+    }
+
+    pub fn all_reduce(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+        self.task(Operation::AllReduce { input, out })
+    }
+
+    pub fn all_gather(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+        self.task(Operation::AllGather { input, out: self.split(out), counts: vec![1; self.world] })
+    }
+
+    pub fn reduce_scatter(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+        self.task(Operation::ReduceScatter { input: self.split(input), out, counts: vec![1; self.world] })
+    }
+
+    /// The sum of all ranks' data.
+    pub fn sum(&self) -> Data {
+        Data { ranks: 0..self.world, first: 0 }
+    }
+
+    /// Fills a matrix with this rank's data.
+    pub fn fill(&self, mat: Mat) -> Result<()> {
+        self.tile(mat, &Data::of(self.rank).block(&mat))
+    }
+
+    /// Fills a matrix with NaN, so that an earlier result cannot pass for the next.
+    pub fn poison(&self, mat: Mat) -> Result<()> {
+        self.tile(mat, &vec![0xff; mat.extent().min(BLOCK * mat.dtype.bytes()) as usize])
+    }
+
+    fn tile(&self, mat: Mat, bytes: &[u8]) -> Result<()> {
+        blocks(mat).try_for_each(|block| self.queues.write(block.address, &bytes[..block.extent() as usize]))
+    }
+
+    /// How many of a matrix's elements differ from `expected` in any bit.
+    pub fn wrong(&self, mat: Mat, expected: &Data) -> Result<u64> {
+        let expected = expected.block(&mat);
+        let size = mat.dtype.bytes() as usize;
+        let count = |block: Mat| {
+            let actual = self.queues.read(block.address, block.extent())?;
+            let pairs = actual.chunks(size).zip(expected.chunks(size));
+            Ok(if expected.starts_with(&actual) { 0 } else { pairs.filter(|(a, b)| a != b).count() as u64 })
+        };
+        blocks(mat).map(count).sum()
+    }
+
+    /// Whether a matrix holds the sum of all ranks' data.
+    pub fn holds_sum(&self, mat: Mat) -> Result<bool> {
+        Ok(self.wrong(mat, &self.sum())? == 0)
+    }
+
+    pub fn are_equal(&self, a: Mat, b: Mat) -> Result<bool> {
+        let read = |block: Mat| self.queues.read(block.address, block.extent());
+        blocks(a).zip(blocks(b)).try_fold(true, |equal, (a, b)| Ok(equal && read(a)? == read(b)?))
+    }
+
+    /// Returns once every rank's queues are idle.
+    pub fn align(&self) -> Result<()> {
+        self.queues.synchronize()?;
+        self.queues.rank().barrier()
+    }
+
+    /// Runs collectives back to back from an aligned start, and returns the device's time for all but the `untimed`.
+    pub fn time(&self, untimed: usize, tasks: &[&Q::Task]) -> Result<f64> {
+        let queues = self.queues;
+        let stream = Queue::COMMUNICATION;
+        self.align()?;
+        for (index, task) in tasks.iter().enumerate() {
+            if index == untimed {
+                queues.record(stream, &self.start)?;
+            }
+            queues.enqueue(stream, task)?;
+            if (index + 1) % AHEAD == 0 {
+                queues.record(stream, &self.pace[index / AHEAD % 2])?;
+                queues.block(&self.pace[1 - index / AHEAD % 2])?;
+            }
+        }
+        self.stop(stream)
+    }
+
+    /// Waits for a queue, and returns the time since `start`.
+    pub fn stop(&self, queue: Queue) -> Result<f64> {
+        self.queues.record(queue, &self.end)?;
+        self.queues.block(&self.end)?;
+        self.queues.microseconds(&self.start, &self.end)
+    }
+
+    /// Runs collectives for their effect: NCCL connects at first use.
+    pub fn run(&self, tasks: &[&Q::Task]) -> Result<()> {
+        if tasks.is_empty() { Ok(()) } else { self.time(0, tasks).map(drop) }
+    }
+}

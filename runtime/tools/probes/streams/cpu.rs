@@ -1,0 +1,185 @@
+//! Streams and events with no GPU: a queue is a thread.
+
+use crate::backend::Mailbox;
+use crate::backend::Rank;
+use crate::cpu::{CpuRank, Memory, run_collective};
+use crate::error::error;
+use crate::program::{Collective, Group, Mat};
+use crate::tools::probes::streams::{Needs, Queue, Queues};
+use crate::{Error, Result};
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// A mailbox holds a copy of a message for each member, so long messages go in pieces of this many elements.
+const PIECE: u64 = 1 << 16;
+
+/// When a queue got to a point.
+type Passage = Arc<OnceLock<Instant>>;
+type Work = Arc<dyn Fn(&State) -> Result<()> + Send + Sync>;
+
+enum Item {
+    Run(Work),
+    Record(Passage),
+    Hold(Passage),
+}
+
+pub struct State {
+    memory: Mutex<Memory>,
+    mailbox: Mailbox,
+    /// After a failure work is skipped and events still pass, so that no wait is left hanging.
+    failure: OnceLock<Error>,
+}
+
+impl State {
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+
+    fn serve(&self, item: Item) {
+        match item {
+            Item::Run(_) if self.failure.get().is_some() => {}
+            Item::Run(work) => {
+                if let Err(error) = self.mailbox.supervise(|| work(self)) {
+                    self.failure.get_or_init(|| error);
+                }
+            }
+            Item::Record(passage) => _ = passage.set(Instant::now()),
+            Item::Hold(passage) => _ = passage.wait(),
+        }
+    }
+}
+
+pub struct CpuQueues<'a> {
+    rank: &'a CpuRank,
+    group: Group,
+    state: Arc<State>,
+    workers: Vec<(mpsc::Sender<Item>, JoinHandle<()>)>,
+}
+
+impl<'a> CpuQueues<'a> {
+    pub fn open(rank: &'a CpuRank, group: Group, needs: Needs) -> Result<Self> {
+        let memory = Mutex::new(Memory::new(needs.bytes)?);
+        let state = Arc::new(State { memory, mailbox: rank.0.clone(), failure: OnceLock::new() });
+        let start = |_| {
+            let (sender, items) = mpsc::channel();
+            let state = state.clone();
+            let thread =
+                std::thread::Builder::new().spawn(move || items.iter().for_each(|item| state.serve(item)));
+            Ok((sender, thread.map_err(|cause| error!(Failed, "a thread cannot be started: {cause}"))?))
+        };
+        let workers = (0..Queue::extra(needs.extra_queues).0).map(start).collect::<Result<_>>()?;
+        Ok(Self { rank, group, state, workers })
+    }
+
+    fn give(&self, queue: Queue, item: Item) -> Result<()> {
+        self.workers[queue.0].0.send(item).map_err(|_| error!(Failed, "a queue's thread has ended"))
+    }
+}
+
+impl Queues for CpuQueues<'_> {
+    type Event = RefCell<Passage>;
+    type Task = Work;
+
+    fn rank(&self) -> &dyn Rank {
+        self.rank
+    }
+
+    fn group(&self) -> Group {
+        self.group
+    }
+
+    fn address(&self) -> u64 {
+        0
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.state.memory().bytes_mut(address, bytes.len() as u64).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&self, address: u64, count: u64) -> Result<Vec<u8>> {
+        self.state.check().map(|()| self.state.memory().bytes(address, count).to_vec())
+    }
+
+    /// Like the driver's, it counts as passed until it is recorded.
+    fn event(&self) -> Result<Self::Event> {
+        Ok(RefCell::new(Arc::new(Instant::now().into())))
+    }
+
+    fn collective(&self, collective: &Collective<Mat>) -> Result<Work> {
+        collective.validate()?;
+        let width = collective.messages().0.first().map_or(0, |send| send.data.cols);
+        let piece = |first| collective.map(|mat, _| mat.slice_cols(first, PIECE.min(width - first)));
+        let pieces: Vec<_> = (0..width).step_by(PIECE as usize).map(piece).collect();
+        Ok(Arc::new(move |state| {
+            pieces.iter().try_for_each(|piece| run_collective(&mut state.memory(), &state.mailbox, piece))
+        }))
+    }
+
+    fn sleep(&self, cycles: u64) -> Result<Work> {
+        Ok(Arc::new(move |state| {
+            let start = Instant::now();
+            while let Some(left) = Duration::from_nanos(cycles).checked_sub(start.elapsed()) {
+                state.mailbox.check()?;
+                std::thread::sleep(left.min(Duration::from_millis(20)));
+            }
+            Ok(())
+        }))
+    }
+
+    fn graph(&self, _tasks: &[&Work]) -> Result<Option<Work>> {
+        Ok(None)
+    }
+
+    fn enqueue(&self, queue: Queue, task: &Work) -> Result<()> {
+        self.give(queue, Item::Run(task.clone()))
+    }
+
+    fn record(&self, queue: Queue, event: &Self::Event) -> Result<()> {
+        event.take();
+        self.give(queue, Item::Record(event.borrow().clone()))
+    }
+
+    fn hold(&self, queue: Queue, until: &Self::Event) -> Result<()> {
+        self.give(queue, Item::Hold(until.borrow().clone()))
+    }
+
+    fn has_passed(&self, event: &Self::Event) -> Result<bool> {
+        let passed = event.borrow().get().is_some();
+        self.state.check().map(|()| passed)
+    }
+
+    /// The mailbox's own deadline bounds it.
+    fn block(&self, event: &Self::Event) -> Result<()> {
+        event.borrow().wait();
+        self.state.check()
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        let event = self.event()?;
+        (0..self.workers.len()).try_for_each(|queue| {
+            self.record(Queue(queue), &event)?;
+            self.block(&event)
+        })
+    }
+
+    fn microseconds(&self, start: &Self::Event, end: &Self::Event) -> Result<f64> {
+        let [start, end] = [start, end].map(|event| *event.borrow().wait());
+        Ok(end.duration_since(start).as_nanos() as f64 / 1e3)
+    }
+}
+
+impl Drop for CpuQueues<'_> {
+    fn drop(&mut self) {
+        for (sender, thread) in self.workers.drain(..) {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Each collective over a range of sizes, with the sizes and bandwidths that nccl-tests defines.
+
+use super::rig::{Data, Rig, room};
+use super::{Findings, Probe, check_repeats, check_size};
+use crate::Result;
+use crate::error::require;
+use crate::launch::Job;
+use crate::program::{DType, Mat, Operation, Transfer};
+use crate::tools::probes::streams::{Needs, Queues};
+use crate::tools::row::{medians, row};
+
+/// The parts of an output, and what each should hold.
+type Expected = Vec<(Mat, Data)>;
+
+/// Who sends what to whom.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Pattern {
+    AllReduce,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    /// Each rank sends to the next
+    SendRecv,
+}
+
+impl Pattern {
+    /// Bus bandwidth over algorithm bandwidth: the bytes on each rank's link for a byte of the size.
+    fn bus_factor(self, world: usize) -> f64 {
+        let remote = (world - 1) as f64 / world as f64;
+        match self {
+            Self::AllReduce => 2.0 * remote,
+            Self::AllGather | Self::ReduceScatter | Self::AllToAll => remote,
+            Self::SendRecv => 1.0,
+        }
+    }
+
+    /// Its task, on fresh data. `length` is that of the larger buffer.
+    fn prepare<Q: Queues>(self, rig: &Rig<Q>, dtype: DType, length: u64) -> Result<(Q::Task, Expected)> {
+        let rank = rig.rank;
+        let world = rig.world;
+        let share = length / rig.world as u64;
+        let lengths = match self {
+            Self::AllGather => [share, length],
+            Self::ReduceScatter => [length, share],
+            _ => [length; 2],
+        };
+        let [input, out] = rig.place(dtype, lengths);
+        let mine = rank as u64 * share;
+        let part = |mat: Mat, member: usize| mat.slice_cols(member as u64 * share, share);
+        let from_each =
+            |first| (0..world).map(|from| (part(out, from), Data { first, ..Data::of(from) })).collect();
+        rig.fill(input)?;
+        rig.poison(out)?;
+        Ok(match self {
+            Self::AllReduce => (rig.all_reduce(input, out)?, vec![(out, rig.sum())]),
+            Self::AllGather => (rig.all_gather(input, out)?, from_each(0)),
+            Self::ReduceScatter => {
+                (rig.reduce_scatter(input, out)?, vec![(out, Data { first: mine, ..rig.sum() })])
+            }
+            Self::AllToAll => {
+                let parts =
+                    |mat| (0..world).map(|member| Transfer::whole(member, part(mat, member))).collect();
+                (
+                    rig.task(Operation::Exchange { sends: parts(input), receives: parts(out) })?,
+                    from_each(mine),
+                )
+            }
+            Self::SendRecv => {
+                let next = (rank + 1) % world;
+                let previous = (rank + world - 1) % world;
+                let sends = vec![Transfer::whole(next, input)];
+                let receives = vec![Transfer::whole(previous, out)];
+                (rig.task(Operation::Exchange { sends, receives })?, vec![(out, Data::of(previous))])
+            }
+        })
+    }
+}
+
+pub struct Sweep {
+    pub patterns: Vec<Pattern>,
+    pub dtype: DType,
+    pub min_bytes: u64,
+    pub max_bytes: u64,
+    /// From one size to the next.
+    pub factor: u64,
+    pub cycles: u64,
+    pub warmups: u64,
+}
+
+impl Sweep {
+    /// Each size in elements, rounded down to a whole number for each rank.
+    fn lengths(&self, world: u64) -> impl Iterator<Item = u64> {
+        std::iter::successors(Some(self.min_bytes), |bytes| bytes.checked_mul(self.factor))
+            .take_while(|&bytes| bytes <= self.max_bytes)
+            .map(move |bytes| bytes / self.dtype.bytes() / world * world)
+    }
+}
+
+impl Probe for Sweep {
+    fn needs(&self, job: &Job) -> Result<Needs> {
+        let Self { min_bytes, max_bytes, factor, .. } = *self;
+        let least = job.world as u64 * self.dtype.bytes();
+        check_repeats("--cycles", self.cycles, 1)?;
+        check_repeats("--warmups", self.warmups, 0)?;
+        require!(factor >= 2, "--factor is {factor}, and must be at least 2");
+        require!(
+            min_bytes >= least,
+            "--min-bytes {min_bytes} is less than an element for each rank ({least} bytes)"
+        );
+        require!(min_bytes <= max_bytes, "--min-bytes {min_bytes} is more than --max-bytes {max_bytes}");
+        Ok(Needs { bytes: room(2 * check_size("--max-bytes", max_bytes, 1)?), extra_queues: 0 })
+    }
+
+    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
+        let rig = Rig::new(queues)?;
+        let mut own = Vec::new();
+        let sizes = |pattern| self.lengths(rig.world as u64).map(move |length| (pattern, length));
+        let cases = || self.patterns.iter().copied().flat_map(sizes);
+        for (pattern, length) in cases() {
+            let (task, expected) = pattern.prepare(&rig, self.dtype, length)?;
+            // The warm-ups run straight into the timed calls, so they also take up the ranks' uneven start.
+            let total_us =
+                rig.time(self.warmups as usize, &vec![&task; (self.warmups + self.cycles) as usize])?;
+            let wrong: u64 = expected.iter().map(|(mat, data)| rig.wrong(*mat, data)).sum::<Result<_>>()?;
+            own.push((total_us / self.cycles as f64, wrong));
+        }
+
+        let ranks = queues.rank().all_gather_value(&own)?;
+        let row = |(case, (pattern, length)): (usize, (Pattern, u64))| {
+            let time_us = ranks.iter().map(|rank| rank[case].0).fold(0.0, f64::max);
+            let size_bytes = length * self.dtype.bytes();
+            let wrong = ranks.iter().map(|rank| rank[case].1).sum::<u64>();
+            let bandwidth = size_bytes as f64 / time_us / 1e3;
+            row! {
+                collective: format!("{pattern:?}"),
+                world_size: rig.world,
+                dtype: self.dtype.name(),
+                size_bytes,
+                cycles: self.cycles,
+                time_us,
+                algbw_GBs: bandwidth,
+                busbw_GBs: bandwidth * pattern.bus_factor(rig.world),
+                wrong,
+                correct: wrong == 0,
+            }
+        };
+        let file = || ("sweep.csv".into(), cases().enumerate().map(row).collect());
+        Ok(Findings(Vec::from_iter((rig.rank == 0).then(file))))
+    }
+
+    fn summary(&self, findings: &Findings) -> String {
+        medians(
+            findings.rows(".csv"),
+            &["collective", "size_bytes", "wrong"],
+            &["time_us", "algbw_GBs", "busbw_GBs"],
+        )
+    }
+}

@@ -1,0 +1,125 @@
+//! Each launcher's variables.
+
+use warpweave::launch::{RankEnv, Starter};
+
+const SLURM: &str = "SLURM_JOB_ID=4711 SLURM_STEP_ID=2 SLURM_PROCID=17 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=20 \
+                     SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=8(x2),4 SLURM_STEP_NODELIST=gpu[03-04,11]";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_WORLD_LOCAL_RANK=1 \
+                        OMPI_COMM_WORLD_LOCAL_SIZE=4 PMIX_NAMESPACE=17";
+const TORCHRUN: &str =
+    "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=29500";
+
+/// The last value of a name counts.
+fn find(variables: &str) -> warpweave::Result<Option<RankEnv>> {
+    let value =
+        |name: &str| variables.rsplit(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+    RankEnv::from_variables(&|name| value(name).map(String::from))
+}
+
+fn rank_env(variables: &str) -> RankEnv {
+    find(variables).unwrap().unwrap()
+}
+
+fn place(variables: &str) -> (Starter, [usize; 4]) {
+    let RankEnv { starter, rank, world, local_rank, local_size, .. } = rank_env(variables);
+    (starter, [rank, world, local_rank, local_size])
+}
+
+fn address(variables: &str) -> (String, u16) {
+    let address = rank_env(variables).address.unwrap().unwrap();
+    let (host, port) = address.rsplit_once(':').unwrap();
+    (host.into(), port.parse().unwrap())
+}
+
+#[test]
+fn all_values_come_from_the_innermost_launcher() {
+    let inherited =
+        rank_env("RANK=3 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0 SLURM_LOCALID=0");
+    assert_eq!((inherited.rank, inherited.world, inherited.local_rank), (3, 4, 3));
+    assert_eq!(place(SLURM), (Starter::Srun, [17, 20, 1, 4]));
+    assert_eq!(place(&format!("{SLURM} {OPEN_MPI}")), (Starter::Mpirun, [5, 8, 1, 4]));
+    assert_eq!(place(&format!("{SLURM} {OPEN_MPI} {TORCHRUN}")), (Starter::Torchrun, [3, 4, 1, 2]));
+    let ours = format!("{SLURM} {TORCHRUN} WARPWEAVE_RANK=1 WARPWEAVE_WORLD_SIZE=3");
+    assert_eq!(place(&ours), (Starter::Runtime, [1, 3, 1, 3]));
+    let mpich = "PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4";
+    assert_eq!(place(mpich), (Starter::Mpirun, [2, 4, 2, 4]));
+    assert_eq!(place(&format!("{SLURM} PMI_RANK=17 PMI_SIZE=20")).0, Starter::Srun);
+}
+
+#[test]
+fn a_batch_script_a_shell_and_a_lone_task_are_no_ranks() {
+    for variables in [
+        "",
+        "RANK=1",
+        "SLURM_JOB_ID=1 SLURM_PROCID=0 SLURM_NTASKS=8",
+        &format!("{SLURM} SLURM_STEP_ID=4294967290"),
+        "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=1",
+        &format!("{SLURM} RANK=0 WORLD_SIZE=1"),
+    ] {
+        assert!(find(variables).unwrap().is_none(), "{variables}");
+    }
+}
+
+#[test]
+fn slurm_gives_its_first_host_and_a_port_of_the_steps_own() {
+    for (list, first) in [
+        ("gpu[03-04,11]", "gpu03"),
+        ("a,b[1-2]", "a"),
+        ("r[2,4]-n[007-9].ib,z", "r2-n007.ib"),
+        ("one", "one"),
+    ] {
+        assert_eq!(address(&format!("{SLURM} SLURM_STEP_NODELIST={list}")).0, first);
+    }
+    let steps = (0..100).flat_map(|job| (0..20).map(move |step| (9_000_000 + job, step)));
+    let ports =
+        steps.map(|(job, step)| address(&format!("{SLURM} SLURM_JOB_ID={job} SLURM_STEP_ID={step}")).1);
+    let ports: std::collections::BTreeSet<u16> = ports.collect();
+    assert!(ports.len() == 2000 && ports.iter().all(|port| (1024..32768).contains(port)));
+    let first_task = format!("{SLURM} SLURM_PROCID=0 SLURM_NODEID=0 SLURM_LOCALID=0");
+    assert_eq!((address(&first_task), rank_env(&first_task).local_size), (address(SLURM), 8));
+}
+
+#[test]
+fn torchruns_own_port_is_left_to_it() {
+    for held in [1, 10_000, 19_500, 28_999, 29_500, 65_535] {
+        let (host, port) = address(&format!("{TORCHRUN} MASTER_PORT={held}"));
+        assert!(host == "head" && port != held && port >= 1024);
+    }
+    assert_ne!(address(&format!("{TORCHRUN} MASTER_PORT=29501")), address(TORCHRUN));
+    assert_eq!(address(&format!("{TORCHRUN} MASTER_ADDR=fd00::1")).0, "[fd00::1]");
+}
+
+#[test]
+fn one_host_needs_no_address_and_a_given_one_stands() {
+    for variables in [
+        format!("{TORCHRUN} LOCAL_WORLD_SIZE=4"),
+        format!("{TORCHRUN} MASTER_ADDR=localhost"),
+        format!("{OPEN_MPI} OMPI_COMM_WORLD_LOCAL_SIZE=8"),
+        format!("{SLURM} SLURM_NODEID=0 SLURM_STEP_TASKS_PER_NODE=20"),
+    ] {
+        let rank_env = rank_env(&variables);
+        assert!(rank_env.address.is_none() && rank_env.local_size == rank_env.world, "{variables}");
+    }
+    for launcher in [TORCHRUN, OPEN_MPI, SLURM] {
+        assert_eq!(address(&format!("{launcher} NCCL_COMM_ID=ib0:4000")), ("ib0".into(), 4000));
+    }
+    assert_eq!(address(&format!("{OPEN_MPI} MASTER_ADDR=head MASTER_PORT=4000")), ("head".into(), 4000));
+}
+
+#[test]
+fn a_variable_that_is_wrong_or_missing_is_named() {
+    for (variables, cause) in [
+        ("RANK=4 WORLD_SIZE=4".into(), "RANK is 4, which is no rank of WORLD_SIZE=4"),
+        ("RANK=-1 WORLD_SIZE=4".into(), "RANK is \"-1\""),
+        ("RANK=0 WORLD_SIZE=99999999999".into(), "WORLD_SIZE is"),
+        ("RANK=0 WORLD_SIZE=2".into(), "MASTER_ADDR is not set"),
+        (format!("{TORCHRUN} MASTER_PORT=70000"), "MASTER_PORT"),
+        (format!("{TORCHRUN} LOCAL_WORLD_SIZE=5"), "5 of 4 ranks"),
+        (OPEN_MPI.into(), "-x MASTER_ADDR"),
+        (format!("{SLURM} SLURM_NODEID=3"), "SLURM_STEP_TASKS_PER_NODE"),
+        (format!("{SLURM} SLURM_STEP_NODELIST=gpu[1"), "SLURM_STEP_NODELIST"),
+    ] {
+        let error = find(&variables).and_then(|rank_env| rank_env.unwrap().address.unwrap()).unwrap_err();
+        assert!(error.kind() == warpweave::ErrorKind::Input && error.to_string().contains(cause), "{error}");
+    }
+}
