@@ -24,9 +24,11 @@ fn heat(track: &Track, preset: Preset) -> Heat<'_> {
     let settings = Settings { preset, warmup: 0, cycles: 1, profile: false, timeline: false, export: false };
     let training = Arc::new(Training::new(settings, Backend::SharedGpu).unwrap());
     let gemms = |rank: usize| {
-        training.steps[rank].program.ops.iter().filter_map(|op| match op.work.map(|view, _| view.mat) {
-            Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
-            _ => None,
+        training.steps[rank].program.main().ops.iter().filter_map(|op| {
+            match op.work.map(|view, _| view.mat) {
+                Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
+                _ => None,
+            }
         })
     };
     let flops = |gemm: Gemm<Mat>| 2.0 * (gemm.a.rows * gemm.a.cols * gemm.parts[0].1.out.cols) as f64;

@@ -3,9 +3,10 @@
 use crate::support::float64::{LAYOUTS, assert_close, gelu, gemm, operand_shapes, relative_error};
 use crate::support::gpu::{Track, sampled_rows};
 use crate::support::race::{Entrant, Heat, Races};
-use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::gemm::wgmma::Multicast;
 use warpweave::cuda::launcher::Tuning;
 use warpweave::program::DType::{self, Bf16, F32};
+use warpweave::program::kernels::Pack;
 use warpweave::program::{Epilogue, Function, Gemm, Kernel, Layout, Mat};
 
 /// Rows, outputs and inputs of the layers in xformers' sequence-parallel benchmark at 8 ranks. The weights that
@@ -110,17 +111,22 @@ fn sweep<'a>(
     base: Tuning,
 ) {
     let mut tunings = Vec::new();
-    let pairings = [Pairing::Stacked, Pairing::Abreast, Pairing::Alone].map(Some);
+    let multicasts = [Multicast::B, Multicast::A, Multicast::None].map(Some);
     if large {
-        tunings.extend(pairings.map(|pairing| Tuning { pairing, ..base }));
+        tunings.extend(multicasts.map(|multicast| Tuning { multicast, ..base }));
         tunings.extend([1, 4, 8, 16].map(|band| Tuning { band: Some(band), ..base }));
-        tunings.extend([1, 2].map(|shares| Tuning { shares: Some(shares), ..base }));
+        tunings.extend([1, 2].map(|k_splits| Tuning { k_splits: Some(k_splits), ..base }));
     } else {
-        for (width, shares) in [256, 128, 64, 32]
+        for (width, k_splits) in [256, 128, 64, 32]
             .into_iter()
-            .flat_map(|width| [1, 2, 4, 8].map(|shares| (Some(width), Some(shares))))
+            .flat_map(|width| [1, 2, 4, 8].map(|k_splits| (Some(width), Some(k_splits))))
         {
-            tunings.extend(pairings[1..].iter().map(|&pairing| Tuning { width, shares, pairing, ..base }));
+            tunings.extend(multicasts[1..].iter().map(|&multicast| Tuning {
+                width,
+                k_splits,
+                multicast,
+                ..base
+            }));
         }
     }
     for tuning in tunings.into_iter().filter(|_| std::env::var_os("WARPWEAVE_SWEEP").is_some()) {
@@ -212,7 +218,7 @@ fn grouped<'a>(track: &'a Track, layout: Layout, counts: &[u32]) -> Heat<'a> {
     let [x, dy] = [inputs, outputs].map(|cols| {
         let input = track.random(Bf16, [capacity, cols]);
         let out = track.random(Bf16, [capacity, cols]);
-        track.run(&Kernel::Pack { input, index, limit: None, out });
+        track.run(&Kernel::Pack(Pack { input, index, limit: None, out }));
         out
     });
     let w = track.random(Bf16, [experts * outputs, inputs]);

@@ -6,6 +6,7 @@ use crate::support::race::{Heat, Races, entrant};
 use warpweave::cuda::launcher::Tuning;
 use warpweave::cudarc::driver::sys::cuMemcpyDtoDAsync_v2;
 use warpweave::program::DType::{self, Bf16, F32};
+use warpweave::program::kernels::{Pack, Pointwise, Sgd, SquaredError, Sum, SumRanks, Unpack};
 use warpweave::program::{Epilogue, Function, Kernel, Mat, Over};
 
 const BYTES: u64 = 512 << 20;
@@ -62,10 +63,10 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                 _ => (Function::Store, like(if dtype == F32 { Bf16 } else { F32 }, rows)),
             };
             let kept = like(dtype, rows);
-            let kernel = Kernel::Pointwise {
+            let kernel = Kernel::Pointwise(Pointwise {
                 input: x,
                 epilogue: Epilogue::new(function, out, &[kept][..function.inputs()]),
-            };
+            });
             (kernel, out, zipped(sample(x), sample(kept), |v, a| apply(function, v, a, 0.0)[0]))
         }
         "sum" | "row_sums" | "column_sums" => {
@@ -86,13 +87,13 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                 ),
             });
             let out = track.random(F32, [count, 1]);
-            (Kernel::Sum { input: x, over, out, accumulate: false }, out, expected)
+            (Kernel::Sum(Sum { input: x, over, out, accumulate: false }), out, expected)
         }
         "sum_ranks" => {
             let out = like(dtype, rows / 8);
             let parts = (0..8).map(|rank| sample(x.slice_rows(rank * rows / 8, rows / 8)));
             (
-                Kernel::SumRanks { input: x, out },
+                Kernel::SumRanks(SumRanks { input: x, out }),
                 out,
                 parts.reduce(|a, b| zipped(a, b, |a, b| a + b)).unwrap(),
             )
@@ -103,20 +104,20 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             let loss = track.random(F32, [1, 1]);
             let factor = f64::from(name != "mean_square");
             let target = (name == "squared_error").then_some(other);
-            let kernel = Kernel::SquaredError {
+            let kernel = Kernel::SquaredError(SquaredError {
                 input: x,
                 target,
                 scale: 0.5,
                 loss,
                 accumulate: false,
                 gradient: Some(out),
-            };
+            });
             (kernel, out, zipped(sample(x), sample(other), |y, target| y - factor * target))
         }
         "pack" => {
             let index = track.indices([rows, 1], &shuffled);
             let out = like(dtype, rows);
-            (Kernel::Pack { input: x, index, limit: None, out }, out, picked(sampled_rows(rows), 1, 0))
+            (Kernel::Pack(Pack { input: x, index, limit: None, out }), out, picked(sampled_rows(rows), 1, 0))
         }
         "unpack" => {
             let index = track.indices([rows / 2, 2], &shuffled);
@@ -131,7 +132,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                 })
             });
             (
-                Kernel::Unpack { input: x, index, weights: Some(weights), addend: None, out },
+                Kernel::Unpack(Unpack { input: x, index, weights: Some(weights), addend: None, out }),
                 out,
                 zipped(first, second, |a, b| a + b),
             )
@@ -142,7 +143,11 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             let rounded = rounded.then(|| like(Bf16, rows));
             let step = sample(rate)[0];
             let expected = zipped(sample(x), sample(gradient), |weight, gradient| weight - step * gradient);
-            (Kernel::Sgd { master: x, gradient, rounded, rate, scale: 1.0 }, rounded.unwrap_or(x), expected)
+            (
+                Kernel::Sgd(Sgd { master: x, gradient, rounded, learning_rate: rate, scale: 1.0 }),
+                rounded.unwrap_or(x),
+                expected,
+            )
         }
     };
     Case { kernel, out, expected }

@@ -11,6 +11,7 @@ use warpweave::cuda::launcher::{Launch, Launcher, Tuning};
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::cuda::stream::{Event, Stream};
 use warpweave::cuda::{Gpu, SmPartition};
+use warpweave::program::kernels::Normal;
 use warpweave::program::{DType, Draw, Kernel, Mat};
 use warpweave::tools::cublas::Cublas;
 
@@ -78,7 +79,7 @@ impl Track {
     pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
         let out = self.take(dtype, shape);
         let step = Mat::dense(self.pool.address, DType::U32, 1, 2);
-        self.run(&Kernel::Normal { out, step, draw: Draw::each_step(self.used.get()) });
+        self.run(&Kernel::Normal(Normal { out, step, draw: Draw::each_step(self.used.get()) }));
         out
     }
 

@@ -1,7 +1,8 @@
-//! What a step decides once all ranks' totals are in: whether to update, at what rate, and whether the run goes on.
+//! What a step decides once all ranks' totals are in: whether to update, at what learning rate, and whether the run goes on.
 
 use crate::math::{sin_turns, sqrt};
-use crate::operands::{Cells, Independent, operands};
+use crate::operands;
+use crate::operands::{ElementAccess, PerThread};
 
 /// The places in the row that the world sums.
 pub mod total {
@@ -26,21 +27,21 @@ pub mod metric {
     /// The norm of all gradients, before clipping.
     pub const NORM: usize = 2;
     /// The learning rate.
-    pub const RATE: usize = 3;
-    /// A [`super::State`].
+    pub const LEARNING_RATE: usize = 3;
+    /// A [`super::StepState`].
     pub const STATE: usize = 4;
     /// How many there are.
     pub const COUNT: usize = 5;
 }
 
 /// The places in the row that the optimisers read.
-pub mod order {
+pub mod update_param {
     /// 1 to update, 0 to leave all as it is.
     pub const UPDATE: u64 = 0;
-    /// SGD's rate, with the clipping in it. It is 0 where there is no update.
-    pub const SGD_RATE: u64 = 1;
+    /// SGD's learning rate, with the clipping in it. It is 0 where there is no update.
+    pub const SGD_LEARNING_RATE: u64 = 1;
     /// The learning rate.
-    pub const RATE: u64 = 2;
+    pub const LEARNING_RATE: u64 = 2;
     /// The factor that clips the gradients.
     pub const CLIP: u64 = 3;
     /// `1 / (1 - beta1^t)`.
@@ -53,7 +54,7 @@ pub mod order {
 
 /// What became of a step. After any but `Running`, steps change nothing but the step number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum State {
+pub enum StepState {
     /// The update was made.
     Running,
     /// The update was made, and some rank had asked to stop.
@@ -64,7 +65,7 @@ pub enum State {
     Halted,
 }
 
-impl State {
+impl StepState {
     /// From a step's metrics.
     pub fn of(metrics: &[f32]) -> Self {
         [Self::Running, Self::Stopped, Self::NonFinite, Self::Halted]
@@ -74,7 +75,7 @@ impl State {
 
 operands! {
     /// The argument of `decide`, which is one thread.
-    Decide
+    StepControl
     reads {
         /// See [`total`].
         totals,
@@ -84,16 +85,16 @@ operands! {
     writes {
         /// See [`metric`]. It also reads the state that the step before left there.
         metrics,
-        /// See [`order`].
-        orders,
+        /// See [`update_param`].
+        update_params,
     }
     with {
-        /// Steps over which the rate rises to its height.
+        /// Steps over which the learning rate rises to its height.
         warmup: u64,
         /// Steps over which it then falls to 0 along half a cosine, or 0 if it stays.
         decay_steps: u64,
-        /// The rate at its height.
-        rate: f32,
+        /// The learning rate at its height.
+        learning_rate: f32,
         /// The largest norm that passes unclipped, which may be infinite.
         clip: f32,
         /// AdamW's.
@@ -101,17 +102,17 @@ operands! {
     }
 }
 
-impl Decide {
+impl StepControl {
     #[inline(always)]
-    fn rate_at(&self, step: u64) -> f32 {
+    fn learning_rate_at(&self, step: u64) -> f32 {
         match step.checked_sub(self.warmup) {
-            None => self.rate * ((step + 1) as f32 / self.warmup as f32),
-            Some(_) if self.decay_steps == 0 => self.rate,
+            None => self.learning_rate * ((step + 1) as f32 / self.warmup as f32),
+            Some(_) if self.decay_steps == 0 => self.learning_rate,
             Some(past) if past >= self.decay_steps => 0.0,
             Some(past) => {
                 let left = (self.decay_steps - past) as f64 / self.decay_steps as f64;
                 let sine = sin_turns((left * f64::from(1u32 << 30)) as u32);
-                self.rate * sine * sine
+                self.learning_rate * sine * sine
             }
         }
     }
@@ -120,87 +121,91 @@ impl Decide {
 /// `1 - base^exponent`, which f32 would get badly for a base near 1.
 #[inline(always)]
 fn one_less_power(base: f32, mut exponent: u64) -> f32 {
-    let (mut base, mut power) = (f64::from(base), 1.0);
+    let mut base = f64::from(base);
+    let mut power = 1.0;
     while exponent > 0 {
         power *= if exponent % 2 == 1 { base } else { 1.0 };
-        (base, exponent) = (base * base, exponent / 2);
+        base *= base;
+        exponent /= 2;
     }
     (1.0 - power) as f32
 }
 
-impl Independent for Decide {
+impl PerThread for StepControl {
     #[inline(always)]
     fn threads(&self) -> u64 {
         1
     }
 
     #[inline(always)]
-    fn work<C: Cells>(&self, cells: &mut C, _: u64) {
-        let step = u64::from(cells.word(&self.step, 0, 1)) << 32 | u64::from(cells.word(&self.step, 0, 0));
-        let total = |place| cells.number(&self.totals, 0, place);
-        let (loss, balance, norm) = (total(total::LOSS), total(total::BALANCE), sqrt(total(total::SQUARES)));
-        let state = if cells.number(&self.metrics, 0, metric::STATE as u64) != 0.0 {
-            State::Halted
+    fn work<C: ElementAccess>(&self, memory: &mut C, _: u64) {
+        let step = u64::from(memory.word(&self.step, 0, 1)) << 32 | u64::from(memory.word(&self.step, 0, 0));
+        let total = |place| memory.number(&self.totals, 0, place);
+        let loss = total(total::LOSS);
+        let balance = total(total::BALANCE);
+        let norm = sqrt(total(total::SQUARES));
+        let state = if memory.number(&self.metrics, 0, metric::STATE as u64) != 0.0 {
+            StepState::Halted
         } else if !(loss + balance + norm).is_finite() {
-            State::NonFinite
+            StepState::NonFinite
         } else if total(total::STOPS) > 0.0 {
-            State::Stopped
+            StepState::Stopped
         } else {
-            State::Running
+            StepState::Running
         };
-        let (rate, update) = (self.rate_at(step), matches!(state, State::Running | State::Stopped));
+        let learning_rate = self.learning_rate_at(step);
+        let update = matches!(state, StepState::Running | StepState::Stopped);
         let clip = if norm + 1e-6 > self.clip { self.clip / (norm + 1e-6) } else { 1.0 };
 
-        let mut report = |place: usize, value| cells.set_number(&self.metrics, 0, place as u64, value);
+        let mut report = |place: usize, value| memory.set_number(&self.metrics, 0, place as u64, value);
         report(metric::LOSS, loss);
         report(metric::BALANCE, balance);
         report(metric::NORM, norm);
-        report(metric::RATE, rate);
+        report(metric::LEARNING_RATE, learning_rate);
         report(metric::STATE, f32::from(state as u8));
-        let mut order = |place, value| cells.set_number(&self.orders, 0, place, value);
-        order(order::UPDATE, update.into());
-        order(order::SGD_RATE, if update { rate * clip } else { 0.0 });
-        order(order::RATE, rate);
-        order(order::CLIP, clip);
-        order(order::FIRST_CORRECTION, 1.0 / one_less_power(self.betas[0], step + 1));
-        order(order::SECOND_CORRECTION, 1.0 / sqrt(one_less_power(self.betas[1], step + 1)));
+        let mut order = |place, value| memory.set_number(&self.update_params, 0, place, value);
+        order(update_param::UPDATE, update.into());
+        order(update_param::SGD_LEARNING_RATE, if update { learning_rate * clip } else { 0.0 });
+        order(update_param::LEARNING_RATE, learning_rate);
+        order(update_param::CLIP, clip);
+        order(update_param::FIRST_CORRECTION, 1.0 / one_less_power(self.betas[0], step + 1));
+        order(update_param::SECOND_CORRECTION, 1.0 / sqrt(one_less_power(self.betas[1], step + 1)));
     }
 }
 
 operands! {
     /// The argument of `update_shares`. A thread takes a layer.
-    Shares
+    UpdateExpertLoad
     reads {
         /// `[layers, experts]`, in f32: how often each expert was chosen in this step.
         counts,
-        /// See [`order`].
-        orders,
+        /// See [`update_param`].
+        update_params,
     }
     writes {
         /// Each count over its row's sum, if the step makes an update.
-        shares,
+        expert_load,
     }
-    with {}
 }
 
-impl Independent for Shares {
+impl PerThread for UpdateExpertLoad {
     #[inline(always)]
     fn threads(&self) -> u64 {
-        self.shares.rows
+        self.expert_load.rows
     }
 
     #[inline(always)]
-    fn work<C: Cells>(&self, cells: &mut C, layer: u64) {
-        if cells.number(&self.orders, 0, order::UPDATE) != 0.0 {
-            let experts = 0..self.shares.cols;
+    fn work<C: ElementAccess>(&self, memory: &mut C, layer: u64) {
+        if memory.number(&self.update_params, 0, update_param::UPDATE) != 0.0 {
+            let experts = 0..self.expert_load.cols;
             let sum =
-                experts.clone().fold(0.0, |sum, expert| sum + cells.number(&self.counts, layer, expert));
+                experts.clone().fold(0.0, |sum, expert| sum + memory.number(&self.counts, layer, expert));
             for expert in experts {
-                cells.set_number(
-                    &self.shares,
+                memory.set_number(
+                    &self.expert_load,
                     layer,
                     expert,
-                    cells.number(&self.counts, layer, expert) / sum,
+                    memory.number(&self.counts, layer, expert) / sum,
                 );
             }
         }

@@ -4,7 +4,7 @@ use crate::matrix::Mat;
 use crate::ptx::{self, Raw};
 
 /// A type that matrices are stored in. All arithmetic is in f32.
-pub trait Element {
+pub trait Scalar {
     /// The size of one element.
     const BYTES: usize;
 
@@ -54,7 +54,7 @@ pub trait Element {
 /// IEEE single precision.
 pub struct F32;
 
-impl Element for F32 {
+impl Scalar for F32 {
     const BYTES: usize = 4;
 
     #[inline(always)]
@@ -71,7 +71,7 @@ impl Element for F32 {
 /// bfloat16.
 pub struct Bf16;
 
-impl Element for Bf16 {
+impl Scalar for Bf16 {
     const BYTES: usize = 2;
 
     #[inline(always)]
@@ -92,7 +92,7 @@ impl Element for Bf16 {
 /// IEEE half precision.
 pub struct F16;
 
-impl Element for F16 {
+impl Scalar for F16 {
     const BYTES: usize = 2;
 
     #[inline(always)]
@@ -112,15 +112,18 @@ pub fn add<const N: usize>(a: [f32; N], b: [f32; N]) -> [f32; N] {
     core::array::from_fn(|lane| a[lane] + b[lane])
 }
 
-/// Calls `$function::<T, N>` for f32 or bf16, with 16-byte vectors or, if `$lanes` is 1, single elements.
+/// Calls `$function::<T, N>` for f32 or bf16, with 16-byte vectors or, if `$vector_width` is 1, single elements.
 macro_rules! for_element {
-    ($dtype:expr, $lanes:expr, $function:ident($($arg:expr),*)) => {
-        match ($dtype, $lanes) {
-            (crate::matrix::DType::Bf16, 1) => $function::<crate::element::Bf16, 1>($($arg),*),
-            (crate::matrix::DType::Bf16, _) => $function::<crate::element::Bf16, 8>($($arg),*),
-            (_, 1) => $function::<crate::element::F32, 1>($($arg),*),
-            _ => $function::<crate::element::F32, 4>($($arg),*),
+    ($dtype:expr, $vector_width:expr, $function:ident($($arg:expr),*)) => {{
+        use crate::element::{Bf16, F32};
+        use crate::matrix::DType;
+        // The host's checks refuse f16 and u32. They are named so that a new type does not compile without an arm.
+        match ($dtype, $vector_width) {
+            (DType::Bf16, 1) => $function::<Bf16, 1>($($arg),*),
+            (DType::Bf16, _) => $function::<Bf16, 8>($($arg),*),
+            (DType::F32 | DType::F16 | DType::U32, 1) => $function::<F32, 1>($($arg),*),
+            (DType::F32 | DType::F16 | DType::U32, _) => $function::<F32, 4>($($arg),*),
         }
-    };
+    }};
 }
 pub(crate) use for_element;

@@ -38,7 +38,7 @@ pub struct Sleep {
     /// How long, in cycles of its multiprocessor.
     pub cycles: u64,
     /// It ends early at this deadline, or when the rank is cancelled.
-    pub watch: crate::watch::Watch,
+    pub deadline: crate::deadline::Deadline,
 }
 
 /// The argument of the `end_step` kernel.
@@ -76,26 +76,29 @@ pub(crate) mod device {
     use crate::ptx::*;
 
     #[inline(always)]
-    pub unsafe fn stamp(args: Parameter<Stamp>) {
+    pub unsafe fn stamp(args: KernelParam<Stamp>) {
         if thread() == 0 {
-            store_u64(args.read().to, now());
+            store_u64(args.read().to, global_timer());
         }
     }
 
     #[inline(always)]
-    pub unsafe fn sleep(args: Parameter<Sleep>) {
-        let (args, start) = (args.read(), cycles());
-        args.watch.until(crate::watch::NO_PEER, || cycles() - start >= args.cycles);
+    pub unsafe fn sleep(args: KernelParam<Sleep>) {
+        let args = args.read();
+        let start = clock64();
+        args.deadline.wait_until(crate::deadline::NO_PEER, || clock64() - start >= args.cycles);
     }
 
     #[inline(always)]
-    pub unsafe fn end_step(args: Parameter<EndStep>) {
+    pub unsafe fn end_step(args: KernelParam<EndStep>) {
         let args = args.read();
-        let (step, status, end) = (load_u64(args.step), load_u64(args.status), now());
-        let (first, done) =
-            (args.ring + 8 * (step & u64::from(args.entries - 1)) * args.entry_words(), (step + 1) as u32);
+        let step = load_u64(args.step);
+        let status = load_u64(args.status);
+        let end = global_timer();
+        let first = args.ring + 8 * (step & u64::from(args.entries - 1)) * args.entry_words();
+        let done = (step + 1) as u32;
         let report = |index: u64, value: u64| {
-            post_pairs(first + 16 * index, [value as u32, done, (value >> 32) as u32, done])
+            store_relaxed_pairs(first + 16 * index, [value as u32, done, (value >> 32) as u32, done])
         };
         let mut index = lane();
         while index < args.stamp_count + args.metric_count {

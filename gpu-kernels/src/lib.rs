@@ -15,7 +15,10 @@ mod element;
 #[cfg(target_arch = "nvptx64")]
 mod ptx;
 
+mod entry;
+
 pub mod control;
+pub mod deadline;
 pub mod fused;
 pub mod gemm;
 pub mod journal;
@@ -33,8 +36,122 @@ pub mod routing;
 pub mod rows;
 pub mod scratch;
 pub mod sweep;
-pub mod table;
-pub mod watch;
+
+/// Every kernel, once. A line gives its name, its argument, the shape of its blocks and its body.
+pub mod table {
+    use crate::entry::*;
+    pub use crate::entry::{BlockShape, Entry, KernelInfo, Target};
+    use crate::fused::{FusedArgs, pacer};
+    #[cfg(target_arch = "nvptx64")]
+    use crate::fused::{gather::Gather, scatter::Scatter};
+    use crate::gemm::wgmma::WgmmaArgs;
+    use crate::gemm::{GemmArgs, Layout, thin};
+    use crate::routing::{choose, regroup, sort, unpack_backward};
+    use crate::rows::ByRow;
+    use crate::{control, journal, norm, optimizer, peer, permute, pointwise, random, reduce};
+    #[cfg(target_arch = "nvptx64")]
+    use crate::{
+        gemm::mma::device::gemm as mma_gemm, gemm::wgmma::device::gemm as hopper_gemm,
+        operands::device::per_thread, pointwise::Function,
+    };
+
+    table! {
+        Sm90a {
+            wgmma_forward_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, false, false, _>;
+            wgmma_forward_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, false, false, _>;
+            wgmma_forward_128x64(WgmmaArgs), HOPPER, hopper_gemm::<64, false, false, _>;
+            wgmma_dgrad_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, false, true, _>;
+            wgmma_dgrad_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, false, true, _>;
+            wgmma_dgrad_128x64(WgmmaArgs), HOPPER, hopper_gemm::<64, false, true, _>;
+            wgmma_wgrad_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, true, true, _>;
+            wgmma_wgrad_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, true, true, _>;
+
+            all_gather_forward(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, false, _>(Gather(args));
+            all_gather_dgrad(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, true, _>(Gather(args));
+            forward_reduce_scatter(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, false, _>(Scatter(args));
+            dgrad_reduce_scatter(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, true, _>(Scatter(args));
+            pace_flags(pacer::Pacer), BlockShape { threads: pacer::THREADS, shared_bytes: 32, ..ONE_WARP }, pacer::pacer;
+        }
+        Sm80 {
+            mma_bf16_forward_128x128(GemmArgs), mma_block(0), mma_gemm::<0, false, false>;
+            mma_bf16_dgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, false, true>;
+            mma_bf16_wgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, true, true>;
+            mma_f32_forward_128x128(GemmArgs), mma_block(1), mma_gemm::<1, false, false>;
+            mma_f32_dgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, false, true>;
+            mma_f32_wgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, true, true>;
+            mma_f32_forward_64x64(GemmArgs), mma_block(2), mma_gemm::<2, false, false>;
+            mma_f32_dgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, false, true>;
+            mma_f32_wgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, true, true>;
+            mma_f32_forward_32x32(GemmArgs), mma_block(3), mma_gemm::<3, false, false>;
+            mma_f32_dgrad_32x32(GemmArgs), mma_block(3), mma_gemm::<3, false, true>;
+            mma_f32_wgrad_64x32(GemmArgs), mma_block(4), mma_gemm::<4, true, true>;
+            f32_forward_few_rows(thin::ThinArgs), THIN, thin::device::few_rows;
+            f32_wgrad_short_sums(thin::ThinArgs), THIN, thin::device::short_sums;
+
+            pointwise_any(pointwise::PointwiseArgs), streaming(4), pointwise::device::pointwise;
+            cast(pointwise::PointwiseArgs), streaming(8), pointwise::device::cast;
+            gelu(pointwise::PointwiseArgs), streaming(8), |args| pointwise::device::only(args, Function::Gelu);
+            gelu_backward(pointwise::PointwiseArgs), streaming(6), |args| pointwise::device::only(args, Function::GeluBackward);
+            sum(reduce::TotalSumArgs), REDUCING, reduce::total::sum;
+            squared_error(reduce::TotalSumArgs), REDUCING, reduce::total::squared_error;
+            sum_rows(reduce::AxisSumArgs), REDUCING, reduce::axis::sum_rows;
+            sum_columns(reduce::AxisSumArgs), REDUCING, reduce::axis::sum_columns;
+            sum_ranks(reduce::RankSumArgs), streaming(5), reduce::axis::sum_ranks;
+            pack(permute::PermuteArgs), streaming(8), permute::device::pack;
+            unpack(permute::PermuteArgs), streaming(4), permute::device::unpack;
+            normal(random::NormalArgs), streaming(4), random::device::normal;
+            rms_norm(ByRow<norm::Norm>), streaming(4), norm::device::norm;
+            rms_norm_dgrad(ByRow<norm::NormInputGradient>), streaming(2), norm::device::dgrad;
+            rms_norm_wgrad(norm::NormWeightGradientArgs), REDUCING, norm::device::wgrad;
+
+            route(choose::Route), streaming(2), per_thread;
+            route_backward(choose::RouteBackward), streaming(2), per_thread;
+            sort_choices(sort::Sort), SORTING, sort::device::sort;
+            regroup(regroup::Regroup), streaming(2), per_thread;
+            unpack_backward(ByRow<unpack_backward::UnpackBackward>), streaming(4), unpack_backward::device::spread;
+
+            decide(control::StepControl), streaming(2), per_thread;
+            update_shares(control::UpdateExpertLoad), streaming(2), per_thread;
+            sgd(optimizer::SgdArgs), streaming(6), optimizer::device::sgd;
+            adamw(optimizer::AdamWArgs), streaming(4), optimizer::device::adamw;
+
+            peer_copy(peer::Exchange), PEER, peer::bulk::peer_copy;
+            peer_sum(peer::Exchange), PEER, peer::bulk::peer_sum;
+            peer_quick(peer::Exchange), BlockShape { resident: 2, ..PEER }, peer::low_latency::peer_quick;
+            stamp(journal::Stamp), ONE_WARP, journal::device::stamp;
+            sleep(journal::Sleep), ONE_WARP, journal::device::sleep;
+            end_step(journal::EndStep), ONE_WARP, journal::device::end_step;
+        }
+    }
+
+    /// The `wgmma` kernels, with each one's layout and tile width.
+    pub const HOPPER_GEMMS: [(Layout, u32, Entry<WgmmaArgs>); 8] = [
+        (Layout::Forward, 256, wgmma_forward_128x256),
+        (Layout::Forward, 128, wgmma_forward_128x128),
+        (Layout::Forward, 64, wgmma_forward_128x64),
+        (Layout::InputGradient, 256, wgmma_dgrad_128x256),
+        (Layout::InputGradient, 128, wgmma_dgrad_128x128),
+        (Layout::InputGradient, 64, wgmma_dgrad_128x64),
+        (Layout::WeightGradient, 256, wgmma_wgrad_128x256),
+        (Layout::WeightGradient, 128, wgmma_wgrad_128x128),
+    ];
+
+    /// The `mma.sync` kernels, with each one's layout and index into [`crate::gemm::mma::TILINGS`].
+    pub const MMA_GEMMS: [(Layout, usize, Entry<GemmArgs>); 12] = [
+        (Layout::Forward, 0, mma_bf16_forward_128x128),
+        (Layout::InputGradient, 0, mma_bf16_dgrad_128x128),
+        (Layout::WeightGradient, 0, mma_bf16_wgrad_128x128),
+        (Layout::Forward, 1, mma_f32_forward_128x128),
+        (Layout::InputGradient, 1, mma_f32_dgrad_128x128),
+        (Layout::WeightGradient, 1, mma_f32_wgrad_128x128),
+        (Layout::Forward, 2, mma_f32_forward_64x64),
+        (Layout::InputGradient, 2, mma_f32_dgrad_64x64),
+        (Layout::WeightGradient, 2, mma_f32_wgrad_64x64),
+        (Layout::Forward, 3, mma_f32_forward_32x32),
+        (Layout::InputGradient, 3, mma_f32_dgrad_32x32),
+        (Layout::WeightGradient, 4, mma_f32_wgrad_64x32),
+    ];
+}
 
 #[cfg(target_arch = "nvptx64")]
 #[panic_handler]

@@ -1,4 +1,4 @@
-//! Element types and strided matrices, as kernels receive them.
+//! Scalar types and strided matrices, as kernels receive them.
 
 /// The type of a matrix's elements.
 #[repr(u32)]
@@ -82,15 +82,15 @@ impl Mat {
         self.address + (row * self.stride + col) * self.dtype.bytes()
     }
 
-    /// Whether every row starts on a multiple of `lanes` elements.
-    pub const fn rows_align_to(&self, lanes: u64) -> bool {
-        self.address.is_multiple_of(lanes * self.dtype.bytes())
-            && (self.rows <= 1 || self.stride.is_multiple_of(lanes))
+    /// Whether every row starts on a multiple of `vector_width` elements.
+    pub const fn rows_align_to(&self, vector_width: u64) -> bool {
+        self.address.is_multiple_of(vector_width * self.dtype.bytes())
+            && (self.rows <= 1 || self.stride.is_multiple_of(vector_width))
     }
 
-    /// Whether every row is a whole number of aligned vectors of `lanes` elements.
-    pub const fn splits_into(&self, lanes: u64) -> bool {
-        self.rows_align_to(lanes) && self.cols.is_multiple_of(lanes)
+    /// Whether every row is a whole number of aligned vectors of `vector_width` elements.
+    pub const fn splits_into(&self, vector_width: u64) -> bool {
+        self.rows_align_to(vector_width) && self.cols.is_multiple_of(vector_width)
     }
 
     /// `count` rows from `first` on.

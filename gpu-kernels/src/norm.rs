@@ -1,7 +1,7 @@
 //! RMSNorm, `y = x * scale * gain` with `scale = 1 / sqrt(mean(x^2) + epsilon)` for each row, and its backward.
 
-use crate::operands::operands;
-use crate::reduce::AxisSum;
+use crate::operands;
+use crate::reduce::AxisSumArgs;
 
 operands! {
     /// The operands of `rms_norm`.
@@ -43,7 +43,6 @@ operands! {
         /// The gradient of `x`.
         out,
     }
-    with {}
 }
 
 operands! {
@@ -70,29 +69,30 @@ operands! {
 /// The argument of `rms_norm_wgrad`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct GainSum {
+pub struct NormWeightGradientArgs {
     /// What is multiplied.
     pub operands: NormWeightGradient,
     /// How the products are summed down the columns.
-    pub sum: AxisSum,
+    pub sum: AxisSumArgs,
 }
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Element, F32, for_element};
+    use crate::element::{F32, Scalar, for_element};
     use crate::math::{fma, reciprocal, sqrt};
-    use crate::ptx::{Parameter, lane, load_f32, warp_sum};
+    use crate::ptx::{KernelParam, lane, load_f32, warp_sum};
     use crate::reduce::axis::down_columns;
     use crate::rows::ByRow;
-    use crate::rows::device::{along, own_row};
+    use crate::rows::device::{for_each_vector, warp_row};
     use core::array::from_fn;
 
     #[inline(always)]
-    unsafe fn forward<T: Element, const N: usize>(args: &Norm) {
-        let Some(row) = own_row(args.input.rows) else { return };
-        let (cols, mut squares) = (args.input.cols, 0.0);
-        along::<N, _>(
+    unsafe fn forward<T: Scalar, const N: usize>(args: &Norm) {
+        let Some(row) = warp_row(args.input.rows) else { return };
+        let cols = args.input.cols;
+        let mut squares = 0.0;
+        for_each_vector::<N, _>(
             cols,
             |col| T::fetch::<N>(&args.input, row, col),
             |_, x| squares = T::widen::<N>(x).iter().fold(squares, |sum, &x| fma(x, x, sum)),
@@ -101,7 +101,7 @@ pub(crate) mod device {
         if lane() == 0 {
             F32::put(&args.scales, row, 0, [scale]);
         }
-        along::<N, _>(
+        for_each_vector::<N, _>(
             cols,
             |col| (T::fetch::<N>(&args.input, row, col), T::fetch::<N>(&args.gain, 0, col)),
             |col, (x, gain)| {
@@ -111,20 +111,22 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    unsafe fn input_gradient<T: Element, const N: usize>(args: &NormInputGradient) {
-        let Some(row) = own_row(args.input.rows) else { return };
-        let (cols, scale, mut dot) = (args.input.cols, load_f32(F32::at(&args.scales, row, 0)), 0.0);
+    unsafe fn input_gradient<T: Scalar, const N: usize>(args: &NormInputGradient) {
+        let Some(row) = warp_row(args.input.rows) else { return };
+        let cols = args.input.cols;
+        let scale = load_f32(F32::at(&args.scales, row, 0));
+        let mut dot = 0.0;
         let fetch = |col| {
             [(&args.input, row), (&args.gain, 0), (&args.gradient, row)]
                 .map(|(mat, row)| T::fetch::<N>(mat, row, col))
         };
-        along::<N, _>(cols, fetch, |_, [x, gain, dy]| {
+        for_each_vector::<N, _>(cols, fetch, |_, [x, gain, dy]| {
             for i in 0..N {
                 dot = fma(T::get(&dy, i) * T::get(&gain, i), T::get(&x, i), dot);
             }
         });
         let along_x = warp_sum(dot) * scale * scale / cols as f32;
-        along::<N, _>(
+        for_each_vector::<N, _>(
             cols,
             |col| (fetch(col), T::fetch::<N>(&args.residual, row, col)),
             |col, ([x, gain, dy], residual)| {
@@ -135,7 +137,7 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    unsafe fn weight_gradient<T: Element, const N: usize>(args: &GainSum) {
+    unsafe fn weight_gradient<T: Scalar, const N: usize>(args: &NormWeightGradientArgs) {
         let NormWeightGradient { input, scales, gradient, .. } = &args.operands;
         down_columns::<N>(
             &args.sum,
@@ -143,7 +145,8 @@ pub(crate) mod device {
             |(mut row, step, end), col| {
                 let mut sums = [0.0; N];
                 while row < end {
-                    let (x, dy) = (T::fetch::<N>(input, row, col), T::fetch::<N>(gradient, row, col));
+                    let x = T::fetch::<N>(input, row, col);
+                    let dy = T::fetch::<N>(gradient, row, col);
                     let scale = load_f32(F32::at(scales, row, 0));
                     sums = from_fn(|i| fma(T::get(&x, i) * scale, T::get(&dy, i), sums[i]));
                     row += step;
@@ -154,20 +157,20 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn norm(args: Parameter<ByRow<Norm>>) {
-        let ByRow { operands, lanes } = args.read();
-        for_element!(operands.input.dtype, lanes, forward(&operands));
+    pub unsafe fn norm(args: KernelParam<ByRow<Norm>>) {
+        let ByRow { operands, vector_width } = args.read();
+        for_element!(operands.input.dtype, vector_width, forward(&operands));
     }
 
     #[inline(always)]
-    pub unsafe fn dgrad(args: Parameter<ByRow<NormInputGradient>>) {
-        let ByRow { operands, lanes } = args.read();
-        for_element!(operands.input.dtype, lanes, input_gradient(&operands));
+    pub unsafe fn dgrad(args: KernelParam<ByRow<NormInputGradient>>) {
+        let ByRow { operands, vector_width } = args.read();
+        for_element!(operands.input.dtype, vector_width, input_gradient(&operands));
     }
 
     #[inline(always)]
-    pub unsafe fn wgrad(args: Parameter<GainSum>) {
+    pub unsafe fn wgrad(args: KernelParam<NormWeightGradientArgs>) {
         let args = args.read();
-        for_element!(args.sum.input.dtype, args.sum.lanes, weight_gradient(&args));
+        for_element!(args.sum.input.dtype, args.sum.vector_width, weight_gradient(&args));
     }
 }

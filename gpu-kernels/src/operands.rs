@@ -11,39 +11,48 @@ pub enum Access {
     Write,
 }
 
-/// Declares an argument struct. A program names its matrices by any `M`, and a launch by [`Mat`].
+/// Declares a kernel's operands. A program names its matrices by any `M`, and a launch by [`Mat`].
+///
+/// The matrices under `may_read` and `may_write` are optional. A struct without those can be a kernel's argument.
+#[macro_export]
 macro_rules! operands {
     (
         $(#[$doc:meta])* $name:ident
         reads { $($(#[$read_doc:meta])* $read:ident,)* }
+        $(may_read { $($(#[$may_read_doc:meta])* $may_read:ident,)* })?
         writes { $($(#[$write_doc:meta])* $write:ident,)* }
-        with { $($(#[$value_doc:meta])* $value:ident: $type:ty,)* }
+        $(may_write { $($(#[$may_write_doc:meta])* $may_write:ident,)* })?
+        $(with { $($(#[$value_doc:meta])* $value:ident: $type:ty,)* })?
     ) => {
         $(#[$doc])*
         #[repr(C)]
         #[derive(Clone, Copy, Debug, PartialEq)]
-        pub struct $name<M = crate::matrix::Mat> {
+        pub struct $name<M = $crate::matrix::Mat> {
             $($(#[$read_doc])* pub $read: M,)*
+            $($($(#[$may_read_doc])* pub $may_read: Option<M>,)*)?
             $($(#[$write_doc])* pub $write: M,)*
-            $($(#[$value_doc])* pub $value: $type,)*
+            $($($(#[$may_write_doc])* pub $may_write: Option<M>,)*)?
+            $($($(#[$value_doc])* pub $value: $type,)*)?
         }
 
         impl<M: Copy> $name<M> {
-            /// The same, with every matrix passed through `f`.
-            pub fn map<N>(&self, mut f: impl FnMut(M, crate::operands::Access) -> N) -> $name<N> {
+            /// The same operands with every matrix passed through `f`, those that are read first.
+            pub fn map<N>(&self, mut f: impl FnMut(M, $crate::operands::Access) -> N) -> $name<N> {
+                use $crate::operands::Access::{Read, Write};
                 $name {
-                    $($read: f(self.$read, crate::operands::Access::Read),)*
-                    $($write: f(self.$write, crate::operands::Access::Write),)*
-                    $($value: self.$value,)*
+                    $($read: f(self.$read, Read),)*
+                    $($($may_read: self.$may_read.map(|mat| f(mat, Read)),)*)?
+                    $($write: f(self.$write, Write),)*
+                    $($($may_write: self.$may_write.map(|mat| f(mat, Write)),)*)?
+                    $($($value: self.$value,)*)?
                 }
             }
         }
     };
 }
-pub(crate) use operands;
 
 /// Memory, one element at a time.
-pub trait Cells {
+pub trait ElementAccess {
     /// An element of a matrix of `u32`.
     fn word(&self, mat: &Mat, row: u64, col: u64) -> u32;
 
@@ -61,25 +70,25 @@ pub trait Cells {
 }
 
 /// A kernel whose threads share nothing, so that the CPU runs the same code in a loop.
-pub trait Independent: Copy {
+pub trait PerThread: Copy {
     /// How many threads it has.
     fn threads(&self) -> u64;
 
     /// What one of them does.
-    fn work<C: Cells>(&self, cells: &mut C, thread: u64);
+    fn work<C: ElementAccess>(&self, memory: &mut C, thread: u64);
 }
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Bf16, Element, F32};
+    use crate::element::{Bf16, F32, Scalar};
     use crate::matrix::DType;
-    use crate::ptx::{Parameter, block, load_u32, store_u32, thread};
+    use crate::ptx::{KernelParam, block, load_u32, store_u32, thread};
 
     /// The GPU's memory. The launcher has checked every matrix that is passed to it.
     pub struct Global;
 
-    impl Cells for Global {
+    impl ElementAccess for Global {
         #[inline(always)]
         fn word(&self, mat: &Mat, row: u64, col: u64) -> u32 {
             unsafe { load_u32(F32::at(mat, row, col)) }
@@ -94,13 +103,13 @@ pub(crate) mod device {
         fn set_number(&mut self, mat: &Mat, row: u64, col: u64, number: f32) {
             match mat.dtype {
                 DType::Bf16 => unsafe { Bf16::put(mat, row, col, [number]) },
-                _ => self.set_word(mat, row, col, number.to_bits()),
+                DType::F32 | DType::F16 | DType::U32 => self.set_word(mat, row, col, number.to_bits()),
             }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn each<K: Independent>(args: Parameter<K>) {
+    pub unsafe fn per_thread<K: PerThread>(args: KernelParam<K>) {
         let kernel = args.read();
         let thread = u64::from(block()) * u64::from(crate::sweep::THREADS) + u64::from(thread());
         if thread < kernel.threads() {

@@ -1,19 +1,20 @@
 //! The weight updates.
 
-use crate::control::order;
+use crate::control::update_param;
+use crate::deadline::Deadline;
 use crate::math::{fma, reciprocal, sqrt};
 use crate::matrix::Mat;
-use crate::operands::{Cells, operands};
+use crate::operands;
+use crate::operands::ElementAccess;
 use crate::sweep::{Sweep, THREADS};
-use crate::watch::Watch;
 
 /// Vectors that a thread takes.
 pub const DEPTH: usize = 2;
 
-/// The argument of the `sgd` kernel: `master -= rate * scale * gradient`. See [`descend`].
+/// The argument of the `sgd` kernel: `master -= learning rate * scale * gradient`. See [`descend`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Sgd {
+pub struct SgdArgs {
     /// The weights, in f32.
     pub master: Mat,
     /// Their gradient, in f32.
@@ -21,11 +22,11 @@ pub struct Sgd {
     /// Takes the new weights in bf16, if it is present.
     pub rounded: Mat,
     /// The address of the learning rate.
-    pub rate: u64,
+    pub learning_rate: u64,
     /// A constant factor of the gradient.
     pub scale: f32,
     /// After a wait has run out the gradient is not to be trusted, and the update is skipped.
-    pub watch: Watch,
+    pub deadline: Deadline,
     /// Vectors of four elements, or one.
     pub sweep: Sweep,
 }
@@ -38,32 +39,32 @@ pub fn descend(weight: f32, gradient: f32, step: f32) -> f32 {
 
 operands! {
     /// The operands of `adamw`, all in f32.
-    AdamW
+    AdamWOperands
     reads {
         /// Not yet clipped.
         gradient,
-        /// See [`order`].
-        orders,
+        /// See [`update_param`].
+        update_params,
     }
     writes {
         /// The weights.
         master,
         /// The running mean of the gradient.
-        first,
+        first_moment,
         /// That of its square.
-        second,
+        second_moment,
     }
     with {
         /// How slowly each of the two means moves.
         betas: [f32; 2],
-        /// Added to the root of the second.
+        /// Added to the root of the second moment.
         epsilon: f32,
-        /// A factor of the rate.
+        /// A factor of the learning rate.
         weight_decay: f32,
     }
 }
 
-impl AdamW {
+impl AdamWOperands {
     /// How many partial sums of its gradient's squares it leaves, for a row of whole vectors: one for each warp.
     pub const fn partial_sums(length: u64) -> u64 {
         length.div_ceil(4 * DEPTH as u64 * THREADS as u64) * (THREADS / 32) as u64
@@ -72,49 +73,60 @@ impl AdamW {
     /// This step's function from a weight, its two means and its gradient to the new weight and means.
     /// It is `None` if the step makes no update.
     #[inline(always)]
-    pub fn rule<C: Cells>(&self, cells: &C) -> Option<impl Fn([f32; 4]) -> [f32; 3] + use<C>> {
-        let (order, [beta1, beta2]) = (|place| cells.number(&self.orders, 0, place), self.betas);
-        let (rate, clip, epsilon) = (order(order::RATE), order(order::CLIP), self.epsilon);
-        let (kept, step) = (1.0 - rate * self.weight_decay, rate * order(order::FIRST_CORRECTION));
-        let correction = order(order::SECOND_CORRECTION);
-        (order(order::UPDATE) != 0.0).then_some(move |[weight, first, second, gradient]: [f32; 4]| {
-            let gradient = gradient * clip;
-            let first = fma(1.0 - beta1, gradient - first, first);
-            let second = fma((1.0 - beta2) * gradient, gradient, beta2 * second);
-            [
-                fma(-step, first * reciprocal(fma(sqrt(second), correction, epsilon)), weight * kept),
-                first,
-                second,
-            ]
-        })
+    pub fn rule<C: ElementAccess>(&self, memory: &C) -> Option<impl Fn([f32; 4]) -> [f32; 3] + use<C>> {
+        let order = |place| memory.number(&self.update_params, 0, place);
+        let [beta1, beta2] = self.betas;
+        let learning_rate = order(update_param::LEARNING_RATE);
+        let clip = order(update_param::CLIP);
+        let epsilon = self.epsilon;
+        let kept = 1.0 - learning_rate * self.weight_decay;
+        let step = learning_rate * order(update_param::FIRST_CORRECTION);
+        let correction = order(update_param::SECOND_CORRECTION);
+        (order(update_param::UPDATE) != 0.0).then_some(
+            move |[weight, first_moment, second_moment, gradient]: [f32; 4]| {
+                let gradient = gradient * clip;
+                let first_moment = fma(1.0 - beta1, gradient - first_moment, first_moment);
+                let second_moment = fma((1.0 - beta2) * gradient, gradient, beta2 * second_moment);
+                [
+                    fma(
+                        -step,
+                        first_moment * reciprocal(fma(sqrt(second_moment), correction, epsilon)),
+                        weight * kept,
+                    ),
+                    first_moment,
+                    second_moment,
+                ]
+            },
+        )
     }
 }
 
 /// The argument of the `adamw` kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct AdamWLaunch {
+pub struct AdamWArgs {
     /// What it works on.
-    pub operands: AdamW,
-    /// As for [`Sgd`].
+    pub operands: AdamWOperands,
+    /// As for [`SgdArgs`].
     pub rounded: Mat,
     /// Likewise.
-    pub watch: Watch,
+    pub deadline: Deadline,
     /// Likewise.
     pub sweep: Sweep,
-    /// The address of its [`AdamW::partial_sums`], or 0.
+    /// The address of its [`AdamWOperands::partial_sums`], or 0.
     pub squares: u64,
 }
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Bf16, Element, F32};
-    use crate::ptx::{Parameter, block, lane, load_f32, load_u32, store_f32, thread, warp_sum};
+    use crate::element::{Bf16, F32, Scalar};
+    use crate::ptx::{KernelParam, block, lane, load_f32, load_u32, store_f32, thread, warp_sum};
 
     #[inline(always)]
-    unsafe fn plain<const N: usize>(args: &Sgd) {
-        let (step, expired) = (-load_f32(args.rate) * args.scale, load_u32(args.watch.status) != 0);
+    unsafe fn plain<const N: usize>(args: &SgdArgs) {
+        let step = -load_f32(args.learning_rate) * args.scale;
+        let expired = load_u32(args.deadline.status) != 0;
         args.sweep.visit::<DEPTH, _>(
             block(),
             |row, col| (F32::fetch::<N>(&args.master, row, col), F32::fetch::<N>(&args.gradient, row, col)),
@@ -133,28 +145,30 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn sgd(args: Parameter<Sgd>) {
+    pub unsafe fn sgd(args: KernelParam<SgdArgs>) {
         let args = args.read();
-        if args.sweep.lanes == 1 { plain::<1>(&args) } else { plain::<4>(&args) }
+        if args.sweep.vector_width == 1 { plain::<1>(&args) } else { plain::<4>(&args) }
     }
 
     #[inline(always)]
-    unsafe fn adaptive<const N: usize>(args: &AdamWLaunch) {
-        let AdamW { gradient, master, first, second, .. } = &args.operands;
+    unsafe fn adaptive<const N: usize>(args: &AdamWArgs) {
+        let AdamWOperands { gradient, master, first_moment, second_moment, .. } = &args.operands;
         let rule = args.operands.rule(&crate::operands::device::Global);
-        let Some(rule) = rule.filter(|_| load_u32(args.watch.status) == 0) else { return };
+        let Some(rule) = rule.filter(|_| load_u32(args.deadline.status) == 0) else { return };
         let mut squares = 0.0;
         args.sweep.visit::<DEPTH, _>(
             block(),
             #[inline(always)]
-            |row, col| [master, first, second, gradient].map(|mat| F32::fetch::<N>(mat, row, col)),
+            |row, col| {
+                [master, first_moment, second_moment, gradient].map(|mat| F32::fetch::<N>(mat, row, col))
+            },
             #[inline(always)]
             |row, col, old| {
                 squares = F32::widen::<N>(old[3]).iter().fold(squares, |sum, &g| fma(g, g, sum));
                 let new: [[f32; 3]; N] = core::array::from_fn(|i| rule(old.map(|raw| F32::get(&raw, i))));
                 F32::put(master, row, col, new.map(|new| new[0]));
-                F32::put(first, row, col, new.map(|new| new[1]));
-                F32::put(second, row, col, new.map(|new| new[2]));
+                F32::put(first_moment, row, col, new.map(|new| new[1]));
+                F32::put(second_moment, row, col, new.map(|new| new[2]));
                 if args.rounded.is_present() {
                     Bf16::put(&args.rounded, row, col, new.map(|new| new[0]));
                 }
@@ -168,8 +182,8 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn adamw(args: Parameter<AdamWLaunch>) {
+    pub unsafe fn adamw(args: KernelParam<AdamWArgs>) {
         let args = args.read();
-        if args.sweep.lanes == 1 { adaptive::<1>(&args) } else { adaptive::<4>(&args) }
+        if args.sweep.vector_width == 1 { adaptive::<1>(&args) } else { adaptive::<4>(&args) }
     }
 }

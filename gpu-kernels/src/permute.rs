@@ -13,7 +13,7 @@ pub const DEPTH: usize = 2;
 /// An index past the input's last row stands for a row of zeros, which is how padding is written.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Permute {
+pub struct PermuteArgs {
     /// The rows to choose from.
     pub input: Mat,
     /// A row of `u32` for each row of the output. `pack` takes one column.
@@ -33,13 +33,13 @@ pub struct Permute {
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Element, F32, add, for_element};
-    use crate::ptx::{self, Parameter, Raw, block, fma, load_f32, load_u32, thread};
+    use crate::element::{F32, Scalar, add, for_element};
+    use crate::ptx::{self, KernelParam, Raw, block, fma, load_f32, load_u32, thread};
 
     /// Starts loading `C` sources, from the `first` on, of each of a thread's vectors.
     #[inline(always)]
-    unsafe fn fetch<T: Element, const N: usize, const C: usize>(
-        args: &Permute,
+    unsafe fn fetch<T: Scalar, const N: usize, const C: usize>(
+        args: &PermuteArgs,
         places: &[Option<(u64, u64)>; DEPTH],
         first: u64,
     ) -> [[(Raw, f32); C]; DEPTH] {
@@ -68,12 +68,12 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    fn places(args: &Permute) -> [Option<(u64, u64)>; DEPTH] {
+    fn places(args: &PermuteArgs) -> [Option<(u64, u64)>; DEPTH] {
         core::array::from_fn(|turn| args.sweep.place(block(), thread(), turn as u32))
     }
 
     #[inline(always)]
-    unsafe fn copy<T: Element, const N: usize>(args: &Permute) {
+    unsafe fn copy<T: Scalar, const N: usize>(args: &PermuteArgs) {
         let limit = if args.limit == 0 { u64::MAX } else { load_u32(args.limit).into() };
         let places = places(args).map(|place| place.filter(|&(row, _)| row < limit));
         let fetched = fetch::<T, N, 1>(args, &places, 0);
@@ -85,7 +85,7 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    unsafe fn combine<T: Element, const N: usize>(args: &Permute) {
+    unsafe fn combine<T: Scalar, const N: usize>(args: &PermuteArgs) {
         let places = places(args);
         let mut sums = [[0.0; N]; DEPTH];
         for pair in 0..args.index.cols.div_ceil(2) {
@@ -109,14 +109,14 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn pack(args: Parameter<Permute>) {
-        let args = Permute { weights: Mat::default(), ..args.read() };
-        for_element!(args.out.dtype, args.sweep.lanes, copy(&args));
+    pub unsafe fn pack(args: KernelParam<PermuteArgs>) {
+        let args = PermuteArgs { weights: Mat::default(), ..args.read() };
+        for_element!(args.out.dtype, args.sweep.vector_width, copy(&args));
     }
 
     #[inline(always)]
-    pub unsafe fn unpack(args: Parameter<Permute>) {
+    pub unsafe fn unpack(args: KernelParam<PermuteArgs>) {
         let args = args.read();
-        for_element!(args.out.dtype, args.sweep.lanes, combine(&args));
+        for_element!(args.out.dtype, args.sweep.vector_width, combine(&args));
     }
 }

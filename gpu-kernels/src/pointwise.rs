@@ -8,7 +8,7 @@ use crate::matrix::Mat;
 use crate::sweep::Sweep;
 use core::array::from_fn;
 
-/// What becomes of a value `v`, given the elements `a` and `b` of the [`Output::inputs`].
+/// What becomes of a value `v`, given the elements `a` and `b` of the [`EpilogueArgs::inputs`].
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Function {
@@ -58,7 +58,7 @@ impl Function {
 /// Where values go, and through which function. All its matrices have one type.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Output {
+pub struct EpilogueArgs {
     /// The first result.
     pub out: Mat,
     /// The second result, if it is wanted.
@@ -71,12 +71,12 @@ pub struct Output {
     pub function: Function,
 }
 
-impl Output {
-    /// Whether every matrix can be accessed in vectors of `lanes` elements.
-    pub fn splits_into(&self, lanes: u64) -> bool {
+impl EpilogueArgs {
+    /// Whether every matrix can be accessed in vectors of `vector_width` elements.
+    pub fn splits_into(&self, vector_width: u64) -> bool {
         [self.out, self.second, self.inputs[0], self.inputs[1], self.bias]
             .iter()
-            .all(|m| m.splits_into(lanes))
+            .all(|m| m.splits_into(vector_width))
     }
 }
 
@@ -86,11 +86,11 @@ pub const DEPTH: usize = 1;
 /// The argument of the pointwise kernels.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Pointwise {
+pub struct PointwiseArgs {
     /// The values.
     pub input: Mat,
     /// What becomes of them.
-    pub output: Output,
+    pub output: EpilogueArgs,
     /// Vectors hold 16 bytes of the wider type, or one element.
     pub sweep: Sweep,
 }
@@ -98,20 +98,20 @@ pub struct Pointwise {
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Bf16, Element, F32, add, for_element};
+    use crate::element::{Bf16, F32, Scalar, add, for_element};
     use crate::matrix::DType;
-    use crate::ptx::{Parameter, Raw, block};
+    use crate::ptx::{KernelParam, Raw, block};
 
-    impl Output {
+    impl EpilogueArgs {
         /// Starts loading the bias of `N` columns.
         #[inline(always)]
-        pub(crate) unsafe fn fetch_bias<T: Element, const N: usize>(&self, col: u64) -> Raw {
+        pub(crate) unsafe fn fetch_bias<T: Scalar, const N: usize>(&self, col: u64) -> Raw {
             if self.bias.is_present() { T::fetch::<N>(&self.bias, 0, col) } else { [0; 4] }
         }
 
         /// Starts loading the function's other operands.
         #[inline(always)]
-        pub(crate) unsafe fn fetch_inputs<T: Element, const N: usize>(&self, row: u64, col: u64) -> [Raw; 2] {
+        pub(crate) unsafe fn fetch_inputs<T: Scalar, const N: usize>(&self, row: u64, col: u64) -> [Raw; 2] {
             let mut fetched = [[0; 4]; 2];
             for i in 0..2 {
                 if i < self.function.inputs() {
@@ -123,7 +123,7 @@ pub(crate) mod device {
 
         /// Stores the results for `N` values that are already rounded to `T`.
         #[inline(always)]
-        pub(crate) unsafe fn finish<T: Element, const N: usize>(
+        pub(crate) unsafe fn finish<T: Scalar, const N: usize>(
             &self,
             (row, col): (u64, u64),
             mut values: [f32; N],
@@ -142,15 +142,16 @@ pub(crate) mod device {
 
         /// Rounds `N` values, loads what the function needs and stores the results.
         #[inline(always)]
-        pub(crate) unsafe fn write<T: Element, const N: usize>(&self, row: u64, col: u64, values: [f32; N]) {
-            let (bias, inputs) = (self.fetch_bias::<T, N>(col), self.fetch_inputs::<T, N>(row, col));
+        pub(crate) unsafe fn write<T: Scalar, const N: usize>(&self, row: u64, col: u64, values: [f32; N]) {
+            let bias = self.fetch_bias::<T, N>(col);
+            let inputs = self.fetch_inputs::<T, N>(row, col);
             self.finish::<T, N>((row, col), T::round(values), bias, inputs);
         }
     }
 
     #[inline(always)]
-    unsafe fn convert<I: Element, O: Element, const N: usize>(args: &Pointwise) {
-        let Pointwise { input, output, sweep } = args;
+    unsafe fn convert<I: Scalar, O: Scalar, const N: usize>(args: &PointwiseArgs) {
+        let PointwiseArgs { input, output, sweep } = args;
         sweep.visit::<DEPTH, _>(
             block(),
             #[inline(always)]
@@ -170,45 +171,45 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    unsafe fn map<T: Element, const N: usize>(args: &Pointwise) {
+    unsafe fn map<T: Scalar, const N: usize>(args: &PointwiseArgs) {
         convert::<T, T, N>(args);
     }
 
     /// Fixing the function, with no bias and no second result, leaves registers for a full multiprocessor.
     #[inline(always)]
-    unsafe fn plain(args: Parameter<Pointwise>, function: Function) -> Pointwise {
+    unsafe fn plain(args: KernelParam<PointwiseArgs>, function: Function) -> PointwiseArgs {
         let mut args = args.read();
-        args.output = Output { function, bias: Mat::default(), second: Mat::default(), ..args.output };
+        args.output = EpilogueArgs { function, bias: Mat::default(), second: Mat::default(), ..args.output };
         args
     }
 
     /// Any function, between any two types.
     #[inline(always)]
-    pub unsafe fn pointwise(args: Parameter<Pointwise>) {
+    pub unsafe fn pointwise(args: KernelParam<PointwiseArgs>) {
         any_types(&args.read());
     }
 
     /// A copy between any two types.
     #[inline(always)]
-    pub unsafe fn cast(args: Parameter<Pointwise>) {
+    pub unsafe fn cast(args: KernelParam<PointwiseArgs>) {
         any_types(&plain(args, Function::Store));
     }
 
     /// One function within one type.
     #[inline(always)]
-    pub unsafe fn only(args: Parameter<Pointwise>, function: Function) {
+    pub unsafe fn only(args: KernelParam<PointwiseArgs>, function: Function) {
         let args = plain(args, function);
-        for_element!(args.input.dtype, args.sweep.lanes, map(&args));
+        for_element!(args.input.dtype, args.sweep.vector_width, map(&args));
     }
 
     #[inline(always)]
-    unsafe fn any_types(args: &Pointwise) {
-        match (args.input.dtype, args.output.out.dtype, args.sweep.lanes) {
+    unsafe fn any_types(args: &PointwiseArgs) {
+        match (args.input.dtype, args.output.out.dtype, args.sweep.vector_width) {
             (DType::F32, DType::Bf16, 1) => convert::<F32, Bf16, 1>(args),
             (DType::F32, DType::Bf16, _) => convert::<F32, Bf16, 4>(args),
             (DType::Bf16, DType::F32, 1) => convert::<Bf16, F32, 1>(args),
             (DType::Bf16, DType::F32, _) => convert::<Bf16, F32, 4>(args),
-            (dtype, _, lanes) => for_element!(dtype, lanes, map(args)),
+            (dtype, _, vector_width) => for_element!(dtype, vector_width, map(args)),
         }
     }
 }

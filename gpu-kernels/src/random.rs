@@ -60,7 +60,7 @@ impl Draw {
 /// The argument of the `normal` kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Normal {
+pub struct NormalArgs {
     /// The tensor.
     pub out: Mat,
     /// The address of the step number: two words, the low one first.
@@ -74,11 +74,11 @@ pub struct Normal {
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Element, for_element};
-    use crate::ptx::{Parameter, block, load_u32, thread};
+    use crate::element::{Scalar, for_element};
+    use crate::ptx::{KernelParam, block, load_u32, thread};
 
     #[inline(always)]
-    unsafe fn fill<T: Element, const N: usize>(args: &Normal) {
+    unsafe fn fill<T: Scalar, const N: usize>(args: &NormalArgs) {
         let Some((row, col)) = args.sweep.place(block(), thread(), 0) else { return };
         let draw = args.draw.at(u64::from(load_u32(args.step + 4)) << 32 | u64::from(load_u32(args.step)));
         let mut values = [0.0; N];
@@ -93,9 +93,9 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn normal(args: Parameter<Normal>) {
+    pub unsafe fn normal(args: KernelParam<NormalArgs>) {
         let args = args.read();
-        for_element!(args.out.dtype, args.sweep.lanes, fill(&args));
+        for_element!(args.out.dtype, args.sweep.vector_width, fill(&args));
     }
 }
 

@@ -12,7 +12,7 @@ pub struct ByRow<A> {
     /// What it works on.
     pub operands: A,
     /// Elements in a vector.
-    pub lanes: u32,
+    pub vector_width: u32,
 }
 
 #[cfg(target_arch = "nvptx64")]
@@ -24,21 +24,23 @@ pub(crate) mod device {
 
     /// This warp's row, unless there are fewer.
     #[inline(always)]
-    pub fn own_row(rows: u64) -> Option<u64> {
+    pub fn warp_row(rows: u64) -> Option<u64> {
         let row = u64::from(block()) * u64::from(super::PER_BLOCK) + u64::from(thread() / 32);
         (row < rows).then_some(row)
     }
 
     /// Runs `fetch` and then `finish` on the first column of each of this thread's vectors of `N` elements.
     #[inline(always)]
-    pub fn along<const N: usize, V: Copy + Default>(
+    pub fn for_each_vector<const N: usize, V: Copy + Default>(
         cols: u64,
         fetch: impl Fn(u64) -> V,
         mut finish: impl FnMut(u64, V),
     ) {
-        let (mut first, step) = (u64::from(lane()) * N as u64, 32 * N as u64);
+        let mut first = u64::from(lane()) * N as u64;
+        let step = 32 * N as u64;
         while first < cols {
-            let (mut fetched, col) = ([V::default(); DEPTH], |turn: usize| first + turn as u64 * step);
+            let mut fetched = [V::default(); DEPTH];
+            let col = |turn: usize| first + turn as u64 * step;
             for turn in 0..DEPTH {
                 if col(turn) < cols {
                     fetched[turn] = fetch(col(turn));

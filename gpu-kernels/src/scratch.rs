@@ -27,10 +27,10 @@ impl Scratch {
     #[cfg(target_arch = "nvptx64")]
     #[inline(always)]
     pub(crate) unsafe fn block_is_last(&self, counter: u32, total: u32) -> bool {
-        use crate::ptx::{count_arrival, sync_block, sync_block_any, thread};
+        use crate::ptx::{atomic_inc, sync_block, sync_block_any, thread};
         sync_block();
         sync_block_any(
-            thread() == 0 && count_arrival(self.counters + 4 * u64::from(counter), total) == total - 1,
+            thread() == 0 && atomic_inc(self.counters + 4 * u64::from(counter), total) == total - 1,
         )
     }
 

@@ -16,14 +16,14 @@ pub struct Sweep {
     width_log2: u32,
     height: u32,
     /// Elements in a vector.
-    pub lanes: u32,
+    pub vector_width: u32,
 }
 
 impl Sweep {
-    /// A sweep in which each thread takes `depth` vectors (a power of two) of `lanes` elements, a divisor of
+    /// A sweep in which each thread takes `depth` vectors (a power of two) of `vector_width` elements, a divisor of
     /// `cols`. `None` if a grid cannot hold the patches.
-    pub fn new(rows: u64, cols: u64, lanes: u32, depth: u32) -> Option<Self> {
-        let vectors = cols / u64::from(lanes);
+    pub fn new(rows: u64, cols: u64, vector_width: u32, depth: u32) -> Option<Self> {
+        let vectors = cols / u64::from(vector_width);
         let width = vectors.next_power_of_two().min(u64::from(THREADS * depth));
         let height = THREADS * depth / width as u32;
         let across = vectors.div_ceil(width);
@@ -35,7 +35,7 @@ impl Sweep {
             patches_across: across as u32,
             width_log2: width.ilog2(),
             height,
-            lanes,
+            vector_width,
         })
     }
 
@@ -47,7 +47,7 @@ impl Sweep {
         let across = patch - down * self.patches_across;
         let row = u64::from(down) * u64::from(self.height) + u64::from(slot >> self.width_log2);
         let vector = (u64::from(across) << self.width_log2) + u64::from(slot & ((1 << self.width_log2) - 1));
-        let col = vector * u64::from(self.lanes);
+        let col = vector * u64::from(self.vector_width);
         (row < self.rows && col < self.cols).then_some((row, col))
     }
 
@@ -85,13 +85,14 @@ mod tests {
 
     #[test]
     fn every_vector_is_visited_once() {
-        for (rows, cols, lanes) in
+        for (rows, cols, vector_width) in
             [(1, 1, 1), (37, 200, 8), (3, 9001, 1), (1, 70_000, 4), (5000, 8, 8), (0, 8, 8)]
         {
-            let sweep = Sweep::new(rows, cols, lanes, 4).unwrap();
+            let sweep = Sweep::new(rows, cols, vector_width, 4).unwrap();
             let mut seen: Vec<_> = (0..sweep.patches).flat_map(|patch| places(sweep, patch, 4)).collect();
             seen.sort_unstable();
-            let all = (0..rows).flat_map(|row| (0..cols).step_by(lanes as usize).map(move |col| (row, col)));
+            let all =
+                (0..rows).flat_map(|row| (0..cols).step_by(vector_width as usize).map(move |col| (row, col)));
             assert_eq!(seen, all.collect::<Vec<_>>());
         }
     }
@@ -99,11 +100,11 @@ mod tests {
     #[test]
     fn no_count_passes_through_32_bits() {
         for (rows, cols) in [(131_073, 32_768), (1, 131_073 * 32_768)] {
-            for lanes in [1, 8] {
-                let sweep = Sweep::new(rows, cols, lanes, 2).unwrap();
+            for vector_width in [1, 8] {
+                let sweep = Sweep::new(rows, cols, vector_width, 2).unwrap();
                 assert_eq!(
                     places(sweep, sweep.patches - 1, 2).max(),
-                    Some((rows - 1, cols - u64::from(lanes)))
+                    Some((rows - 1, cols - u64::from(vector_width)))
                 );
             }
         }

@@ -78,7 +78,7 @@ impl Communicator<'_> {
         Ok((all.slice_rows(counts[..me].iter().sum(), counts[me]), counts))
     }
 
-    /// cudarc orders a buffer's uses only among the streams of one of its context objects.
+    /// cudarc update_params a buffer's uses only among the streams of one of its context objects.
     fn require_own(&self, what: &str, stream: &CudaStream) -> Result<()> {
         let same = Arc::ptr_eq(stream.context(), self.stream().context());
         require!(same, "{what} must come from the context of this rank's stream");
@@ -124,7 +124,7 @@ impl<T> Pending<'_, T> {
         self.communicator.require_own("the stream", stream)?;
         self.hold(stream)?;
         let mut buffer = self.take();
-        // To cudarc this is the write, so it orders other streams' uses, and the buffer's release, after it.
+        // To cudarc this is the write, so it update_params other streams' uses, and the buffer's release, after it.
         drop(buffer.device_ptr_mut(stream));
         Ok(buffer)
     }

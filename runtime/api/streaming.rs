@@ -2,6 +2,7 @@
 
 use super::{Float, Kernels, Matrix, MatrixMut, Output};
 use crate::Result;
+use crate::program::kernels::{Pack, Pointwise, Sgd, SquaredError, Sum, Unpack};
 use crate::program::{Kernel, Over};
 use half::bf16;
 
@@ -13,7 +14,9 @@ impl Kernels {
         x: Matrix<'a, T>,
         y: impl Into<Output<'a, O>>,
     ) -> Result<()> {
-        self.run(|call| Ok(Kernel::Pointwise { input: x.bind(call)?, epilogue: y.into().bind(call)? }))
+        self.run(|call| {
+            Ok(Kernel::Pointwise(Pointwise { input: x.bind(call)?, epilogue: y.into().bind(call)? }))
+        })
     }
 
     fn sum_over<'a, T: Float>(
@@ -23,7 +26,7 @@ impl Kernels {
         sums: MatrixMut<'a, f32>,
     ) -> Result<()> {
         self.run(|call| {
-            Ok(Kernel::Sum { input: x.bind(call)?, over, out: sums.bind(call)?, accumulate: false })
+            Ok(Kernel::Sum(Sum { input: x.bind(call)?, over, out: sums.bind(call)?, accumulate: false }))
         })
     }
 
@@ -57,7 +60,7 @@ impl Kernels {
             let target = target.map(|m| m.bind(call)).transpose()?;
             let gradient = gradient.map(|m| m.bind(call)).transpose()?;
             let scale = (1.0 / (input.rows * input.cols).max(1) as f64) as f32;
-            Ok(Kernel::SquaredError { input, target, scale, loss, accumulate: false, gradient })
+            Ok(Kernel::SquaredError(SquaredError { input, target, scale, loss, accumulate: false, gradient }))
         })
     }
 
@@ -69,12 +72,12 @@ impl Kernels {
         packed: MatrixMut<'a, T>,
     ) -> Result<()> {
         self.run(|call| {
-            Ok(Kernel::Pack {
+            Ok(Kernel::Pack(Pack {
                 input: x.bind(call)?,
                 index: index.bind(call)?,
                 limit: None,
                 out: packed.bind(call)?,
-            })
+            }))
         })
     }
 
@@ -89,13 +92,13 @@ impl Kernels {
     ) -> Result<()> {
         self.run(|call| {
             let weights = weights.map(|m| m.bind(call)).transpose()?;
-            Ok(Kernel::Unpack {
+            Ok(Kernel::Unpack(Unpack {
                 input: packed.bind(call)?,
                 index: index.bind(call)?,
                 weights,
                 addend: None,
                 out: y.bind(call)?,
-            })
+            }))
         })
     }
 
@@ -112,13 +115,13 @@ impl Kernels {
             let master = w.bind(call)?;
             let gradient = gradient.bind(call)?;
             let rate = rate.bind(call)?;
-            Ok(Kernel::Sgd {
+            Ok(Kernel::Sgd(Sgd {
                 master,
                 gradient,
                 rounded: rounded.map(|m| m.bind(call)).transpose()?,
-                rate,
+                learning_rate: rate,
                 scale: 1.0,
-            })
+            }))
         })
     }
 }

@@ -5,7 +5,7 @@ mod mailbox;
 pub use mailbox::Mailbox;
 
 use crate::Result;
-use crate::program::{Program, View};
+use crate::program::{Program, RoutineId, View};
 use serde::{Deserialize, Serialize};
 use std::ops::ControlFlow;
 
@@ -19,7 +19,8 @@ pub trait Rank {
     /// Returns once every rank has called it. It runs no kernel.
     fn barrier(&self) -> Result<()>;
 
-    /// Readies a program. Each step will report when the ops that `timed` lists, in order, ended.
+    /// Checks a program's bounds and readies it. Each step of its main routine will report when the ops that `timed`
+    /// lists, in order, ended.
     fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>>;
 }
 
@@ -31,15 +32,16 @@ pub trait Executor {
     /// The bytes of a dense view of a persistent buffer.
     fn read(&mut self, view: View) -> Result<Vec<u8>>;
 
-    /// Runs steps back to back from the one that [`Program::step`] names, and returns when the last has ended.
-    fn drive(&mut self, steps: u64, driver: &mut dyn Driver) -> Result<()>;
+    /// Runs a routine's steps back to back, from the one that its step number names, and returns when the last has
+    /// ended. Every rank drives the same routine.
+    fn drive(&mut self, routine: RoutineId, steps: u64, driver: &mut dyn Driver) -> Result<()>;
 
-    /// [`Self::drive`] for a program that takes nothing from the host.
+    /// [`Self::drive`] for a main routine that takes nothing from the host.
     fn run(&mut self, steps: u64, report: &mut dyn FnMut(Step)) -> Result<()> {
-        self.drive(steps, &mut Reporter(report))
+        self.drive(RoutineId::MAIN, steps, &mut Reporter(report))
     }
 
-    /// Runs one step op by op, between the CUDA profiler's start and stop where there is one.
+    /// Runs one step of the main routine op by op, between the CUDA profiler's start and stop where there is one.
     fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
         self.run(1, report)
     }
@@ -47,10 +49,10 @@ pub trait Executor {
 
 /// The host's side of a run of steps. An executor may feed a few steps ahead of those that it reports.
 pub trait Driver {
-    /// Fills in what [`Program::feed`] will hold in a step, counted from 0.
+    /// Fills in what the routine's feed will hold in a step, counted from 0.
     fn feed(&mut self, step: u64, bytes: &mut [u8]) -> Result<()>;
 
-    /// Whether to set [`Program::stop`] before the step that is being queued.
+    /// Whether to set the routine's stop flag before the step that is being queued.
     fn wants_stop(&mut self) -> bool;
 
     /// Takes each step in turn. All ranks must break at the same one. A few more steps may then run, unreported.

@@ -40,8 +40,8 @@ impl<'a> Progress<'a> {
         if self.shown.is_none() && std::io::stdout().is_terminal() {
             self.bar = bar(step, last);
         }
-        self.steps = self.steps + 1;
-        self.seconds = self.seconds + seconds;
+        self.steps += 1;
+        self.seconds += seconds;
         let pause = if self.bar.is_some() { REDRAW } else { SILENCE };
         let is_due = self.shown.is_none_or(|shown| shown.elapsed() > pause);
         if !(is_due || step == last || step.is_multiple_of(last.div_ceil(LINES))) {

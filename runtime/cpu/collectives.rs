@@ -1,15 +1,14 @@
 //! Collectives between threads.
 
-use super::Memory;
-use super::kernels::sum_in_order;
 use crate::Result;
 use crate::backend::Mailbox;
 use crate::error::require;
+use crate::program::kernels::{HostMemory, sum_in_order};
 use crate::program::{Collective, Mat, Transfer};
 use crate::values::decode;
-use gpu_kernels::operands::Cells;
+use gpu_kernels::operands::ElementAccess;
 
-pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>) -> Result<()> {
+pub fn run(memory: &mut HostMemory, mailbox: &Mailbox, collective: &Collective<Mat>) -> Result<()> {
     collective.validate()?;
     let collective = collective.settled(|extent| [0, 1].map(|col| memory.word(extent, 0, col).into()));
     let group = collective.group;
@@ -43,7 +42,7 @@ pub fn run(memory: &mut Memory, mailbox: &Mailbox, collective: &Collective<Mat>)
 }
 
 /// The rows of its matrix that a message is made of.
-fn rows(memory: &Memory, transfer: &Transfer<Mat>) -> Result<Vec<u64>> {
+fn rows(memory: &HostMemory, transfer: &Transfer<Mat>) -> Result<Vec<u64>> {
     let count = transfer.data.rows;
     let rows = transfer.rows.map_or_else(|| (0..count).collect(), |index| memory.indices(&index));
     require!(rows.iter().all(|&row| row < count), "an index names a row past the {count} that there are");

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::backend::Rank;
 use crate::error::{error, require};
 use crate::program::{Fused, Group, Kernel, Layout, Mat, Piece, StreamKind, Work};
-use gpu_kernels::fused::{FusedGemm, Member, TILE_COLS, UNLIMITED, WindowPlan};
+use gpu_kernels::fused::{FusedArgs, RankRows, TILE_COLS, UNLIMITED, WindowLayout};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::peer::MAX_MEMBERS;
 use gpu_kernels::table;
@@ -34,7 +34,7 @@ pub enum Omit {
 
 /// A group's windows, as the fused kernels use them.
 pub struct FusedWindows {
-    pub plan: WindowPlan,
+    pub plan: WindowLayout,
     /// By member.
     pub addresses: Vec<u64>,
     counters: DeviceMemory,
@@ -44,13 +44,13 @@ pub struct FusedWindows {
 
 impl FusedWindows {
     /// The shape of windows for up to this many rows and columns on a rank.
-    pub fn plan(members: usize, [rows, cols]: [u64; 2]) -> Result<WindowPlan> {
+    pub fn plan(members: usize, [rows, cols]: [u64; 2]) -> Result<WindowLayout> {
         require!(rows.max(cols) <= MAX_SIDE, "a workspace for {rows} x {cols} has a side over {MAX_SIDE}");
-        Ok(WindowPlan::new(members as u32, rows as u32, cols as u32))
+        Ok(WindowLayout::new(members as u32, rows as u32, cols as u32))
     }
 
     /// Every word of every window must start as the same number.
-    pub fn new(partition: &SmPartition, plan: WindowPlan, addresses: Vec<u64>, me: usize) -> Result<Self> {
+    pub fn new(partition: &SmPartition, plan: WindowLayout, addresses: Vec<u64>, me: usize) -> Result<Self> {
         let stream = &partition.streams[0];
         let next = addresses[(me + 1) % addresses.len()];
         let counters = DeviceMemory::filled(&partition.gpu, stream, plan.counter_bytes(), 0)?;
@@ -61,7 +61,7 @@ impl FusedWindows {
     }
 
     /// On a link slower than NVLink, enough warps to fill it and no more.
-    fn movers(&self, gathers: bool) -> Option<u32> {
+    fn copy_warps(&self, gathers: bool) -> Option<u32> {
         let each = if gathers { 1.0 } else { 1.8 }; // GB/s
         (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
@@ -83,10 +83,10 @@ impl FusedWindows {
             && flags <= self.plan.flags.into()
             && counts.len() == self.addresses.len();
         require!(fits, "{rows} x {cols} on each of {} ranks does not fit the windows", counts.len());
-        let mut members = [Member::default(); MAX_MEMBERS];
+        let mut members = [RankRows::default(); MAX_MEMBERS];
         let mut first_row = 0;
         for ((member, &window), &rows) in members.iter_mut().zip(&self.addresses).zip(counts) {
-            *member = Member { window, first_row, rows: rows as u32 };
+            *member = RankRows { window, first_row, rows: rows as u32 };
             first_row += rows as u32;
         }
         let entry = match (fused.gathers(), fused.gemm.layout) {
@@ -95,8 +95,8 @@ impl FusedWindows {
             (false, Layout::Forward) => table::forward_reduce_scatter,
             (false, _) => table::dgrad_reduce_scatter,
         };
-        let movers = self.movers(fused.gathers());
-        launcher.prepare_fused(entry, fused, op, budget, movers.is_some(), |core, own_map| FusedGemm {
+        let copy_warps = self.copy_warps(fused.gathers());
+        launcher.prepare_fused(entry, fused, op, budget, copy_warps.is_some(), |core, own_map| FusedArgs {
             own_map,
             core,
             members,
@@ -104,7 +104,7 @@ impl FusedWindows {
             own: own.address,
             counters: self.counters.address,
             me: fused.collective.group.me as u32,
-            movers: movers.unwrap_or(UNLIMITED),
+            copy_warps: copy_warps.unwrap_or(UNLIMITED),
             waits: (omit == Omit::Nothing).into(),
             copies: (omit != Omit::WaitsAndCopies).into(),
         })
@@ -206,7 +206,7 @@ impl Workspace {
 
 /// A kernel whose sums, if it is a GEMM, run in the order of the fused kernels'.
 pub fn unsplit(rank: &CudaRank, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Action>> {
-    let tuning = super::launcher::Tuning { shares: Some(1), ..rank.launcher.tuning };
+    let tuning = super::launcher::Tuning { k_splits: Some(1), ..rank.launcher.tuning };
     Ok(rank.launcher.prepare_with(kernel, op, budget, tuning)?.into_iter().map(Action::Launch).collect())
 }
 

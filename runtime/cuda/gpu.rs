@@ -4,29 +4,10 @@ use super::driver::{Properties, cu, cu_get, failure};
 use crate::Result;
 use crate::error::error;
 use cudarc::driver::{CudaContext, sys};
-use gpu_kernels::table::{Target, Variant};
+use gpu_kernels::table::{KernelInfo, Target};
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::CString;
 use std::sync::{Arc, Mutex, PoisonError};
-
-const ENTRY: &str = ".visible .entry ";
-
-/// A target's PTX. Its first line holds the hash of its sources.
-pub fn ptx(target: Target) -> &'static str {
-    match target {
-        Target::Sm80 => include_str!(concat!(env!("OUT_DIR"), "/sm_80.ptx")),
-        Target::Sm90a => include_str!(concat!(env!("OUT_DIR"), "/sm_90a.ptx")),
-    }
-}
-
-/// A module with one kernel, so that the driver compiles only those that are used.
-fn module_source(variant: &Variant, target: Target) -> Option<String> {
-    let mut entries = ptx(target).split(ENTRY);
-    let preamble = entries.next()?;
-    let entry =
-        entries.find(|entry| entry.strip_prefix(variant.name).is_some_and(|rest| rest.starts_with('(')))?;
-    Some([preamble, ENTRY, entry].concat())
-}
 
 struct Loaded(sys::CUmodule, sys::CUfunction);
 
@@ -74,28 +55,28 @@ impl Gpu {
     }
 
     /// A kernel, compiled and wholly loaded, so that its first launch waits for nothing.
-    pub(super) fn function(&self, variant: &Variant, target: Target) -> Result<sys::CUfunction> {
+    pub(super) fn function(&self, kernel: &KernelInfo, target: Target) -> Result<sys::CUfunction> {
         let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(loaded) = kernels.get(&(variant.name, target.name())) {
+        if let Some(loaded) = kernels.get(&(kernel.name, target.name())) {
             return Ok(loaded.1);
         }
         let text = |text: Option<String>| text.and_then(|text| CString::new(text).ok());
         let (Some(source), Some(name)) =
-            (text(module_source(variant, target)), text(Some(variant.name.into())))
+            (text(super::ptx::module(kernel, target)), text(Some(kernel.name.into())))
         else {
-            return Err(error!(Failed, "the PTX has no kernel {}", variant.name));
+            return Err(error!(Failed, "the PTX has no kernel {}", kernel.name));
         };
         // SAFETY: both strings end in NUL, and the handles are fresh from the driver.
         let loaded = unsafe {
             let module = cu_get!(cuModuleLoadData(source.as_ptr().cast()))
-                .map_err(|error| error.within(variant.name))?;
+                .map_err(|error| error.within(kernel.name))?;
             let function = cu_get!(cuModuleGetFunction(module, name.as_ptr()))?;
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            cu!(cuFuncSetAttribute(function, limit, variant.block.shared_bytes as i32))?;
+            cu!(cuFuncSetAttribute(function, limit, kernel.block.shared_bytes as i32))?;
             cu!(cuFuncLoad(function))?;
             Loaded(module, function)
         };
-        Ok(kernels.entry((variant.name, target.name())).or_insert(loaded).1)
+        Ok(kernels.entry((kernel.name, target.name())).or_insert(loaded).1)
     }
 }
 
@@ -105,27 +86,6 @@ impl Drop for Gpu {
         for loaded in self.kernels.get_mut().unwrap_or_else(PoisonError::into_inner).values() {
             // SAFETY: every launcher holds the GPU, and waits for its kernels when it frees its scratch memory.
             let _ = unsafe { sys::cuModuleUnload(loaded.0) };
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_kernel_in_the_table_makes_a_module_of_its_own() {
-        for (variant, target) in
-            gpu_kernels::table::ALL.iter().flat_map(|v| [(v, v.oldest), (v, Target::Sm90a)])
-        {
-            let source = module_source(variant, target).unwrap();
-            assert_eq!(source.matches(ENTRY).count(), 1, "{}", variant.name);
-            assert!(source.contains(&format!(".maxntid {},", variant.block.threads)), "{}", variant.name);
-            assert!(
-                !source.contains(".func") && !source.contains(".global .align"),
-                "{} is not whole",
-                variant.name
-            );
         }
     }
 }

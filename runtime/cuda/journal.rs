@@ -6,9 +6,9 @@ use super::memory::{DeviceMemory, PinnedMemory};
 use crate::Result;
 use crate::backend::Step;
 use crate::program::Mat;
+use gpu_kernels::deadline::TimedOut;
 use gpu_kernels::journal::{EndStep, Stamp, entry};
 use gpu_kernels::table;
-use gpu_kernels::watch::Expired;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// How many steps may be queued and not yet read.
@@ -26,7 +26,7 @@ impl Journal {
         let stamps = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
         let mut args = EndStep {
             step: step.address,
-            status: rank.launcher.watch(0).status,
+            status: rank.launcher.deadline(0).status,
             stamps: stamps.address,
             metrics: metrics.address,
             ring: 0,
@@ -66,11 +66,11 @@ impl Journal {
     }
 
     /// What a step that has ended reported, or the wait that ran out.
-    pub fn read(&self, step: u64, host_us: f64) -> Result<Step, Expired> {
+    pub fn read(&self, step: u64, host_us: f64) -> Result<Step, TimedOut> {
         let value =
             |pair: &[AtomicU64; 2]| entry::value(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));
         let values: Vec<u64> = self.entry(step).as_chunks().0.iter().map(value).collect();
-        if let Some(expired) = Expired::decode(values[entry::STATUS as usize]) {
+        if let Some(expired) = TimedOut::decode(values[entry::STATUS as usize]) {
             return Err(expired);
         }
         let (stamps, metrics) = values[entry::STAMPS as usize..].split_at(self.args.stamp_count as usize);

@@ -12,12 +12,14 @@ pub mod memory;
 pub mod nccl;
 mod partition;
 mod peer_access;
+pub mod ptx;
 mod rank;
+mod routine;
 mod stall;
 pub mod stream;
 pub mod transport;
 pub mod window;
 
-pub use gpu::{Gpu, ptx};
+pub use gpu::Gpu;
 pub use partition::SmPartition;
 pub use rank::{CudaRank, Peers};

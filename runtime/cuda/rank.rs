@@ -15,8 +15,8 @@ use crate::backend::{Executor, Rank};
 use crate::error::{error, require};
 use crate::launch::Watchdog;
 use crate::program::{Axis, Collective, DType, Group, Mat, Mesh, Operation, Program};
+use gpu_kernels::deadline::{NO_PEER, TimedOut};
 use gpu_kernels::peer::MAX_MEMBERS;
-use gpu_kernels::watch::{Expired, NO_PEER};
 use std::any::Any;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -96,8 +96,8 @@ impl CudaRank {
     pub fn check_waits_after(&self, stream: &Stream, group: Group) -> Result<()> {
         match self.launcher.expired(stream)? {
             None => Ok(()),
-            Some(Expired { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled or was cancelled")),
-            Some(Expired { peer, .. }) => Err(error!(
+            Some(TimedOut { peer: NO_PEER, .. }) => Err(error!(Timeout, "a kernel stalled or was cancelled")),
+            Some(TimedOut { peer, .. }) => Err(error!(
                 Timeout,
                 "waited {:?} for rank {}",
                 self.launcher.timeout,

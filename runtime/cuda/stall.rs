@@ -6,9 +6,9 @@ use super::stream::Stream;
 use super::transport::Action;
 use super::{CudaRank, Peers};
 use crate::error::error;
-use crate::program::Program;
+use crate::program::Routine;
 use crate::{Error, ErrorKind, Result};
-use gpu_kernels::watch::{Expired, NO_PEER};
+use gpu_kernels::deadline::{NO_PEER, TimedOut};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -23,34 +23,34 @@ impl CudaRank {
         }
     }
 
-    /// [`Self::poll`] for marked ops of a program. `when` says which step it is.
-    pub(super) fn poll_program(
+    /// [`Self::poll`] for marked ops of a routine. `when` says which step it is.
+    pub(super) fn poll_routine(
         &self,
-        program: &Program,
+        routine: &Routine,
         when: std::fmt::Arguments,
         done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         self.wait("a step", done).map_err(|error| match &self.peers {
             Peers::Processes { watchdog, over_nccl: true, .. } => {
                 let located =
-                    watchdog.within(Duration::from_secs(1), error.clone(), || self.locate(program, &error));
+                    watchdog.within(Duration::from_secs(1), error.clone(), || self.locate(routine, &error));
                 self.abandon(located.unwrap_or(error).within(when))
             }
             _ => self.abandon(error),
         })
     }
 
-    fn locate(&self, program: &Program, error: &Error) -> Option<Error> {
+    fn locate(&self, routine: &Routine, error: &Error) -> Option<Error> {
         // SAFETY: the null stream always exists. It does not wait for ours, and a copy needs no multiprocessor.
         let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
         let (index, peer) = match self.launcher.expired(&aside).ok()? {
-            Some(Expired { op, peer }) => (op, Some(peer).filter(|&peer| peer != NO_PEER)),
+            Some(TimedOut { op, peer }) => (op, Some(peer).filter(|&peer| peer != NO_PEER)),
             None => {
                 let word = self.last_begun.read(&aside, self.last_begun.address, 4).ok()?;
                 (bytemuck::pod_read_unaligned(&word), None)
             }
         };
-        let op = program.ops.get(index as usize)?;
+        let op = routine.ops.get(index as usize)?;
         let collective = op.collective()?;
         let group = collective.group;
         let (sends, receives) = collective.messages();

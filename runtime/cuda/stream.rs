@@ -97,7 +97,7 @@ fn is_done(what: &str, status: sys::CUresult) -> Result<bool> {
 }
 
 impl Event {
-    /// An event that only orders work.
+    /// An event that only update_params work.
     pub fn new() -> Result<Self> {
         // SAFETY: see above.
         unsafe { cu_get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }.map(Self)

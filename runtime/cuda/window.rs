@@ -9,7 +9,7 @@ use crate::backend::Rank;
 use crate::error::{error, require};
 use crate::program::{Collective, Group, Mat, Operation, Transfer};
 use cudarc::driver::sys;
-use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, Route, SLOT_BYTES, Span};
+use gpu_kernels::peer::{Channels, Exchange, MAX_MEMBERS, MessageSpan, Route, SLOT_BYTES};
 use gpu_kernels::table;
 use serde::{Deserialize, Serialize};
 
@@ -172,7 +172,7 @@ impl PeerWindows {
                 .filter(wanted)
                 .for_each(|receive| routes[receive.member].receive = self.span(receive));
 
-            let chunks = |span: &Span| span.bytes.div_ceil(span.chunk_bytes.max(1));
+            let chunks = |span: &MessageSpan| span.bytes.div_ceil(span.chunk_bytes.max(1));
             let most =
                 routes.iter().map(|route| chunks(&route.send).max(chunks(&route.receive))).max().unwrap_or(0);
             let blocks = most.min(self.channels.blocks.into());
@@ -185,7 +185,7 @@ impl PeerWindows {
                     routed: collective.is_routed().into(),
                     sums: collective.sums().into(),
                     dtype: receives.first().map(|receive| receive.data.dtype).unwrap_or_default(),
-                    watch: launcher.watch(op),
+                    deadline: launcher.deadline(op),
                 };
                 launches.push(launcher.launch(entry, blocks as u32, args)?);
             }
@@ -193,12 +193,12 @@ impl PeerWindows {
         Ok(launches)
     }
 
-    fn span(&self, transfer: &Transfer<Mat>) -> Span {
+    fn span(&self, transfer: &Transfer<Mat>) -> MessageSpan {
         let Transfer { data, rows, extent, .. } = *transfer;
         let row_bytes = rows.or(extent).map_or(0, |_| data.cols * data.dtype.bytes());
         // The two ends of a routed message have different room for it, and must cut it alike.
         let chunk_bytes = extent.map_or(self.channels.chunk_bytes(transfer.bytes()), |_| SLOT_BYTES);
         let [index, extent] = [rows, extent].map(|mat| mat.unwrap_or_default().address);
-        Span { address: data.address, bytes: transfer.bytes(), chunk_bytes, index, row_bytes, extent }
+        MessageSpan { address: data.address, bytes: transfer.bytes(), chunk_bytes, index, row_bytes, extent }
     }
 }

@@ -2,9 +2,10 @@
 
 use super::parameter::{Operand, Sharding, share};
 use super::{Optimizer, Parameter, Weight};
-use crate::program::{Axis, Builder, DType, Kernel, Mat, Operation, View};
-use gpu_kernels::control::order;
-use gpu_kernels::optimizer::AdamW;
+use crate::program::kernels::{AdamW, Sgd, SquaredError};
+use crate::program::{Axis, Builder, DType, Mat, Operation, View};
+use gpu_kernels::control::update_param;
+use gpu_kernels::optimizer::AdamWOperands;
 
 /// What all of a model's buckets have in common.
 #[derive(Clone, Copy)]
@@ -101,7 +102,7 @@ impl Bucket {
         let own = share(0..length.div_ceil(64), holders, me);
         let [start, end] = [own.start, own.end].map(|block| length.min(64 * block));
         let input = self.gradient.cols(start, end - start);
-        builder.kernel(Kernel::SquaredError {
+        builder.kernel(SquaredError {
             input,
             target: None,
             scale: 1.0,
@@ -114,7 +115,7 @@ impl Bucket {
     /// Emits `weight -= rate * scale * gradient`.
     pub fn descend(&self, builder: &mut Builder, rate: View, scale: f32) {
         let Self { master, gradient, .. } = *self;
-        builder.kernel(Kernel::Sgd { master, gradient, rounded: self.rounded(), rate, scale });
+        builder.kernel(Sgd { master, gradient, rounded: self.rounded(), learning_rate: rate, scale });
     }
 
     /// Whether its update can sum the gradient's squares on the way.
@@ -122,25 +123,35 @@ impl Bucket {
         self.moments.is_some() && self.gradient.mat.cols.is_multiple_of(4)
     }
 
-    /// Emits the update that a step's [`order`]s ask for. If it `measures`, the first holder gets a row whose sum is
+    /// Emits the update that a step's [`update_param`]s ask for. If it `measures`, the first holder gets a row whose sum is
     /// that of the gradient's squares.
     pub fn update(
         &self,
         builder: &mut Builder,
         optimizer: Optimizer,
-        orders: View,
+        update_params: View,
         measures: bool,
     ) -> Option<View> {
-        let Some([first, second]) = self.moments else {
-            self.descend(builder, orders.cols(order::SGD_RATE, 1), 1.0);
+        let Some([first_moment, second_moment]) = self.moments else {
+            self.descend(builder, update_params.cols(update_param::SGD_LEARNING_RATE, 1), 1.0);
             return None;
         };
         let Self { master, gradient, .. } = *self;
         let Optimizer { betas, epsilon, weight_decay, .. } = optimizer;
-        let operands = AdamW { gradient, orders, master, first, second, betas, epsilon, weight_decay };
         let squares = (measures && self.parameters[0].owner)
-            .then(|| builder.temporary(DType::F32, 1, AdamW::partial_sums(gradient.mat.cols)));
-        builder.kernel(Kernel::AdamW { operands, rounded: self.rounded(), squares });
+            .then(|| builder.temporary(DType::F32, 1, AdamWOperands::partial_sums(gradient.mat.cols)));
+        builder.kernel(AdamW {
+            gradient,
+            update_params,
+            master,
+            first_moment,
+            second_moment,
+            rounded: self.rounded(),
+            squares,
+            betas,
+            epsilon,
+            weight_decay,
+        });
         squares
     }
 

@@ -1,7 +1,8 @@
 //! Sending tokens to their experts' ranks and back. Each direction is the other's backward.
 
 use super::layer::Layer;
-use crate::program::{Axis, Builder, DType, Kernel, Operation, Phase, Tag, Transfer, View, padded_rows};
+use crate::program::kernels::{Pack, Unpack};
+use crate::program::{Axis, Builder, DType, Operation, Phase, Tag, Transfer, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::regroup::Regroup;
 
@@ -72,12 +73,7 @@ impl Routing for Fixed {
             self.picked(tokens)
         } else {
             let packed = builder.like(tokens);
-            builder.kernel(Kernel::Pack {
-                input: tokens,
-                index: self.token_of_row,
-                limit: None,
-                out: packed,
-            });
+            builder.kernel(Pack { input: tokens, index: self.token_of_row, limit: None, out: packed });
             slices(packed, &self.sent)
         };
         let rows = builder.temporary(tokens.mat.dtype, self.received.iter().sum(), tokens.mat.cols);
@@ -94,7 +90,7 @@ impl Routing for Fixed {
             let packed = builder.like(tokens);
             builder
                 .collective(self.axis, Operation::Exchange { sends, receives: slices(packed, &self.sent) });
-            builder.kernel(Kernel::Unpack {
+            builder.kernel(Unpack {
                 input: packed,
                 index: self.row_of_token,
                 weights: None,
@@ -158,7 +154,7 @@ impl Routed {
         builder.tagged(tag, |builder| {
             let counts = vec![1; out.mat.rows as usize];
             builder.collective(Axis::Ep, Operation::AllGather { input: self.own_counts, out, counts });
-            builder.kernel(Kernel::Regroup(self.regroup));
+            builder.kernel(self.regroup);
         });
     }
 
@@ -174,7 +170,7 @@ impl Routed {
     /// Emits the choice of as many rows as one of the two lengths says.
     fn pack(&self, builder: &mut Builder, input: View, index: View, length: u64) -> View {
         let out = builder.temporary(input.mat.dtype, index.mat.rows, input.mat.cols);
-        builder.kernel(Kernel::Pack { input, index, limit: Some(self.regroup.lengths.cols(length, 1)), out });
+        builder.kernel(Pack { input, index, limit: Some(self.regroup.lengths.cols(length, 1)), out });
         out
     }
 }

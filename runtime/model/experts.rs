@@ -5,10 +5,11 @@ use super::dispatch::{Combine, Dispatch, Routed};
 use super::layer::{Layer, Sequence};
 use super::linear::{Linear, SwiGlu};
 use super::parameter::Operand;
-use crate::program::{Axis, Builder, DType, Kernel, Over, View, padded_rows};
+use crate::program::kernels::{Pack, Sum, Unpack};
+use crate::program::{Axis, Builder, DType, Over, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::choose::{Route, RouteBackward};
-use gpu_kernels::routing::{sort::Sort, spread::Spread};
+use gpu_kernels::routing::{sort::Sort, unpack_backward::UnpackBackward};
 
 /// What all microbatches of a layer share.
 #[derive(Clone, Copy)]
@@ -17,7 +18,7 @@ pub struct Router {
     pub weight: Operand,
     pub top_k: u64,
     /// See [`Route`].
-    pub shares: View,
+    pub expert_load: View,
     pub coefficient: f32,
     /// This rank's part of the step's load-balancing loss, and of each expert's number of choices.
     pub balance: View,
@@ -47,13 +48,13 @@ impl Experts {
         accumulate: [bool; 2],
     ) -> Self {
         let group = builder.group(Axis::Ep);
-        let experts = router.shares.mat.cols;
+        let experts = router.expert_load.mat.cols;
         let k = router.top_k;
         let own = tokens[group.me];
         let alignment = if group.size == 1 { GROUP_ALIGNMENT } else { 1 };
         let route = Route {
             scores: builder.temporary(DType::F32, own, experts),
-            shares: router.shares,
+            expert_load: router.expert_load,
             choices: builder.temporary(DType::U32, own, k),
             weights: builder.temporary(DType::F32, own, k),
             balance: builder.temporary(DType::F32, own, 1),
@@ -106,57 +107,36 @@ impl Layer for Experts {
         let sort = self.sort;
         let (balance, accumulate) = self.balance;
         self.router.forward_into(builder, x, route.scores);
-        builder.kernel(Kernel::Route(route));
-        builder.kernel(Kernel::Sum { input: route.balance, over: Over::All, out: balance, accumulate });
-        builder.kernel(Kernel::Sort(sort));
+        builder.kernel(route);
+        builder.kernel(Sum { input: route.balance, over: Over::All, out: balance, accumulate });
+        builder.kernel(sort);
         self.routed.iter().for_each(|routed| routed.agree(builder));
 
         let sorted = builder.temporary(x.mat.dtype, sort.token_of_row.mat.rows, x.mat.cols); // [rows, d_model]
-        builder.kernel(Kernel::Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
+        builder.kernel(Pack { input: x, index: sort.token_of_row, limit: None, out: sorted });
         self.rows = self.inner.forward(builder, sorted);
         let y = builder.like(x);
         let weights = Some(route.weights);
-        builder.kernel(Kernel::Unpack {
-            input: self.rows,
-            index: sort.row_of_choice,
-            weights,
-            addend: None,
-            out: y,
-        });
+        builder.kernel(Unpack { input: self.rows, index: sort.row_of_choice, weights, addend: None, out: y });
         y
     }
 
     fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
-        let Route { scores, shares, choices, weights, coefficient, .. } = self.route;
+        let Route { scores, expert_load, choices, weights, coefficient, .. } = self.route;
         let sort = self.sort;
         let rows = self.rows;
         let choice_of_row = sort.choice_of_row;
         let out = builder.like(rows);
         let weight_gradient = builder.like(weights);
-        builder.kernel(Kernel::Spread(Spread {
-            rows,
-            choice_of_row,
-            weights,
-            gradient: dy,
-            out,
-            weight_gradient,
-        }));
+        builder.kernel(UnpackBackward { rows, choice_of_row, weights, gradient: dy, out, weight_gradient });
         let input = self.inner.input_gradient(builder, out);
 
         let gradient = weight_gradient;
         let out = builder.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols);
-        builder.kernel(Kernel::RouteBackward(RouteBackward {
-            scores,
-            shares,
-            choices,
-            weights,
-            gradient,
-            out,
-            coefficient,
-        }));
+        builder.kernel(RouteBackward { scores, expert_load, choices, weights, gradient, out, coefficient });
         let addend = Some(self.router.input_gradient(builder, out));
         let dx = builder.like(dy);
-        builder.kernel(Kernel::Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
+        builder.kernel(Unpack { input, index: sort.row_of_choice, weights: None, addend, out: dx });
         dx
     }
 

@@ -2,7 +2,8 @@
 
 use super::layer::Layer;
 use super::parameter::Operand;
-use crate::program::{Builder, Epilogue, Function, Gemm, Kernel, Layout, View};
+use crate::program::kernels::Pointwise;
+use crate::program::{Builder, Epilogue, Function, Gemm, Layout, View};
 
 #[derive(Default)]
 pub struct Linear {
@@ -33,7 +34,7 @@ impl Linear {
     }
 
     fn gemm(&self, builder: &mut Builder, layout: Layout, a: View, b: View, epilogue: Epilogue<View>) {
-        builder.kernel(Kernel::Gemm(Gemm { counts: self.counts, ..Gemm::new(layout, a, b, epilogue) }));
+        builder.kernel(Gemm { counts: self.counts, ..Gemm::new(layout, a, b, epilogue) });
     }
 
     /// The forward pass into a matrix of any type.
@@ -92,7 +93,7 @@ impl Layer for SwiGlu {
         let gated = Epilogue { second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
         let parts = vec![(half(0), Epilogue::store(gate)), (half(hidden), gated)];
         let counts = self.both.counts;
-        builder.kernel(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden }));
+        builder.kernel(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden });
         y
     }
 
@@ -100,7 +101,7 @@ impl Layer for SwiGlu {
         let hidden = dy.mat.cols;
         let both = builder.temporary(dy.mat.dtype, dy.mat.rows, 2 * hidden); // [rows, gate and up]
         let epilogue = Epilogue::new(Function::SwiGluBackward, both.cols(0, hidden), &self.halves);
-        builder.kernel(Kernel::Pointwise {
+        builder.kernel(Pointwise {
             input: dy,
             epilogue: Epilogue { second: Some(both.cols(hidden, hidden)), ..epilogue },
         });

@@ -16,7 +16,7 @@ mod spec;
 mod teacher;
 mod training;
 
-pub use gpu_kernels::control::{State, metric};
+pub use gpu_kernels::control::{StepState, metric};
 pub use parameter::{Fill, Parameter, Weight};
 pub use schedule::{Pass, Schedule, Task};
 pub use spec::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};

@@ -1,6 +1,7 @@
 //! Weights: what they are in the whole model, and what one rank holds of them.
 
-use crate::program::{Builder, Group, Kernel, Over, View};
+use crate::program::kernels::Sum;
+use crate::program::{Builder, Group, Over, View};
 use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
@@ -136,7 +137,7 @@ pub(crate) struct Operand {
 impl Operand {
     /// Emits the gradient of a bias, given that of the rows that it was added to.
     pub fn bias_gradient(&self, builder: &mut Builder, dy: View, accumulate: bool) {
-        builder.kernel(Kernel::Sum { input: dy, over: Over::EachColumn, out: self.gradient, accumulate });
+        builder.kernel(Sum { input: dy, over: Over::EachColumn, out: self.gradient, accumulate });
     }
 }
 

@@ -2,7 +2,8 @@
 
 use super::layer::{Layer, Sequence};
 use super::parameter::Operand;
-use crate::program::{Builder, DType, Epilogue, Function, Kernel, View};
+use crate::program::kernels::Pointwise;
+use crate::program::{Builder, DType, Epilogue, Function, View};
 use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
 
 #[derive(Default)]
@@ -30,13 +31,7 @@ impl Layer for Residual {
         self.scales = builder.temporary(DType::F32, x.mat.rows, 1);
         let normed = self.norm.map_or(x, |(gain, epsilon)| {
             let out = builder.like(x);
-            builder.kernel(Kernel::Norm(Norm {
-                input: x,
-                gain: gain.value,
-                out,
-                scales: self.scales,
-                epsilon,
-            }));
+            builder.kernel(Norm { input: x, gain: gain.value, out, scales: self.scales, epsilon });
             out
         });
         let input = self.inner.forward(builder, normed);
@@ -46,7 +41,7 @@ impl Layer for Residual {
             (None, Some(_)) => Epilogue::store(y),
             (Some(_), _) => Epilogue::new(Function::Add, y, &[x]),
         };
-        builder.kernel(Kernel::Pointwise {
+        builder.kernel(Pointwise {
             input,
             epilogue: Epilogue { bias: self.bias.map(|bias| bias.value), ..epilogue },
         });
@@ -62,7 +57,7 @@ impl Layer for Residual {
         let scales = self.scales;
         let out = builder.like(dy);
         let norm = NormInputGradient { input, gain: gain.value, scales, gradient, residual: dy, out };
-        builder.kernel(Kernel::NormInputGradient(norm));
+        builder.kernel(norm);
         out
     }
 
@@ -72,13 +67,13 @@ impl Layer for Residual {
             bias.bias_gradient(builder, self.dy, accumulate);
         }
         if let Some((gain, _)) = self.norm {
-            builder.kernel(Kernel::NormWeightGradient(NormWeightGradient {
+            builder.kernel(NormWeightGradient {
                 input: self.x,
                 scales: self.scales,
                 gradient: self.normed_gradient,
                 out: gain.gradient,
                 accumulate: accumulate.into(),
-            }));
+            });
         }
     }
 }

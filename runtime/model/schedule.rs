@@ -122,7 +122,7 @@ impl Iterator for Schedule {
             match task.pass {
                 Pass::Forward => (stage.forwards, done[0]) = (stage.forwards + 1, done[0] + 1),
                 Pass::InputGradient => {
-                    stage.backwards = stage.backwards + 1;
+                    stage.backwards += 1;
                     done[1] = done[1] + 1;
                     stage.owed = Some(Task { pass: Pass::WeightGradient, ..task });
                 }

@@ -2,7 +2,8 @@
 //! A bare model's targets leave out `x`. A row depends on the seed, the step and its place in the batch alone.
 
 use super::Recipe;
-use crate::program::{Builder, Draw, Epilogue, Function, Gemm, Kernel, Layout, View};
+use crate::program::kernels::Normal;
+use crate::program::{Builder, Draw, Epilogue, Function, Gemm, Layout, View};
 use crate::values::encode;
 use gpu_kernels::random::normal;
 use std::ops::Range;
@@ -16,7 +17,7 @@ const WEIGHTS_SALT: u64 = 1 << 62;
 pub fn rows(builder: &mut Builder, recipe: &Recipe, rows: Range<u64>) -> View {
     let out = builder.temporary(recipe.dtype, rows.end - rows.start, recipe.model.d_model);
     let draw = Draw { first: rows.start * out.mat.cols, ..Draw::each_step(recipe.seed ^ ROWS_SALT) };
-    builder.kernel(Kernel::Normal { out, step: builder.step(), draw });
+    builder.kernel(Normal { out, step: builder.step(), draw });
     out
 }
 
@@ -47,7 +48,7 @@ impl Teacher {
         for (input, weight, epilogue) in
             [(x, 0, Epilogue::new(Function::Gelu, hidden, &[])), (hidden, 1, last)]
         {
-            builder.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, self.weights[weight], epilogue)));
+            builder.kernel(Gemm::new(Layout::Forward, input, self.weights[weight], epilogue));
         }
         y
     }

@@ -7,10 +7,11 @@ use super::pipeline::{Blocks, Pipeline, Stage};
 use super::teacher::{self, Teacher};
 use super::{Block, Parameter, Recipe, Schedule, Source, metric};
 use crate::Result;
+use crate::program::kernels::{SquaredError, Sum};
 use crate::program::{
-    Axis, Builder, Chain, DType, Group, Kernel, Mat, Operation, Over, Phase, Program, Tag, View, check_chains,
+    Axis, Builder, Chain, DType, Group, Mat, Operation, Over, Phase, Program, Tag, View, check_chains,
 };
-use gpu_kernels::control::{Decide, Shares, order, total};
+use gpu_kernels::control::{StepControl, UpdateExpertLoad, total, update_param};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -22,7 +23,7 @@ pub struct Rows {
     pub view: View,
 }
 
-/// Rows that the host supplies, in the recipe's type. The view's address is its offset in [`Program::feed`].
+/// Rows that the host supplies, in the recipe's type. The view's address is its offset in [`crate::program::Routine::feed`].
 #[derive(Clone, Copy, Debug)]
 pub enum Feed {
     Data(Rows),
@@ -36,9 +37,9 @@ pub struct Training {
     /// Each view of each is dense and persistent.
     pub parameters: Vec<Parameter>,
     pub feeds: Vec<Feed>,
-    /// With experts: a row of f32 for each layer of the whole model, with its experts' shares. Every rank has the
+    /// With experts: a row of f32 for each layer of the whole model, with its experts' expert_load. Every rank has the
     /// same. They start uniform.
-    pub shares: Option<View>,
+    pub expert_load: Option<View>,
     /// When inspecting: the model's output. Ranks' rows may overlap, and then agree.
     pub outputs: Vec<Rows>,
     /// When inspecting: a layer, and its tokens' experts as u32, the best first. Likewise.
@@ -62,10 +63,17 @@ impl Recipe {
         } else {
             program
         };
-        let Part { blocks, feeds, shares, outputs, choices, .. } = part;
+        let Part { blocks, feeds, expert_load, outputs, choices, .. } = part;
         let buckets = blocks.into_values().flat_map(|block| block.buckets);
         let parameters = buckets.flat_map(|bucket| bucket.parameters).collect();
-        Training { program: program.small_collectives_in_line(), parameters, feeds, shares, outputs, choices }
+        Training {
+            program: program.small_collectives_in_line(),
+            parameters,
+            feeds,
+            expert_load,
+            outputs,
+            choices,
+        }
     }
 
     /// Checks the programs of these ranks, which are in order, against each other.
@@ -104,13 +112,13 @@ struct Part<'a> {
     blocks: BTreeMap<usize, Parameters>,
     /// This rank's part of what the world sums: the [`total`]s, then how often each layer chose each expert.
     totals: View,
-    shares: Option<View>,
+    expert_load: Option<View>,
     /// Whether a layer has written its load-balancing loss yet.
     balanced: bool,
     teacher: Option<Teacher>,
     /// The teacher's rows, by microbatch, once they are drawn.
     drawn: BTreeMap<usize, View>,
-    /// What is left of [`Program::feed`].
+    /// What is left of [`crate::program::Routine::feed`].
     unfed: View,
     feeds: Vec<Feed>,
     outputs: Vec<Rows>,
@@ -131,9 +139,9 @@ impl<'a> Part<'a> {
         };
         let layers = model.layers as u64;
         let experts = model.experts as u64;
-        let shares =
+        let expert_load =
             (model.block == Block::Moe).then(|| filled(builder, layers, experts, 1.0 / experts as f32));
-        let totals = filled(builder, 1, total::COUNT + shares.map_or(0, |_| layers * experts), 0.0);
+        let totals = filled(builder, 1, total::COUNT + expert_load.map_or(0, |_| layers * experts), 0.0);
         builder.stop(totals.cols(total::STOPS, 1));
 
         let is_first = pipeline.me == 0;
@@ -144,7 +152,7 @@ impl<'a> Part<'a> {
             replica: builder.group(Axis::Dp).me,
             blocks,
             totals,
-            shares,
+            expert_load,
             balanced: false,
             teacher: (recipe.source == Source::Teacher && is_last).then(|| Teacher::new(builder, recipe)),
             drawn: BTreeMap::new(),
@@ -176,13 +184,13 @@ impl<'a> Part<'a> {
         view
     }
 
-    fn router(&self, layer: usize, shares: View) -> Router {
+    fn router(&self, layer: usize, expert_load: View) -> Router {
         let Recipe { model, batch, .. } = *self.recipe;
         let experts = model.experts as u64;
         Router {
             weight: Default::default(),
             top_k: model.top_k as u64,
-            shares: shares.rows(layer as u64, 1),
+            expert_load: expert_load.rows(layer as u64, 1),
             // Every tensor-parallel member routes every token.
             coefficient: (f64::from(model.balance) * experts as f64 / (batch as f64 * self.tp.size as f64))
                 as f32,
@@ -213,12 +221,12 @@ impl<'a> Part<'a> {
             builder.tag = tag(None);
             let all_well =
                 builder.initialised(DType::F32, 1, total::COUNT, || vec![0; 4 * total::COUNT as usize]);
-            let orders = self.decide(builder, all_well);
+            let update_params = self.decide(builder, all_well);
             for (layer, bucket) in early {
                 builder.tag = tag(Some(layer));
-                if let Some(input) = bucket.update(builder, optimizer, orders, true) {
+                if let Some(input) = bucket.update(builder, optimizer, update_params, true) {
                     let accumulate = std::mem::replace(&mut accumulate, true);
-                    builder.kernel(Kernel::Sum { input, over: Over::All, out: squares, accumulate });
+                    builder.kernel(Sum { input, over: Over::All, out: squares, accumulate });
                 }
             }
         }
@@ -233,33 +241,33 @@ impl<'a> Part<'a> {
             all = builder.like(all);
             builder.collective(Axis::World, Operation::AllReduce { input: self.totals, out: all });
         }
-        let orders = self.decide(builder, all.cols(0, total::COUNT));
-        if let Some(shares @ View { mat: Mat { rows, cols, .. }, .. }) = self.shares {
+        let update_params = self.decide(builder, all.cols(0, total::COUNT));
+        if let Some(expert_load @ View { mat: Mat { rows, cols, .. }, .. }) = self.expert_load {
             let counts = all.cols(total::COUNT, rows * cols).shaped(rows, cols);
-            builder.kernel(Kernel::Shares(Shares { counts, orders, shares }));
+            builder.kernel(UpdateExpertLoad { counts, update_params, expert_load });
         }
         for (layer, bucket) in late {
             builder.tag = tag(Some(layer));
-            bucket.update(builder, optimizer, orders, false);
+            bucket.update(builder, optimizer, update_params, false);
         }
     }
 
-    /// Emits the metrics that follow from some totals, and returns the [`order`]s.
+    /// Emits the metrics that follow from some totals, and returns the [`update_param`]s.
     fn decide(&self, builder: &mut Builder, totals: View) -> View {
         let optimizer = self.recipe.optimizer;
-        let orders = builder.temporary(DType::F32, 1, order::COUNT);
-        builder.kernel(Kernel::Decide(Decide {
+        let update_params = builder.temporary(DType::F32, 1, update_param::COUNT);
+        builder.kernel(StepControl {
             totals,
             step: builder.step(),
             metrics: builder.metrics(),
-            orders,
+            update_params,
             warmup: optimizer.warmup,
             decay_steps: optimizer.decay_steps,
-            rate: optimizer.rate,
+            learning_rate: optimizer.rate,
             clip: optimizer.clip.unwrap_or(f32::INFINITY),
             betas: optimizer.betas,
-        }));
-        orders
+        });
+        update_params
     }
 }
 
@@ -277,9 +285,9 @@ impl Stage for Part<'_> {
         let neighbours = self.replica - ep.me..self.replica - ep.me + ep.size;
         let tokens: Vec<u64> = neighbours.map(|replica| length(&recipe.rows(replica, microbatch))).collect();
         for layer in recipe.layers(builder.group(Axis::Pp).me, chunk) {
-            let experts = self.shares.map(|shares| {
+            let experts = self.expert_load.map(|expert_load| {
                 let accumulate = [std::mem::replace(&mut self.balanced, true), microbatch > 0];
-                self.blocks[&layer].experts(builder, self.router(layer, shares), &tokens, accumulate)
+                self.blocks[&layer].experts(builder, self.router(layer, expert_load), &tokens, accumulate)
             });
             if let Some(experts) = experts.as_ref().filter(|_| recipe.inspect) {
                 let first = recipe.rows(self.replica, microbatch).start;
@@ -327,14 +335,7 @@ impl Stage for Part<'_> {
         };
         let scale = (1.0 / (self.recipe.batch * input.mat.cols) as f64) as f32;
         let gradient = builder.like(input);
-        builder.kernel(Kernel::SquaredError {
-            input,
-            target,
-            scale,
-            loss,
-            accumulate,
-            gradient: Some(gradient),
-        });
+        builder.kernel(SquaredError { input, target, scale, loss, accumulate, gradient: Some(gradient) });
         gradient
     }
 

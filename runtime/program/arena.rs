@@ -3,8 +3,8 @@
 //! A temporary takes over another's memory only when all of that one's uses, on both streams, are certain to have
 //! finished. So packing adds no waits.
 
-use super::streams::Progress;
-use super::{Mat, Program, StreamOrder, View};
+use super::streams::Finished;
+use super::{Mat, Program, Routine, StreamOrder, View};
 use std::ops::Range;
 
 /// Enough for TMA, and for a buffer not to share a cache line.
@@ -18,11 +18,26 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn new(program: &Program, order: &StreamOrder) -> Self {
-        let size = |buffer: usize| program.buffers[buffer].bytes.next_multiple_of(ALIGNMENT);
+    /// `orders` has the stream order of each routine. Routines never run together, so their temporaries overlap.
+    pub fn new(program: &Program, orders: &[StreamOrder]) -> Self {
+        let mut arena = Self { offsets: vec![0; program.buffers.len()], bytes: 0 };
+        for buffer in (0..program.buffers.len()).filter(|&buffer| program.buffers[buffer].persistent) {
+            arena.offsets[buffer] = arena.bytes;
+            arena.bytes += aligned_size(program, buffer);
+        }
+        let persistent_bytes = arena.bytes;
+        for (routine, order) in program.routines.iter().zip(orders) {
+            arena.place_temporaries(program, routine, order, persistent_bytes);
+        }
+        arena
+    }
+
+    /// Places one routine's temporaries from the offset `lowest` on.
+    fn place_temporaries(&mut self, program: &Program, routine: &Routine, order: &StreamOrder, lowest: u64) {
+        let size = |buffer| aligned_size(program, buffer);
         let mut first_uses = Vec::new();
-        let mut dead_after: Vec<Progress> = vec![[0; 2]; program.buffers.len()];
-        for (index, op) in program.ops.iter().enumerate() {
+        let mut dead_after: Vec<Finished> = vec![[0; 2]; program.buffers.len()];
+        for (index, op) in routine.ops.iter().enumerate() {
             for (View { buffer, .. }, _) in op.accesses() {
                 if dead_after[buffer] == [0; 2] && !program.buffers[buffer].persistent {
                     first_uses.push((buffer, index));
@@ -31,17 +46,11 @@ impl Arena {
             }
         }
 
-        let mut arena = Self { offsets: vec![0; program.buffers.len()], bytes: 0 };
-        for buffer in (0..program.buffers.len()).filter(|&buffer| program.buffers[buffer].persistent) {
-            arena.offsets[buffer] = arena.bytes;
-            arena.bytes += size(buffer);
-        }
-        let floor = arena.bytes;
         // The temporaries placed so far, by their start, less those that a later one covers.
-        let mut placed: Vec<(Range<u64>, Progress)> = Vec::new();
+        let mut placed: Vec<(Range<u64>, Finished)> = Vec::new();
         for (buffer, op) in first_uses {
-            let now = order.progress[op];
-            let mut start = floor;
+            let now = order.finished_before[op];
+            let mut start = lowest;
             for (live, _) in placed.iter().filter(|(_, end)| end[0] > now[0] || end[1] > now[1]) {
                 if live.start >= start + size(buffer) {
                     break;
@@ -50,11 +59,10 @@ impl Arena {
             }
             let bytes = start..start + size(buffer);
             placed.retain(|(old, _)| old.start < bytes.start || old.end > bytes.end);
-            arena.offsets[buffer] = start;
-            arena.bytes = arena.bytes.max(bytes.end);
+            self.offsets[buffer] = start;
+            self.bytes = self.bytes.max(bytes.end);
             placed.insert(placed.partition_point(|(old, _)| old.start < start), (bytes, dead_after[buffer]));
         }
-        arena
     }
 
     /// Where a buffer starts.
@@ -66,4 +74,8 @@ impl Arena {
     pub fn resolve(&self, base: u64, view: View) -> Mat {
         Mat { address: base + self.offsets[view.buffer] + view.mat.address, ..view.mat }
     }
+}
+
+fn aligned_size(program: &Program, buffer: usize) -> u64 {
+    program.buffers[buffer].bytes.next_multiple_of(ALIGNMENT)
 }

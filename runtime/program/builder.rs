@@ -1,36 +1,46 @@
 //! What layers write a program with.
 
 use super::{
-    Axis, Buffer, Collective, DType, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program, Tag, View, Work,
+    Axis, Buffer, Collective, DType, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program, Routine,
+    RoutineId, Tag, View, Work,
 };
 use std::sync::Arc;
 
+const FIRST_TAG: Tag = Tag { phase: Phase::Forward, layer: None, microbatch: None };
+
 /// A program in the making.
 pub struct Builder {
+    /// It has the routines that have ended.
     program: Program,
+    /// The routine that is being written.
+    routine: Routine,
     /// Goes on the ops that follow.
     pub tag: Tag,
 }
 
 impl Builder {
-    /// An empty program that reports `metrics` numbers a step.
+    /// An empty program whose main routine reports `metrics` numbers a step.
     pub fn new(mesh: Mesh, rank: usize, metrics: u64) -> Self {
-        let unset = View::default();
-        let program = Program {
-            mesh,
-            rank,
-            buffers: Vec::new(),
-            ops: Vec::new(),
-            step: unset,
-            metrics: unset,
-            feed: None,
-            stop: None,
-        };
-        let mut builder = Self { program, tag: Tag { phase: Phase::Forward, layer: None, microbatch: None } };
-        builder.program.step = builder.initialised(DType::U32, 1, 2, || vec![0; 8]);
-        builder.program.metrics =
-            builder.initialised(DType::F32, 1, metrics, move || vec![0; 4 * metrics as usize]);
+        let program = Program { mesh, rank, buffers: Vec::new(), routines: Vec::new() };
+        let mut builder = Self { program, routine: Routine::default(), tag: FIRST_TAG };
+        builder.routine = builder.empty_routine(metrics);
         builder
+    }
+
+    /// Ends the current routine. The ops that follow go into a new one, which reports `metrics` numbers a step.
+    pub fn begin_routine(&mut self, metrics: u64) -> RoutineId {
+        let next = self.empty_routine(metrics);
+        self.program.routines.push(std::mem::replace(&mut self.routine, next));
+        self.tag = FIRST_TAG;
+        RoutineId(self.program.routines.len())
+    }
+
+    fn empty_routine(&mut self, metrics: u64) -> Routine {
+        Routine {
+            step: self.initialised(DType::U32, 1, 2, || vec![0; 8]),
+            metrics: self.initialised(DType::F32, 1, metrics, move || vec![0; 4 * metrics as usize]),
+            ..Routine::default()
+        }
     }
 
     /// This rank's group along an axis.
@@ -38,19 +48,19 @@ impl Builder {
         self.program.mesh.group(axis, self.program.rank)
     }
 
-    /// See [`Program::step`].
+    /// See [`Routine::step`].
     pub fn step(&self) -> View {
-        self.program.step
+        self.routine.step
     }
 
-    /// See [`Program::metrics`].
+    /// See [`Routine::metrics`].
     pub fn metrics(&self) -> View {
-        self.program.metrics
+        self.routine.metrics
     }
 
     /// One of them.
     pub fn metric(&self, index: usize) -> View {
-        self.program.metrics.cols(index as u64, 1)
+        self.routine.metrics.cols(index as u64, 1)
     }
 
     /// A matrix that lives from its first use in a step to its last.
@@ -84,16 +94,16 @@ impl Builder {
         self.keep(view)
     }
 
-    /// Makes [`Program::feed`].
+    /// Makes [`Routine::feed`].
     pub fn feed(&mut self, dtype: DType, rows: u64, cols: u64) -> View {
         let view = self.temporary(dtype, rows, cols);
-        self.program.feed = Some(view);
+        self.routine.feed = Some(view);
         self.keep(view)
     }
 
-    /// Makes a persistent f32 [`Program::stop`].
+    /// Makes a persistent f32 [`Routine::stop`].
     pub fn stop(&mut self, view: View) {
-        self.program.stop = Some(view);
+        self.routine.stop = Some(view);
     }
 
     /// Emits ops under a tag, and then goes back to the tag before.
@@ -104,22 +114,23 @@ impl Builder {
         result
     }
 
-    pub fn kernel(&mut self, kernel: Kernel<View>) {
-        self.program.ops.push(Op::new(Work::Kernel(kernel), self.tag));
+    pub fn kernel(&mut self, kernel: impl Into<Kernel<View>>) {
+        self.routine.ops.push(Op::new(Work::Kernel(kernel.into()), self.tag));
     }
 
     pub fn collective(&mut self, axis: Axis, operation: Operation<View>) {
         let work = Work::Collective(Collective { group: self.group(axis), operation });
-        self.program.ops.push(Op::new(work, self.tag));
+        self.routine.ops.push(Op::new(work, self.tag));
     }
 
     /// Sets the last op's [`Op::stands_for`].
     pub fn stands_for(&mut self, collectives: usize) {
-        self.program.ops.last_mut().into_iter().for_each(|op| op.stands_for = collectives);
+        self.routine.ops.last_mut().into_iter().for_each(|op| op.stands_for = collectives);
     }
 
     /// The program as it was written.
-    pub fn finish(self) -> Program {
+    pub fn finish(mut self) -> Program {
+        self.program.routines.push(self.routine);
         self.program
     }
 }

@@ -22,10 +22,10 @@ pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
         let mut moved = false;
         for index in 0..chains.len() {
             while chains[index].next().is_some() {
-                match party(&chains, index) {
-                    Ok(party) => {
-                        party.into_iter().for_each(|index| moved |= chains[index].meetings.pop().is_some())
-                    }
+                match ending_together(&chains, index) {
+                    Ok(ending_together) => ending_together
+                        .into_iter()
+                        .for_each(|index| moved |= chains[index].pending.pop().is_some()),
                     Err(reason) => {
                         stuck.get_or_insert(reason);
                         break;
@@ -41,27 +41,29 @@ pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
     }
 }
 
-/// Shapes fit, views stay inside their buffers, and nothing reads a temporary that nothing has written.
+/// Shapes fit, views stay inside their buffers, and no routine reads a temporary that it has not written.
 fn check_alone(program: &Program) -> Result<()> {
-    let mut written: Vec<bool> = program.buffers.iter().map(|buffer| buffer.persistent).collect();
-    for op in &program.ops {
-        op.work.map(|view, _| view.mat).validate().map_err(|error| error.within(op.tag))?;
-        for (view, access) in op.accesses().into_iter().filter(|(view, _)| !view.mat.is_empty()) {
-            let end = view.mat.address + view.mat.extent();
-            require!(end <= program.buffers[view.buffer].bytes, "{op} reaches past the end of a buffer");
-            written[view.buffer] |= access == super::Access::Write;
-            require!(written[view.buffer], "{op} reads a buffer that nothing has written");
+    program.check_bounds()?;
+    for routine in &program.routines {
+        let mut written: Vec<bool> = program.buffers.iter().map(|buffer| buffer.persistent).collect();
+        for op in &routine.ops {
+            op.work.map(|view, _| view.mat).validate().map_err(|error| error.within(op.tag))?;
+            for (view, access) in op.accesses().into_iter().filter(|(view, _)| !view.mat.is_empty()) {
+                written[view.buffer] |= access == super::Access::Write;
+                require!(written[view.buffer], "{op} reads a buffer that nothing has written");
+            }
         }
     }
     Ok(())
 }
 
 /// One rank's side of a collective.
-struct Meeting {
+struct CollectiveSide {
     /// The op, as messages name it.
     op: String,
     group: Group,
-    kind: (Axis, Discriminant<Work<View>>, Discriminant<Operation<Mat>>),
+    /// Its routine, axis and sort, which the other sides must have too.
+    kind: (usize, Axis, Discriminant<Work<View>>, Discriminant<Operation<Mat>>),
     sends: Vec<Transfer<Mat>>,
     receives: Vec<Transfer<Mat>>,
 }
@@ -69,7 +71,7 @@ struct Meeting {
 /// What the checker keeps of a program: its collectives that have not ended, last first.
 pub struct Chain {
     rank: usize,
-    meetings: Vec<Meeting>,
+    pending: Vec<CollectiveSide>,
 }
 
 impl Chain {
@@ -78,28 +80,30 @@ impl Chain {
         let rank = program.rank;
         check_alone(program).map_err(|error| error.within(format_args!("rank {rank}")))?;
         let mut members = BTreeMap::<Group, Vec<usize>>::new();
-        let meeting = |op: &Op| {
+        let side = |(routine, op): (usize, &Op)| {
             let collective = op.collective()?;
             let group = collective.group;
             let present = || among.iter().filter_map(|&rank| group.member(rank)).collect();
             let (sends, receives) = collective.messages_with(members.entry(group).or_insert_with(present));
-            let kind = (group.axis, discriminant(&op.work), discriminant(&collective.operation));
-            Some(Meeting { op: op.to_string(), group, kind, sends, receives })
+            let kind = (routine, group.axis, discriminant(&op.work), discriminant(&collective.operation));
+            Some(CollectiveSide { op: op.to_string(), group, kind, sends, receives })
         };
-        Ok(Self { rank, meetings: program.ops.iter().rev().filter_map(meeting).collect() })
+        let routines = program.routines.iter().enumerate();
+        let ops = routines.flat_map(|(index, routine)| routine.ops.iter().map(move |op| (index, op)));
+        Ok(Self { rank, pending: ops.rev().filter_map(side).collect() })
     }
 
-    fn next(&self) -> Option<&Meeting> {
-        self.meetings.last()
+    fn next(&self) -> Option<&CollectiveSide> {
+        self.pending.last()
     }
 }
 
 /// The chains whose next collectives end together with `first`'s, or why they cannot yet.
-fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
-    let mut party = vec![first];
+fn ending_together(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
+    let mut ending_together = vec![first];
     let mut joined = std::collections::HashSet::from([first]);
     let mut visited = 0;
-    while let Some(&index) = party.get(visited) {
+    while let Some(&index) = ending_together.get(visited) {
         visited += 1;
         let Some(ours) = chains[index].next() else { continue };
         let rank = chains[index].rank;
@@ -137,9 +141,9 @@ fn party(chains: &[Chain], first: usize) -> Result<Vec<usize>, String> {
                 ));
             }
             if joined.insert(place) {
-                party.push(place);
+                ending_together.push(place);
             }
         }
     }
-    Ok(party)
+    Ok(ending_together)
 }

@@ -1,7 +1,7 @@
 //! The operations that a group runs together. All their matrices are dense.
 
 use super::Access::{self, Read, Write};
-use super::shapes::expect;
+use super::kernels::checks::expect;
 use super::{Axis, DType, Group, Mat};
 use crate::Result;
 use crate::error::require;

@@ -4,6 +4,7 @@
 use super::{Access, Collective, DType, Epilogue, Gemm, Kernel, Layout, Mat, Operation, Transfer, Work};
 use crate::Result;
 use crate::error::require;
+use crate::program::kernels::{Pointwise, SumRanks};
 use gpu_kernels::gemm::MAX_PARTS;
 
 /// It gives the bits of the collective and the GEMM run apart, if the GEMM's sums are not split.
@@ -66,7 +67,7 @@ impl Fused<Mat> {
 
     fn validate_operands(&self) -> Result<()> {
         self.collective.validate()?;
-        self.gemm.validate()?;
+        Kernel::from(self.gemm.clone()).validate()?;
         let Gemm { layout, a, parts, counts, .. } = &self.gemm;
         let (own, all, each) = self.rows();
         let joined = if self.gathers() {
@@ -139,10 +140,10 @@ impl Fused<Mat> {
             };
             pieces.push((gemm(own, parts(group.me)), None));
             pieces.push((
-                Work::Kernel(Kernel::Pointwise {
+                Work::Kernel(Kernel::Pointwise(Pointwise {
                     input: own,
                     epilogue: Epilogue::store(rows_of(all, group.me)),
-                }),
+                })),
                 None,
             ));
             for (ahead, behind) in ring {
@@ -167,7 +168,7 @@ impl Fused<Mat> {
         }
         let last_exchange = pieces.len().checked_sub(1);
         pieces.push((partial(group.me, slot(group.me)), None));
-        pieces.push((Work::Kernel(Kernel::SumRanks { input: stack, out: own }), last_exchange));
+        pieces.push((Work::Kernel(Kernel::SumRanks(SumRanks { input: stack, out: own })), last_exchange));
         pieces
     }
 }

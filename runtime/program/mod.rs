@@ -1,19 +1,20 @@
 //! A step as data: one [`Program`] a rank, and what can be worked out from it. Nothing here knows a device.
 
 mod arena;
+mod buffer;
 mod builder;
 mod check;
 mod collective;
 mod fused;
-mod kernel;
+pub mod kernels;
 mod mesh;
-mod program;
+mod op;
 mod rewrite;
-mod shapes;
+mod routine;
 mod streams;
-mod training_shapes;
 
 pub use arena::Arena;
+pub use buffer::{Buffer, View};
 pub use builder::Builder;
 pub use check::{Chain, check, check_chains};
 pub use collective::{Collective, Operation, Transfer};
@@ -23,8 +24,8 @@ pub use gpu_kernels::matrix::{DType, Mat};
 pub use gpu_kernels::operands::Access;
 pub use gpu_kernels::pointwise::Function;
 pub use gpu_kernels::random::Draw;
-pub use kernel::{Epilogue, Gemm, Kernel, Over};
+pub use kernels::{Epilogue, Gemm, Kernel, Over, padded_rows};
 pub use mesh::{Axis, Group, Mesh};
-pub use program::{Buffer, Op, Phase, Program, Tag, View, Work};
+pub use op::{Op, Phase, Tag, Work};
+pub use routine::{Program, Routine, RoutineId};
 pub use streams::{StreamKind, StreamOrder};
-pub use training_shapes::padded_rows;

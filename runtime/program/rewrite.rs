@@ -1,14 +1,15 @@
 //! Rewrites that make a step shorter and keep its results.
 
-use super::{Access, Epilogue, Function, Fused, Kernel, Op, Program, Work};
+use super::{Access, Epilogue, Function, Fused, Kernel, Op, Program, Routine, Work};
+use crate::program::kernels::{Pointwise, Unpack};
 
 /// Up to this size a collective takes about as long as handing it to the other stream and back.
-const IN_LINE_BYTES: u64 = 2 << 20;
+const SMALL_COLLECTIVE_BYTES: u64 = 2 << 20;
 
 impl Program {
     /// Turns each pointwise op that follows a GEMM into its epilogue, and likewise a sum that follows an unpack.
     pub fn fuse_epilogues(self) -> Self {
-        self.merge_neighbours(absorb).merge_neighbours(add_while_unpacking)
+        self.merge_neighbours(fuse_epilogue).merge_neighbours(add_while_unpacking)
     }
 
     /// For our own transports: fuses GEMMs with the collectives next to them, and keeps those and the small
@@ -19,14 +20,15 @@ impl Program {
 
     /// Fuses GEMMs with the collectives next to them. Their shapes must allow it on all members or on none.
     pub fn fuse_collectives(self) -> Self {
-        self.merge_neighbours(join)
+        self.merge_neighbours(fuse_collective)
     }
 
     /// Keeps the small collectives on the compute stream.
     pub fn small_collectives_in_line(mut self) -> Self {
-        for op in &mut self.ops {
-            op.in_line =
-                op.collective().is_some_and(|collective| collective.payload_bytes() <= IN_LINE_BYTES);
+        for op in self.routines.iter_mut().flat_map(|routine| &mut routine.ops) {
+            op.on_compute_stream = op
+                .collective()
+                .is_some_and(|collective| collective.payload_bytes() <= SMALL_COLLECTIVE_BYTES);
         }
         self
     }
@@ -34,36 +36,40 @@ impl Program {
     /// Drops the ops whose results nothing uses, such as the first layer's input gradient. A collective's members
     /// must all use its result, or none.
     pub fn without_dead_ops(mut self) -> Self {
-        let mut live: Vec<bool> = self.buffers.iter().map(|buffer| buffer.persistent).collect();
-        self.ops.reverse();
-        self.ops.retain(|op| {
-            let accesses = op.accesses();
-            let written = || accesses.iter().filter(|(_, access)| *access == Access::Write);
-            let used = written().next().is_none() || written().any(|(view, _)| live[view.buffer]);
-            accesses.iter().for_each(|(view, _)| live[view.buffer] |= used);
-            used
-        });
-        self.ops.reverse();
+        for Routine { ops, .. } in &mut self.routines {
+            let mut live: Vec<bool> = self.buffers.iter().map(|buffer| buffer.persistent).collect();
+            ops.reverse();
+            ops.retain(|op| {
+                let accesses = op.accesses();
+                let written = || accesses.iter().filter(|(_, access)| *access == Access::Write);
+                let used = written().next().is_none() || written().any(|(view, _)| live[view.buffer]);
+                accesses.iter().for_each(|(view, _)| live[view.buffer] |= used);
+                used
+            });
+            ops.reverse();
+        }
         self
     }
 
     /// Offers `merge` each op and the next, and a test of whether a buffer is needed after both.
     fn merge_neighbours(mut self, merge: fn(&mut Op, &Op, &dyn Fn(usize) -> bool) -> bool) -> Self {
-        let last_uses = self.last_uses();
-        let mut ops: Vec<Op> = Vec::new();
-        for (index, op) in std::mem::take(&mut self.ops).into_iter().enumerate() {
-            let needed_later =
-                |buffer: usize| self.buffers[buffer].persistent || last_uses[buffer] != Some(index);
-            if !ops.last_mut().is_some_and(|previous| merge(previous, &op, &needed_later)) {
-                ops.push(op);
+        for routine in 0..self.routines.len() {
+            let last_uses = self.last_uses(&self.routines[routine]);
+            let ops = &mut self.routines[routine].ops;
+            for (index, op) in std::mem::take(ops).into_iter().enumerate() {
+                let needed_later =
+                    |buffer: usize| self.buffers[buffer].persistent || last_uses[buffer] != Some(index);
+                if !ops.last_mut().is_some_and(|previous| merge(previous, &op, &needed_later)) {
+                    ops.push(op);
+                }
             }
         }
-        Self { ops, ..self }
+        self
     }
 }
 
 /// Makes one fused op of the two if it can, and says whether it did.
-fn join(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+fn fuse_collective(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let (collective, gemm, tag) = match (&first.work, &next.work) {
         (Work::Collective(collective), Work::Kernel(Kernel::Gemm(gemm))) => (collective, gemm, first.tag),
         (Work::Kernel(Kernel::Gemm(gemm)), Work::Collective(collective)) => (collective, gemm, next.tag),
@@ -86,9 +92,9 @@ fn join(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool
 }
 
 /// Makes `next` part of the GEMM in `op` if it can, and says whether it did.
-fn absorb(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+fn fuse_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let touched = op.accesses();
-    let (Work::Kernel(Kernel::Gemm(gemm)), Work::Kernel(Kernel::Pointwise { input, epilogue })) =
+    let (Work::Kernel(Kernel::Gemm(gemm)), Work::Kernel(Kernel::Pointwise(Pointwise { input, epilogue }))) =
         (&mut op.work, &next.work)
     else {
         return false;
@@ -117,8 +123,8 @@ fn absorb(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool 
 
 fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let (
-        Work::Kernel(Kernel::Unpack { input: rows, addend: addend @ None, out, .. }),
-        Work::Kernel(Kernel::Pointwise { input, epilogue }),
+        Work::Kernel(Kernel::Unpack(Unpack { input: rows, addend: addend @ None, out, .. })),
+        Work::Kernel(Kernel::Pointwise(Pointwise { input, epilogue })),
     ) = (&mut unpack.work, &next.work)
     else {
         return false;

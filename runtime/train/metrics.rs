@@ -26,7 +26,8 @@ pub struct Record {
 impl Record {
     pub(super) fn new(step: u64, report: &Step) -> Self {
         let [loss, balance_loss, grad_norm, lr] =
-            [metric::LOSS, metric::BALANCE, metric::NORM, metric::RATE].map(|place| report.metrics[place]);
+            [metric::LOSS, metric::BALANCE, metric::NORM, metric::LEARNING_RATE]
+                .map(|place| report.metrics[place]);
         Self { step, loss, balance_loss, grad_norm, lr, seconds: report.device_us.max(1e-3) / 1e6 }
     }
 }

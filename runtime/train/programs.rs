@@ -44,7 +44,7 @@ pub fn device_bytes(program: &Program, dtype: DType, backend: Backend) -> u64 {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
     } else {
-        program.feed.map_or(0, |staged| staged.mat.extent())
+        program.main().feed.map_or(0, |staged| staged.mat.extent())
     };
-    Arena::new(program, &StreamOrder::new(program)).bytes + beside
+    Arena::new(program, &StreamOrder::of_each(program)).bytes + beside
 }

@@ -9,7 +9,8 @@ use crate::error::{error, require};
 use crate::files::Folder;
 use crate::files::header;
 use crate::launch::{Placement, signals};
-use crate::model::{Recipe, State, Training};
+use crate::model::{Recipe, StepState, Training};
+use crate::program::RoutineId;
 use crate::train::Trace;
 use crate::{Error, Result};
 use std::collections::BTreeMap;
@@ -125,7 +126,8 @@ impl Run {
         let progress = self.start.progress();
         let save_dir = self.files.save.as_deref().filter(|_| leads).map(SaveDir::lock).transpose()?;
         let training = self.recipe.lower(rank.rank());
-        let timed: Vec<usize> = self.files.trace.iter().flat_map(|_| 0..training.program.ops.len()).collect();
+        let timed: Vec<usize> =
+            self.files.trace.iter().flat_map(|_| 0..training.program.main().ops.len()).collect();
         let mut executor = rank.load(&training.program, &timed)?;
         self.start.upload(&mut *executor, &training, &self.recipe.model)?;
         rank.barrier()?;
@@ -141,16 +143,20 @@ impl Run {
             failure: None,
             latest: Vec::new(),
             step: progress.step,
-            state: State::Running,
+            state: StepState::Running,
         };
         let every = self.files.save_every.unwrap_or(u64::MAX);
         loop {
-            executor.drive((every - host.step % every).min(self.steps - host.step), &mut host)?;
-            if matches!(host.state, State::NonFinite | State::Halted) {
+            executor.drive(
+                RoutineId::MAIN,
+                (every - host.step % every).min(self.steps - host.step),
+                &mut host,
+            )?;
+            if matches!(host.state, StepState::NonFinite | StepState::Halted) {
                 return Ok(Ending::NonFinite(host.step));
             }
             host.save(&mut *executor, Contents::Checkpoint)?;
-            if host.state == State::Stopped || host.step == self.steps {
+            if host.state == StepState::Stopped || host.step == self.steps {
                 break;
             }
         }
@@ -188,7 +194,7 @@ struct Host<'a> {
     latest: Vec<Step>,
     /// The steps reported. The device's count runs on after a stop.
     step: u64,
-    state: State,
+    state: StepState,
 }
 
 impl Driver for Host<'_> {
@@ -204,8 +210,8 @@ impl Driver for Host<'_> {
     }
 
     fn report(&mut self, step: Step) -> ControlFlow<()> {
-        self.step = self.step + 1;
-        self.state = State::of(&step.metrics);
+        self.step += 1;
+        self.state = StepState::of(&step.metrics);
         let record = Record::new(self.step, &step);
         if let Some(Err(failure)) = self.metrics.as_mut().map(|metrics| metrics.write(&record)) {
             self.metrics = None;
@@ -214,7 +220,7 @@ impl Driver for Host<'_> {
         (self.listener)(Event::Step(record));
         self.latest.push(step);
         self.latest.drain(..self.latest.len().saturating_sub(TRACED_STEPS));
-        if self.state == State::Running { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        if self.state == StepState::Running { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     }
 }
 
@@ -246,7 +252,7 @@ impl Host<'_> {
             notes = checkpoint::notes(recipe, data.as_ref().map(Data::rows), progress);
             name = checkpoint::FILE;
             parts = checkpoint::parts(recipe);
-            shares = self.training.shares;
+            shares = self.training.expert_load;
         }
         notes.insert("format".into(), "pt".into());
         let weights = recipe.model.weights(recipe.seed);

@@ -62,11 +62,11 @@ impl Start {
             self.block(weight, part, origin, size)
         })?;
         let Self::Resumed(checkpoint) = self else { return Ok(()) };
-        if let Some((view, shares)) = training.shares.zip(checkpoint.shares(model)?) {
+        if let Some((view, shares)) = training.expert_load.zip(checkpoint.shares(model)?) {
             let shares = finite(&shares, [0, 0], [shares.rows(), shares.cols()])?;
             executor.write(view, bytemuck::cast_slice(&shares))?;
         }
-        executor.write(training.program.step, &checkpoint.progress.step.to_le_bytes())
+        executor.write(training.program.main().step, &checkpoint.progress.step.to_le_bytes())
     }
 }
 

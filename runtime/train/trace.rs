@@ -68,8 +68,8 @@ impl Trace {
             events.push(name("thread_name", StreamKind::Communication, "communication"));
             // The CPU runs both streams on one thread.
             let waits = match placement.backend {
-                Backend::Cpu => (0..program.ops.len()).map(|op| op.checked_sub(1)).collect(),
-                _ => StreamOrder::new(program).waits,
+                Backend::Cpu => (0..program.main().ops.len()).map(|op| op.checked_sub(1)).collect(),
+                _ => StreamOrder::new(program, program.main()).waits,
             };
             for (iteration, step) in steps.iter().enumerate() {
                 events.extend(spans(program, &waits, iteration, step, origin).map(Event::Span));
@@ -106,7 +106,7 @@ fn spans(
     let began = (step.began_ns - origin) as f64 / 1e3;
     let ends = &step.op_ends_us;
     let mut free = [0.0; 2];
-    program.ops.iter().zip(waits).zip(ends).map(move |((op, wait), &end)| {
+    program.main().ops.iter().zip(waits).zip(ends).map(move |((op, wait), &end)| {
         let stream = op.stream() as usize;
         let start = wait.map_or(0.0, |waited| ends[waited]).max(free[stream]).min(end);
         free[stream] = end;

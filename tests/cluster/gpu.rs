@@ -147,10 +147,10 @@ fn a_rank_stopped_at_step_3_ends_the_others() {
 /// Two processes replay a captured all-reduce. With `fails`, rank 1 then meets an error while rank 0 goes on.
 fn replay_and_leave(fails: bool) {
     let body = |rank: &dyn warpweave::backend::Rank| {
-        let mut step = Builder::new(Mesh::new(2, 1, 1), rank.rank(), 1);
-        let data = step.initialised(DType::F32, 1, 64, || vec![0; 256]);
-        step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
-        let program = step.finish();
+        let mut builder = Builder::new(Mesh::new(2, 1, 1), rank.rank(), 1);
+        let data = builder.initialised(DType::F32, 1, 64, || vec![0; 256]);
+        builder.collective(Axis::World, Operation::AllReduce { input: data, out: data });
+        let program = builder.finish();
         let mut executor = rank.load(&program, &[])?;
         executor.run(3, &mut drop)?;
         println!("replayed");

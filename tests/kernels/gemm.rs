@@ -2,9 +2,10 @@
 
 use crate::float64::{LAYOUTS, assert_close, gemm, operand_shapes, relative_error};
 use crate::rig::{FLOATS, FUNCTIONS, Placing, Rig};
-use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::gemm::wgmma::Multicast;
 use gpu_kernels::table::{HOPPER_GEMMS, MMA_GEMMS, f32_forward_few_rows, f32_wgrad_short_sums};
 use warpweave::cuda::launcher::Tuning;
+use warpweave::program::kernels::Pointwise;
 use warpweave::program::{DType, Epilogue, Function, Gemm, Kernel, Layout, View};
 use warpweave::values::round;
 
@@ -28,25 +29,25 @@ on_both!(
 fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
     let Some(device) = &rig.device else { return vec![Tuning::default()] };
     let mut all = vec![Tuning::default()];
-    for shares in [Some(1), Some(3)] {
+    for k_splits in [Some(1), Some(3)] {
         let widths = if dtype == DType::F32 { &[128, 64, 32][..] } else { &[128] };
         all.extend(widths.iter().map(|&width| Tuning {
             force_mma: true,
             width: Some(width),
-            shares,
+            k_splits,
             ..Tuning::default()
         }));
         for width in
             [256, 128, 64].into_iter().filter(|_| dtype == DType::Bf16 && device.partition.gpu.is_hopper())
         {
-            let pairings = [Pairing::Alone, Pairing::Stacked, Pairing::Abreast].map(Some);
-            all.extend(pairings.map(|pairing| Tuning {
+            let multicasts = [Multicast::None, Multicast::B, Multicast::A].map(Some);
+            all.extend(multicasts.map(|multicast| Tuning {
                 width: Some(width),
-                pairing,
-                shares,
+                multicast,
+                k_splits,
                 band: Some(2),
-                // Each rest meets each width.
-                rest: pairing.map(|pairing| [0, 1, 3][pairing as usize]),
+                // Each pace of the epilogue meets each width.
+                piece_interval_mask: multicast.map(|multicast| [0, 1, 3][multicast as usize]),
                 force_mma: false,
             }));
         }
@@ -175,7 +176,7 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
             let fused = rig.read(epilogue.out);
             let input = rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>());
             let separate = Epilogue { out: rig.blank(dtype, shape), ..epilogue };
-            rig.run(Kernel::Pointwise { input, epilogue: separate.clone() });
+            rig.run(Kernel::Pointwise(Pointwise { input, epilogue: separate.clone() }));
             assert_close(&format!("{function:?} alone"), &rig.read(separate.out), &fused, 0.0, 0.0);
         }
     });
@@ -349,7 +350,7 @@ fn f32_products_are_f32_accurate(rig: &mut Rig) {
 }
 
 fn repeats_are_bit_identical(rig: &mut Rig) {
-    rig.tune(Tuning { shares: Some(5), ..Tuning::default() });
+    rig.tune(Tuning { k_splits: Some(5), ..Tuning::default() });
     for dtype in FLOATS {
         let dy = rig.reals(dtype, [700, 136], 1.0);
         let x = rig.reals(dtype, [700, 264], 1.0);

@@ -3,6 +3,7 @@
 use crate::float64::{Host, assert_close, gelu, gemm};
 use crate::rig::Device;
 use warpweave::cuda::memory::DeviceMemory;
+use warpweave::program::kernels::{Normal, Pack, Pointwise, Sum};
 use warpweave::program::{DType, Draw, Epilogue, Function, Gemm, Kernel, Layout, Mat, Over};
 use warpweave::values::round;
 
@@ -33,30 +34,34 @@ fn no_count_passes_through_32_bits() {
         Host(mat, &bytes).values()
     };
 
-    device.run(&Kernel::Normal { out: x, step: words.slice_cols(0, 2), draw: Draw::each_step(1) }, 1);
+    device.run(&Kernel::Normal(Normal { out: x, step: words.slice_cols(0, 2), draw: Draw::each_step(1) }), 1);
     let normal =
         |col| f64::from(round(DType::Bf16, gpu_kernels::random::normal(1, 0, (ROWS - 1) * COLS + col)));
     let last: Vec<f64> = (0..COLS).map(normal).collect();
     assert_close("normal", &last_row(x), &last, 0.0, 0.0);
 
-    device.run(&Kernel::Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) }, 1);
+    device
+        .run(&Kernel::Pointwise(Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) }), 1);
     assert_close("gelu", &last_row(y), &last.iter().map(|&x| gelu(x)).collect::<Vec<_>>(), 0.004, 1e-6);
 
     let sums = Mat::dense(small.address, DType::F32, ROWS, 1);
-    device.run(&Kernel::Sum { input: x, over: Over::EachRow, out: sums, accumulate: false }, 1);
+    device.run(&Kernel::Sum(Sum { input: x, over: Over::EachRow, out: sums, accumulate: false }), 1);
     assert_close("row sums", &last_row(sums), &[last.iter().sum()], 0.0, 1e-3);
     let (rows, bytes) = fetch(sums);
     let total: f64 = Host(rows, &bytes).values().iter().sum();
-    device.run(&Kernel::Sum { input: x, over: Over::All, out: sums.slice_rows(0, 1), accumulate: false }, 1);
+    device.run(
+        &Kernel::Sum(Sum { input: x, over: Over::All, out: sums.slice_rows(0, 1), accumulate: false }),
+        1,
+    );
     assert_close("sum", &last_row(sums.slice_rows(0, 1)), &[total], 0.0, 0.5);
 
     device.run(
-        &Kernel::Pack {
+        &Kernel::Pack(Pack {
             input: x,
             index: words.slice_cols(2, 1),
             limit: None,
             out: y.slice_rows(ROWS - 1, 1),
-        },
+        }),
         1,
     );
     assert_close("pack", &last_row(y), &last, 0.0, 0.0);

@@ -1,12 +1,12 @@
 //! The kernels that wait for others, run one at a time on one stream. So they pass where kernels cannot overlap, as
-//! under memcheck, and each matrix and window is an allocation of its own for it to watch.
+//! under memcheck, and each matrix and window is an allocation of its own for it to deadline.
 
 use crate::rig::Device;
+use gpu_kernels::deadline::TimedOut;
 use gpu_kernels::fused::pacer::Pacer;
 use gpu_kernels::journal::{EndStep, Sleep, Stamp, entry};
 use gpu_kernels::peer::Channels;
 use gpu_kernels::table;
-use gpu_kernels::watch::Expired;
 use std::time::Duration;
 use warpweave::cuda::fused::{FusedWindows, Omit};
 use warpweave::cuda::launcher::{Launch, Launcher};
@@ -48,9 +48,9 @@ impl Stage {
     }
 
     fn filled(&mut self, bytes: u64, word: u32) -> u64 {
-        let share = &self.device.partition;
+        let partition = &self.device.partition;
         self.memories
-            .push_mut(DeviceMemory::filled(&share.gpu, &share.streams[0], bytes, word).unwrap())
+            .push_mut(DeviceMemory::filled(&partition.gpu, &partition.streams[0], bytes, word).unwrap())
             .address
     }
 
@@ -81,7 +81,7 @@ impl Stage {
         assert_eq!((actual.len(), wrong), (expected.len(), None), "{mat:?}");
     }
 
-    fn run(&self, launcher: &Launcher, launches: &[Launch]) -> Option<Expired> {
+    fn run(&self, launcher: &Launcher, launches: &[Launch]) -> Option<TimedOut> {
         let stream = &self.device.partition.streams[0];
         // SAFETY: the stage holds the memory, and `expired` waits for the stream.
         launches.iter().for_each(|launch| unsafe { launch.enqueue(stream) }.unwrap());
@@ -101,9 +101,9 @@ impl Stage {
             PeerWindows { channels, addresses: RANKS.map(|_| self.filled(channels.bytes(), 0)).into() };
         for rank in [(last + 1) % 3, (last + 2) % 3, last] {
             let (operation, out, expected) = part(self, rank);
-            let share = &self.device.partition;
+            let partition = &self.device.partition;
             let launcher =
-                Launcher::new(&share.gpu, &share.streams[0], 1, Duration::from_millis(10)).unwrap();
+                Launcher::new(&partition.gpu, &partition.streams[0], 1, Duration::from_millis(10)).unwrap();
             let collective = collective(rank, operation);
             collective.validate().unwrap();
             let expired = self.run(&launcher, &windows.prepare(&launcher, &collective, 0).unwrap());
@@ -250,10 +250,10 @@ fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
     let words = 2 * (entry::STAMPS + 3);
     let ring = stage.filled(2 * 8 * words, 0);
     let launcher = &stage.device.launcher;
-    let watch = launcher.watch(0);
+    let deadline = launcher.deadline(0);
     let end = EndStep {
         step,
-        status: watch.status,
+        status: deadline.status,
         stamps,
         metrics,
         ring,
@@ -261,12 +261,12 @@ fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
         metric_count: 1,
         entries: 2,
     };
-    let pacer = Pacer { items, count: 70, picoseconds: 10_000_000, first_round: 1, rounds: 1, watch };
+    let pacer = Pacer { items, count: 70, picoseconds: 10_000_000, first_round: 1, rounds: 1, deadline };
     let launches = [
         launcher.launch(table::stamp, 1, Stamp { to: stamps }),
         launcher.launch(table::pace_flags, 1, pacer),
         launcher.launch(table::stamp, 1, Stamp { to: stamps + 8 }),
-        launcher.launch(table::sleep, 1, Sleep { cycles: 3_000_000, watch }),
+        launcher.launch(table::sleep, 1, Sleep { cycles: 3_000_000, deadline }),
         launcher.launch(table::end_step, 1, end),
     ];
     assert_eq!(stage.run(launcher, &launches.map(Result::unwrap)), None);

@@ -4,10 +4,10 @@ use crate::float64::{self, Host};
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use warpweave::cpu::{Memory, run_kernel};
 use warpweave::cuda::launcher::{Launcher, Tuning};
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::cuda::{Gpu, SmPartition};
+use warpweave::program::kernels::HostMemory;
 use warpweave::program::{Access, DType, Epilogue, Function, Kernel, Mat, View};
 use warpweave::values::{encode, round};
 
@@ -29,18 +29,22 @@ pub fn gpu_turn() -> MutexGuard<'static, ()> {
 
 pub struct Device {
     pub launcher: Launcher,
-    pub share: SmPartition,
+    pub partition: SmPartition,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Device {
     pub fn open() -> Self {
         let _turn = gpu_turn();
-        let share = SmPartition::whole(&Gpu::open(0).unwrap()).unwrap();
-        let launcher =
-            Launcher::new(&share.gpu, &share.streams[0], share.multiprocessors, Duration::from_secs(5))
-                .unwrap();
-        Self { launcher, share, _turn }
+        let partition = SmPartition::whole(&Gpu::open(0).unwrap()).unwrap();
+        let launcher = Launcher::new(
+            &partition.gpu,
+            &partition.streams[0],
+            partition.multiprocessors,
+            Duration::from_secs(5),
+        )
+        .unwrap();
+        Self { launcher, partition, _turn }
     }
 
     /// Runs a kernel on memory that outlives the call, and returns the variants that it took.
@@ -251,11 +255,11 @@ impl Rig {
                 bases[buffer] = end;
                 (end + before[buffer].len() as u64).next_multiple_of(16)
             });
-            let mut memory = Memory::new(total).unwrap();
+            let mut memory = HostMemory::new(total).unwrap();
             used.iter().for_each(|&b| {
                 memory.bytes_mut(bases[b], before[b].len() as u64).copy_from_slice(&before[b])
             });
-            run_kernel(&mut memory, &placed(&bases)).unwrap();
+            (placed(&bases)).run_on_cpu(&mut memory).unwrap();
             used.iter()
                 .for_each(|&b| self.buffers[b] = memory.bytes(bases[b], before[b].len() as u64).to_vec());
         }

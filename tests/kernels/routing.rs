@@ -2,7 +2,7 @@
 
 use crate::rig::{FLOATS, Placing, Rig, assert_near, assert_rounded, for_each_shape};
 use gpu_kernels::routing::choose::{Route, RouteBackward};
-use gpu_kernels::routing::{NONE, regroup::Regroup, sort::Sort, spread::Spread};
+use gpu_kernels::routing::{NONE, regroup::Regroup, sort::Sort, unpack_backward::UnpackBackward};
 use warpweave::program::{DType, Kernel, View, padded_rows};
 
 on_both!(
@@ -21,7 +21,7 @@ fn route(rig: &mut Rig, scores: View, k: u64) -> Route<View> {
     let experts = scores.mat.cols;
     let kernel = Route {
         scores,
-        shares: rig.reals(DType::F32, [1, experts], 1.0),
+        expert_load: rig.reals(DType::F32, [1, experts], 1.0),
         choices: rig.blank(DType::U32, [tokens, k]),
         weights: rig.blank(DType::F32, [tokens, k]),
         balance: rig.dense(DType::F32, [tokens, 1], f32::NAN),
@@ -39,10 +39,11 @@ fn ties_and_scores_that_are_no_numbers_give_distinct_experts(rig: &mut Rig) {
 }
 
 /// A token's weights, and last its load-balancing loss.
-fn routed(scores: &[f64], shares: &[f64], chosen: &[usize]) -> Vec<f64> {
+fn routed(scores: &[f64], expert_load: &[f64], chosen: &[usize]) -> Vec<f64> {
     let all: f64 = scores.iter().map(|score| score.exp()).sum();
     let total = if chosen.len() == 1 { all } else { chosen.iter().map(|&e| scores[e].exp()).sum() };
-    let balance: f64 = scores.iter().zip(shares).map(|(score, share)| 0.75 * share * score.exp() / all).sum();
+    let balance: f64 =
+        scores.iter().zip(expert_load).map(|(score, share)| 0.75 * share * score.exp() / all).sum();
     chosen.iter().map(|&e| scores[e].exp() / total).chain([balance]).collect()
 }
 
@@ -50,9 +51,9 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
     rig.placing = Placing::Crooked;
     for [tokens, experts, k] in [[1, 1, 1], [300, 5, 1], [300, 8, 2], [37, 3, 3], [3, 256, 16], [0, 4, 2]] {
         let scores = rig.reals(DType::F32, [tokens, experts], 3.0);
-        let Route { shares, choices, weights, balance, coefficient, .. } = route(rig, scores, k);
+        let Route { expert_load, choices, weights, balance, coefficient, .. } = route(rig, scores, k);
         let gradient = rig.reals(DType::F32, [tokens, k], 1.0);
-        let [all_scores, all_shares, slopes] = [scores, shares, gradient].map(|view| rig.read(view));
+        let [all_scores, all_shares, slopes] = [scores, expert_load, gradient].map(|view| rig.read(view));
 
         let mut expected = Vec::new();
         for ((scores, slopes), token) in
@@ -82,7 +83,7 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
             let out = rig.blank(dtype, [tokens, experts]);
             rig.run(Kernel::RouteBackward(RouteBackward {
                 scores,
-                shares,
+                expert_load,
                 choices,
                 weights,
                 gradient,
@@ -208,7 +209,14 @@ fn the_backward_of_unpack_is_exact(rig: &mut Rig) {
         let rows = rig.integers(dtype, shape);
         let gradient = rig.integers(dtype, [tokens, cols]);
         let out = rig.blank(dtype, shape);
-        rig.run(Kernel::Spread(Spread { rows, choice_of_row, weights, gradient, out, weight_gradient }));
+        rig.run(Kernel::UnpackBackward(UnpackBackward {
+            rows,
+            choice_of_row,
+            weights,
+            gradient,
+            out,
+            weight_gradient,
+        }));
 
         let y = rig.read(rows);
         let dy = rig.read(gradient);

@@ -3,6 +3,7 @@
 use crate::float64::{assert_close, gelu, gelu_slope};
 use crate::rig::{FLOATS, FUNCTIONS, Rig, assert_rounded, for_each_shape};
 use warpweave::bf16;
+use warpweave::program::kernels::{Normal, Pack, Pointwise, SquaredError, Sum, SumRanks, Unpack};
 use warpweave::program::{DType, Draw, Epilogue, Function, Kernel, Over};
 
 on_both!(
@@ -25,11 +26,11 @@ fn gelu_is_finite_and_right_for_every_bf16_and_for_extreme_f32(rig: &mut Rig) {
         let ones = rig.given(dtype, shape, &vec![1.0; inputs.len()]);
         let y = rig.blank(dtype, shape);
         let slope = rig.blank(dtype, shape);
-        rig.run(Kernel::Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) });
-        rig.run(Kernel::Pointwise {
+        rig.run(Kernel::Pointwise(Pointwise { input: x, epilogue: Epilogue::new(Function::Gelu, y, &[]) }));
+        rig.run(Kernel::Pointwise(Pointwise {
             input: ones,
             epilogue: Epilogue::new(Function::GeluBackward, slope, &[x]),
-        });
+        }));
 
         let relative = if dtype == DType::F32 { 3e-7 } else { 1.01 / 256.0 };
         for (x, (y, slope)) in rig.read(x).into_iter().zip(rig.read(y).into_iter().zip(rig.read(slope))) {
@@ -58,7 +59,7 @@ fn functions_and_casts_match_float64(rig: &mut Rig) {
                 rig.clear();
                 let input = rig.reals(dtype, shape, 6.0);
                 let epilogue = rig.epilogue(function, out_dtype, shape, extras);
-                rig.run(Kernel::Pointwise { input, epilogue: epilogue.clone() });
+                rig.run(Kernel::Pointwise(Pointwise { input, epilogue: epilogue.clone() }));
                 rig.check_sink(&epilogue, &rig.read(input));
                 if (function, extras) == (Function::Store, false) {
                     assert_rounded(rig, epilogue.out, rig.read(input));
@@ -78,7 +79,7 @@ fn sums_are_exact(rig: &mut Rig) {
             }
             let out = rig.list(DType::F32, count);
             for (accumulate, times) in [(false, 1.0), (true, 2.0)] {
-                rig.run(Kernel::Sum { input, over, out, accumulate });
+                rig.run(Kernel::Sum(Sum { input, over, out, accumulate }));
                 assert_rounded(rig, out, sums.iter().map(|sum| times * sum));
             }
         }
@@ -88,12 +89,12 @@ fn sums_are_exact(rig: &mut Rig) {
 fn the_sum_over_ranks_rounds_once(rig: &mut Rig) {
     let input = rig.given(DType::Bf16, [3, 1], &[256.0, 1.0, 1.0]);
     let out = rig.blank(DType::Bf16, [1, 1]);
-    rig.run(Kernel::SumRanks { input, out });
+    rig.run(Kernel::SumRanks(SumRanks { input, out }));
     assert_eq!(rig.read(out), [258.0]);
     for_each_shape(rig, |rig, dtype, [rows, cols]| {
         let input = rig.integers(dtype, [5 * rows, cols]);
         let out = rig.blank(dtype, [rows, cols]);
-        rig.run(Kernel::SumRanks { input, out });
+        rig.run(Kernel::SumRanks(SumRanks { input, out }));
         let values = rig.read(input);
         let each = (rows * cols) as usize;
         assert_rounded(rig, out, (0..each).map(|index| values[index..].iter().step_by(each).sum()));
@@ -112,14 +113,14 @@ fn losses_and_their_gradients_match_float64(rig: &mut Rig) {
                 .zip(target.map_or(Vec::new(), |target| rig.read(target)))
                 .for_each(|(error, t)| *error -= t);
             let gradient = rig.blank(dtype, shape);
-            rig.run(Kernel::SquaredError {
+            rig.run(Kernel::SquaredError(SquaredError {
                 input,
                 target,
                 scale: 0.25,
                 loss,
                 accumulate: target.is_some(),
                 gradient: Some(gradient),
-            });
+            }));
             expected += errors.iter().map(|error| 0.25 * error * error).sum::<f64>();
             assert_close("loss", &rig.read(loss), &[expected], 1e-6, 0.0);
             assert_rounded(rig, gradient, errors.iter().map(|error| 0.5 * error));
@@ -141,12 +142,12 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
 
         let index = rig.given(DType::U32, [1, count], &sources[..count as usize]);
         let out = rig.blank(dtype, [count, cols]);
-        rig.run(Kernel::Pack { input, index, limit: None, out });
+        rig.run(Kernel::Pack(Pack { input, index, limit: None, out }));
         assert_rounded(rig, out, places().map(|(row, col)| element(row, col)));
 
         let limit = Some(rig.given(DType::U32, [1, 1], &[3.0]));
         let out = rig.blank(dtype, [count, cols]);
-        rig.run(Kernel::Pack { input, index, limit, out });
+        rig.run(Kernel::Pack(Pack { input, index, limit, out }));
         assert_rounded(
             rig,
             out.rows(0, 3),
@@ -157,7 +158,7 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
         for weights in [None, Some(rig.integers(DType::F32, [count, 3]))] {
             let out = rig.blank(dtype, [count, cols]);
             let factors = weights.map_or(vec![1.0; sources.len()], |w| rig.read(w));
-            rig.run(Kernel::Unpack { input, index, weights, addend: None, out });
+            rig.run(Kernel::Unpack(Unpack { input, index, weights, addend: None, out }));
             let combined = |(row, col)| {
                 (3 * row..3 * row + 3).map(|choice| factors[choice as usize] * element(choice, col)).sum()
             };
@@ -165,7 +166,7 @@ fn pack_and_unpack_move_the_right_rows(rig: &mut Rig) {
 
             let addend = rig.integers(dtype, [count, cols]);
             let sums = rig.read(out);
-            rig.run(Kernel::Unpack { input, index, weights, addend: Some(addend), out });
+            rig.run(Kernel::Unpack(Unpack { input, index, weights, addend: Some(addend), out }));
             assert_rounded(rig, out, sums.iter().zip(rig.read(addend)).map(|(sum, value)| sum + value));
         }
     });
@@ -175,7 +176,11 @@ fn random_numbers_follow_the_step_and_the_rule(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
         let out = rig.blank(dtype, shape);
         let step = rig.given(DType::U32, [1, 2], &[5.0, 1.0]);
-        rig.run(Kernel::Normal { out, step, draw: Draw { seed: 7, per_step: 3, index: 2, first: 0 } });
+        rig.run(Kernel::Normal(Normal {
+            out,
+            step,
+            draw: Draw { seed: 7, per_step: 3, index: 2, first: 0 },
+        }));
         let draw = ((1 << 32) + 5) * 3 + 2;
         assert_rounded(
             rig,

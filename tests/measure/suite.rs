@@ -106,7 +106,7 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
     let mut training = Training::new(settings, Backend::Cpu)?;
     training.traced = run.trace.is_some();
     let change = |ranks: &mut [Lowered], phase: Phase, fault: fn(&mut Op)| {
-        let ops = ranks.iter_mut().flat_map(|lowered| &mut lowered.program.ops);
+        let ops = ranks.iter_mut().flat_map(|lowered| &mut lowered.program.main_mut().ops);
         ops.filter(|op| op.tag.phase == phase && op.collective().is_some()).for_each(fault);
     };
     let lose_a_row = |op: &mut Op| {

@@ -8,7 +8,7 @@ use warpweave::backend::{Executor, Rank};
 use warpweave::cuda::Gpu;
 use warpweave::cudarc::driver::result::mem_get_info;
 use warpweave::launch::Backend;
-use warpweave::model::{Recipe, State};
+use warpweave::model::{Recipe, StepState};
 use warpweave::program::{Axis, Collective, Op, Operation, Transfer, View, Work};
 use warpweave::tools::plan::{Hardware, Plan};
 use warpweave::train::{Part, Start, upload};
@@ -52,11 +52,12 @@ fn observe<T: Send>(
     let body = |rank: &dyn Rank| {
         let mut training = recipe.lower(rank.rank());
         let program = &mut training.program;
-        for extent in program.ops.iter().flat_map(sends).filter_map(|send| send.extent) {
+        for extent in program.routines[0].ops.iter().flat_map(sends).filter_map(|send| send.extent) {
             program.buffers[extent.buffer].persistent = true;
         }
-        let timed =
-            Vec::from_iter((0..program.ops.len()).filter(|&op| program.ops[op].collective().is_some()));
+        let timed = Vec::from_iter(
+            (0..program.main().ops.len()).filter(|&op| program.main().ops[op].collective().is_some()),
+        );
         let mut executor = rank.load(program, &timed)?;
         let mut steps = Vec::new();
         let mut log = Log::new();
@@ -66,10 +67,10 @@ fn observe<T: Send>(
         })?;
         rank.barrier()?;
         executor.run(2, &mut |step| steps.push(step))?;
-        assert!(State::of(&steps[1].metrics) == State::Running, "{:?}", steps[1].metrics);
+        assert!(StepState::of(&steps[1].metrics) == StepState::Running, "{:?}", steps[1].metrics);
 
         let ended = timed.iter().zip(&steps[1].op_ends_us).filter(|(_, end)| **end > 0.0);
-        for op in ended.map(|(&op, _)| &program.ops[op]) {
+        for op in ended.map(|(&op, _)| &program.main().ops[op]) {
             let collective = op.collective().unwrap();
             let messages: Vec<u64> =
                 sends(op).iter().map(|send| sent_bytes(send, &mut *executor)).collect::<Result<_>>()?;

@@ -6,9 +6,9 @@ use warpweave::backend::Rank;
 use warpweave::cuda::CudaRank;
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::launch::{Backend, Job};
+use warpweave::program::kernels::{Normal, Sgd};
 use warpweave::program::{
-    Axis, Builder, Collective, DType, Draw, Epilogue, Gemm, Kernel, Layout, Mat, Mesh, Operation, Transfer,
-    View,
+    Axis, Builder, Collective, DType, Draw, Epilogue, Gemm, Layout, Mat, Mesh, Operation, Transfer, View,
 };
 use warpweave::values::{decode, encode};
 use warpweave::{ErrorKind, Result};
@@ -24,27 +24,27 @@ fn pattern(rank: usize, count: u64) -> Vec<f32> {
 
 /// A program in the making, and what some of its matrices must hold afterwards.
 struct Case {
-    step: Builder,
+    builder: Builder,
     expected: Vec<(View, Vec<f32>)>,
 }
 
 impl Case {
     fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
-        Self { step: Builder::new(mesh, rank.rank(), 1), expected: Vec::new() }
+        Self { builder: Builder::new(mesh, rank.rank(), 1), expected: Vec::new() }
     }
 
     fn input(&mut self, dtype: DType, cols: u64, values: Vec<f32>) -> View {
-        self.step.initialised(dtype, values.len() as u64 / cols, cols, move || encode(dtype, &values))
+        self.builder.initialised(dtype, values.len() as u64 / cols, cols, move || encode(dtype, &values))
     }
 
     fn output(&mut self, dtype: DType, cols: u64, expected: Vec<f32>) -> View {
-        let view = self.step.temporary(dtype, expected.len() as u64 / cols, cols);
+        let view = self.builder.temporary(dtype, expected.len() as u64 / cols, cols);
         self.expected.push((view, expected));
-        self.step.keep(view)
+        self.builder.keep(view)
     }
 
     fn check(self, rank: &dyn Rank, steps: u64) -> Result<()> {
-        let program = self.step.finish();
+        let program = self.builder.finish();
         let mut executor = rank.load(&program, &[])?;
         executor.run(steps, &mut drop)?;
         for (view, expected) in self.expected {
@@ -76,10 +76,10 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
         let reduced = case.output(dtype, cols, sums.clone());
         let scattered = case.output(dtype, cols, own);
         let gathered = case.output(dtype, cols, sums);
-        case.step.collective(Axis::Tp, Operation::AllReduce { input, out: reduced });
-        case.step
+        case.builder.collective(Axis::Tp, Operation::AllReduce { input, out: reduced });
+        case.builder
             .collective(Axis::Tp, Operation::ReduceScatter { input, out: scattered, counts: counts.into() });
-        case.step.collective(
+        case.builder.collective(
             Axis::Tp,
             Operation::AllGather { input: scattered, out: gathered, counts: counts.into() },
         );
@@ -97,12 +97,12 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
             case.output(DType::Bf16, 33, pattern(3 * peer + me, rows(peer, me))),
         ));
     }
-    case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
+    case.builder.collective(Axis::Tp, Operation::Exchange { sends, receives });
     // Rounding at each addition, as NCCL does, could give 256.
     let terms = if picks_rows { [256.0, 1.0, 1.0] } else { [254.0, 2.0, 2.0] };
     let input = case.input(DType::Bf16, 1, vec![terms[me]]);
     let out = case.output(DType::Bf16, 1, vec![258.0]);
-    case.step.collective(Axis::Tp, Operation::AllReduce { input, out });
+    case.builder.collective(Axis::Tp, Operation::AllReduce { input, out });
 
     // Round a ring: rows 2, 0 and 1 of the sender become rows 1, 0 and 2 of the receiver.
     for cols in [5, 4096].into_iter().filter(|_| picks_rows) {
@@ -124,7 +124,7 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
             rows: placed,
             extent: None,
         }];
-        case.step.collective(Axis::Tp, Operation::Exchange { sends, receives });
+        case.builder.collective(Axis::Tp, Operation::Exchange { sends, receives });
     }
     case.check(rank, 2)
 }
@@ -152,12 +152,12 @@ fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
             |rank: usize, at| gpu_kernels::random::normal(draw(rank).seed, draw(rank).at(steps - 1), at);
         let sums = (0..256 * 64)
             .map(|at| (0..group.size).fold(0.0, |sum, member| sum + value(group.rank(member), at)));
-        let input = case.step.temporary(DType::F32, 256, 64);
+        let input = case.builder.temporary(DType::F32, 256, 64);
         let out = case.output(DType::F32, 64, sums.collect());
-        case.step.kernel(Kernel::Normal { out: input, step: case.step.step(), draw: draw(me) });
-        case.step.collective(axis, Operation::AllReduce { input, out });
-        let gemm = case.step.like(input);
-        case.step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, input, identity, Epilogue::store(gemm))));
+        case.builder.kernel(Normal { out: input, step: case.builder.step(), draw: draw(me) });
+        case.builder.collective(axis, Operation::AllReduce { input, out });
+        let gemm = case.builder.like(input);
+        case.builder.kernel(Gemm::new(Layout::Forward, input, identity, Epilogue::store(gemm)));
     }
     case.check(rank, steps)
 }
@@ -212,10 +212,16 @@ fn absent_rank(backend: Backend, timeout: Duration, fails: bool) -> warpweave::E
         let mut case = Case::new(THREE, rank);
         let weight = case.input(DType::F32, 1, vec![5.0]);
         let rate = case.input(DType::F32, 1, vec![1.0]);
-        let sum = case.step.like(weight);
-        case.step.collective(Axis::Tp, Operation::AllReduce { input: weight, out: sum });
-        case.step.kernel(Kernel::Sgd { master: weight, gradient: sum, rounded: None, rate, scale: 1.0 });
-        let program = case.step.finish();
+        let sum = case.builder.like(weight);
+        case.builder.collective(Axis::Tp, Operation::AllReduce { input: weight, out: sum });
+        case.builder.kernel(Sgd {
+            master: weight,
+            gradient: sum,
+            rounded: None,
+            learning_rate: rate,
+            scale: 1.0,
+        });
+        let program = case.builder.finish();
         let mut executor = rank.load(&program, &[])?;
         if rank.rank() == 1 {
             std::thread::sleep(Duration::from_millis(100));

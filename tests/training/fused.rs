@@ -5,6 +5,7 @@ use std::time::Duration;
 use warpweave::backend::Rank;
 use warpweave::cudarc::driver::sys;
 use warpweave::launch::{Backend, Job};
+use warpweave::program::kernels::{Normal, SquaredError, SumRanks};
 use warpweave::program::*;
 use warpweave::tools::fused::{Benchmark, Case, SetUp, Step};
 use warpweave::{Communicator, ErrorKind, Matrix, MatrixMut, Pass, Result, bf16};
@@ -13,7 +14,7 @@ everywhere!(uneven_rows_have_the_unfused_bits_in_both_layouts);
 
 /// A step that draws new data, runs fused ops and their unfused forms, and reports how far they are apart.
 struct Trial {
-    step: Builder,
+    builder: Builder,
     seed: u64,
     fused_ops: usize,
 }
@@ -29,18 +30,18 @@ struct Form {
 
 impl Trial {
     fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
-        Self { step: Builder::new(mesh, rank.rank(), 2), seed: 1000 * rank.rank() as u64, fused_ops: 0 }
+        Self { builder: Builder::new(mesh, rank.rank(), 2), seed: 1000 * rank.rank() as u64, fused_ops: 0 }
     }
 
     fn blank(&mut self, rows: u64, cols: u64) -> View {
-        self.step.temporary(DType::Bf16, rows, cols)
+        self.builder.temporary(DType::Bf16, rows, cols)
     }
 
     fn random(&mut self, rows: u64, cols: u64) -> View {
         let out = self.blank(rows, cols);
-        let step = self.step.step();
+        let step = self.builder.step();
         self.seed += 1;
-        self.step.kernel(Kernel::Normal { out, step, draw: Draw::each_step(self.seed) });
+        self.builder.kernel(Normal { out, step, draw: Draw::each_step(self.seed) });
         out
     }
 
@@ -50,8 +51,8 @@ impl Trial {
 
     fn compare(&mut self, ours: View, theirs: View) {
         for (metric, target) in [(0, Some(theirs)), (1, None)] {
-            let loss = self.step.metric(metric);
-            self.step.kernel(Kernel::SquaredError {
+            let loss = self.builder.metric(metric);
+            self.builder.kernel(SquaredError {
                 input: ours,
                 target,
                 scale: 1.0,
@@ -64,7 +65,7 @@ impl Trial {
 
     /// A reduce-scatter, and then an all-gather of its result through the same workspace.
     fn scatter_then_gather(&mut self, axis: Axis, counts: &[u64], layout: Layout, cols: u64) {
-        let me = self.step.group(axis).me;
+        let me = self.builder.group(axis).me;
         let total = counts.iter().sum();
         let x = self.random(total, 72);
         let w = self.weight(layout, cols, 72);
@@ -80,13 +81,13 @@ impl Trial {
             Form { partial, own, gather, gemm, results: [all, gelu, plain] }
         });
 
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Epilogue::store(ours.partial))));
-        self.step.collective(
+        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(ours.partial)));
+        self.builder.collective(
             axis,
             Operation::ReduceScatter { input: ours.partial, out: ours.own, counts: counts.into() },
         );
-        self.step.collective(axis, ours.gather);
-        self.step.kernel(Kernel::Gemm(ours.gemm));
+        self.builder.collective(axis, ours.gather);
+        self.builder.kernel(ours.gemm);
         self.fused_ops += 2;
 
         // The sum is our own kernel's, since NCCL's rounds at every addition.
@@ -96,13 +97,13 @@ impl Trial {
         });
         let receives = (0..counts.len())
             .map(|peer| Transfer::whole(peer, stack.rows(peer as u64 * counts[me], counts[me])));
-        self.step.kernel(Kernel::Gemm(Gemm::new(layout, x, w, Epilogue::store(theirs.partial))));
-        self.step
+        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(theirs.partial)));
+        self.builder
             .collective(axis, Operation::Exchange { sends: sends.collect(), receives: receives.collect() });
-        self.step.kernel(Kernel::SumRanks { input: stack, out: theirs.own });
-        self.step.collective(axis, theirs.gather);
+        self.builder.kernel(SumRanks { input: stack, out: theirs.own });
+        self.builder.collective(axis, theirs.gather);
         self.compare(ours.own, theirs.own);
-        self.step.kernel(Kernel::Gemm(theirs.gemm));
+        self.builder.kernel(theirs.gemm);
         ours.results.into_iter().zip(theirs.results).for_each(|(ours, theirs)| self.compare(ours, theirs));
     }
 
@@ -111,8 +112,11 @@ impl Trial {
         let be_late = |milliseconds| {
             std::thread::sleep(Duration::from_millis(if rank.rank() == 1 { milliseconds } else { 0 }))
         };
-        let program = self.step.finish().for_peer_memory();
-        assert_eq!(program.ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count(), self.fused_ops);
+        let program = self.builder.finish().for_peer_memory();
+        assert_eq!(
+            program.main().ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count(),
+            self.fused_ops
+        );
         be_late(200);
         let mut executor = rank.load(&program, &[])?;
         let mut metrics = Vec::new();

@@ -3,6 +3,7 @@
 use crate::ranks::{job, settings};
 use proptest::prelude::*;
 use warpweave::launch::Backend;
+use warpweave::program::kernels::Pointwise;
 use warpweave::program::*;
 use warpweave::tools::presets::{Mode, Preset};
 use warpweave::tools::presets::{Settings, Training};
@@ -16,7 +17,7 @@ fn verdict(mode: Mode, damage: impl Fn(&mut Vec<Program>)) -> String {
 }
 
 fn collectives(program: &Program) -> Vec<usize> {
-    (0..program.ops.len()).filter(|&op| program.ops[op].collective().is_some()).collect()
+    (0..program.main().ops.len()).filter(|&op| program.main().ops[op].collective().is_some()).collect()
 }
 
 #[test]
@@ -25,7 +26,7 @@ fn the_checker_rejects_a_missing_receive() {
         let receive = collectives(&programs[1])[1];
         let program = &mut programs[1];
         program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
-        program.ops.remove(receive);
+        program.main_mut().ops.remove(receive);
     });
     assert!(
         message.contains("deadlock: rank 0 waits for rank 1 at Send in pp0 (forward, microbatch 1)"),
@@ -39,7 +40,7 @@ fn the_checker_rejects_swapped_collectives() {
         let at = collectives(&programs[2]);
         let program = &mut programs[2];
         program.buffers.iter_mut().for_each(|buffer| buffer.persistent = true);
-        program.ops.swap(at[0], at[1]);
+        program.main_mut().ops.swap(at[0], at[1]);
     });
     assert!(
         message.contains("while rank 2 is at AllGather in tp1") || message.contains("at AllReduce in dp0"),
@@ -59,17 +60,17 @@ fn the_checker_rejects_unequal_sizes() {
 fn the_checker_rejects_a_cycle_of_sends_and_accepts_it_as_one_exchange() {
     let ring = |together: bool| {
         let program = |rank: usize| {
-            let mut step = Builder::new(Mesh::new(3, 1, 1), rank, 1);
-            let mut sends = vec![Transfer::whole((rank + 1) % 3, step.metric(0))];
-            let receives = vec![Transfer::whole((rank + 2) % 3, step.temporary(DType::F32, 1, 1))];
+            let mut builder = Builder::new(Mesh::new(3, 1, 1), rank, 1);
+            let mut sends = vec![Transfer::whole((rank + 1) % 3, builder.metric(0))];
+            let receives = vec![Transfer::whole((rank + 2) % 3, builder.temporary(DType::F32, 1, 1))];
             if !together {
-                step.collective(
+                builder.collective(
                     Axis::Tp,
                     Operation::Exchange { sends: std::mem::take(&mut sends), receives: Vec::new() },
                 );
             }
-            step.collective(Axis::Tp, Operation::Exchange { sends, receives });
-            step.finish()
+            builder.collective(Axis::Tp, Operation::Exchange { sends, receives });
+            builder.finish()
         };
         check(&[0, 1, 2].map(program).each_ref())
     };
@@ -91,7 +92,10 @@ fn a_check_of_some_ranks_sees_the_faults_between_them() {
 
 #[test]
 fn the_checker_rejects_reading_what_nothing_wrote() {
-    assert!(verdict(Mode::TpAr, |programs| drop(programs[0].ops.remove(0))).contains("nothing has written"));
+    assert!(
+        verdict(Mode::TpAr, |programs| drop(programs[0].main_mut().ops.remove(0)))
+            .contains("nothing has written")
+    );
 }
 
 #[test]
@@ -103,25 +107,23 @@ fn fusing_saves_kernels_and_keeps_the_bits() {
     let weights =
         |training: &Training| job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
     let fused = weights(&training);
-    let kernels = training.steps[0].program.ops.len();
+    let kernels = training.steps[0].program.main().ops.len();
     training.steps = (0..4).map(|rank| settings.preset.training(rank, true)).collect();
-    assert_eq!(training.steps[0].program.ops.len(), kernels + 2);
+    assert_eq!(training.steps[0].program.main().ops.len(), kernels + 2);
     assert!(weights(&training) == fused);
 }
 
 #[test]
 fn a_chain_of_temporaries_takes_two_places() {
-    let mut step = Builder::new(Mesh::new(1, 1, 1), 0, 1);
-    let mut input = step.temporary(DType::F32, 256, 256);
+    let mut builder = Builder::new(Mesh::new(1, 1, 1), 0, 1);
+    let mut input = builder.temporary(DType::F32, 256, 256);
     for _ in 0..20 {
-        let out = step.like(input);
-        step.kernel(Kernel::Pointwise {
-            input: std::mem::replace(&mut input, out),
-            epilogue: Epilogue::store(out),
-        });
+        let out = builder.like(input);
+        builder
+            .kernel(Pointwise { input: std::mem::replace(&mut input, out), epilogue: Epilogue::store(out) });
     }
-    let program = step.finish();
-    assert_eq!(Arena::new(&program, &StreamOrder::new(&program)).bytes >> 18, 2);
+    let program = builder.finish();
+    assert_eq!(Arena::new(&program, &StreamOrder::of_each(&program)).bytes >> 18, 2);
 }
 
 proptest! {
@@ -131,29 +133,29 @@ proptest! {
         sizes in prop::collection::vec(2..9u64, 8),
         copies in prop::collection::vec((0..8usize, 0..8usize, 0..2u64, any::<bool>()), 1..30),
     ) {
-        let mut step = Builder::new(Mesh::new(1, 1, 1), 0, 1);
-        let views: Vec<View> = sizes.iter().map(|&rows| step.temporary(DType::F32, rows, 64)).collect();
+        let mut builder = Builder::new(Mesh::new(1, 1, 1), 0, 1);
+        let views: Vec<View> = sizes.iter().map(|&rows| builder.temporary(DType::F32, rows, 64)).collect();
         for (from, to, row, communicates) in copies {
             let input = views[from].rows(row, 1);
             let out = views[to].rows(row, 1);
             if communicates {
-                step.collective(Axis::Tp, Operation::AllReduce { input, out });
+                builder.collective(Axis::Tp, Operation::AllReduce { input, out });
             } else {
-                step.kernel(Kernel::Pointwise { input, epilogue: Epilogue::store(out) });
+                builder.kernel(Pointwise { input, epilogue: Epilogue::store(out) });
             }
         }
-        let program = step.finish();
-        let order = StreamOrder::new(&program);
-        let last_uses = program.last_uses();
-        let arena = Arena::new(&program, &order);
+        let program = builder.finish();
+        let order = StreamOrder::new(&program, program.main());
+        let last_uses = program.last_uses(program.main());
+        let arena = Arena::new(&program, std::slice::from_ref(&order));
 
         // Which ops each one follows, from the streams' order and the waits alone.
         let mut follows: Vec<u64> = Vec::new();
-        for (later, op) in program.ops.iter().enumerate() {
-            let previous = (0..later).rfind(|&earlier| program.ops[earlier].stream() == op.stream());
+        for (later, op) in program.main().ops.iter().enumerate() {
+            let previous = (0..later).rfind(|&earlier| program.main().ops[earlier].stream() == op.stream());
             follows.push([previous, order.waits[later]].into_iter().flatten().fold(0, |set, op| set | follows[op] | 1 << op));
             for earlier in 0..later {
-                for ((a, a_access), (b, b_access)) in program.ops[earlier].accesses().into_iter().flat_map(|a| op.accesses().into_iter().map(move |b| (a, b))) {
+                for ((a, a_access), (b, b_access)) in program.main().ops[earlier].accesses().into_iter().flat_map(|a| op.accesses().into_iter().map(move |b| (a, b))) {
                     if arena.resolve(0, a).address == arena.resolve(0, b).address {
                         let harmless = a.buffer == b.buffer && (a_access, b_access) == (Access::Read, Access::Read);
                         prop_assert!(harmless || follows[later] >> earlier & 1 == 1);

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use std::collections::HashMap;
 use std::path::Path;
 use warpweave::launch::Backend;
+use warpweave::program::kernels::{Pointwise, Sgd};
 use warpweave::program::{Axis, DType, Epilogue, Function, Kernel, Mat, Op, Operation, Phase, Work};
 use warpweave::tools::presets::Mode;
 use warpweave::tools::presets::{Settings, Training};
@@ -177,7 +178,7 @@ fn train_with(fault: impl Fn(usize, &mut Op) -> bool) -> (Option<String>, Option
     let mut faults = 0;
     for lowered in training.steps.iter_mut().chain(&mut training.evaluations) {
         let rank = lowered.program.rank;
-        lowered.program.ops.iter_mut().for_each(|op| faults += usize::from(fault(rank, op)));
+        lowered.program.main_mut().ops.iter_mut().for_each(|op| faults += usize::from(fault(rank, op)));
     }
     assert!(faults > 0);
     let outcome = job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap();
@@ -185,7 +186,7 @@ fn train_with(fault: impl Fn(usize, &mut Op) -> bool) -> (Option<String>, Option
 }
 
 fn scale_updates(op: &mut Op, factor: f32) -> bool {
-    let Work::Kernel(Kernel::Sgd { scale, .. }) = &mut op.work else { return false };
+    let Work::Kernel(Kernel::Sgd(Sgd { scale, .. })) = &mut op.work else { return false };
     *scale *= factor;
     true
 }
@@ -196,7 +197,7 @@ fn skip_sum(op: &mut Op, phase: Phase, axis: Axis) -> bool {
     let Operation::AllReduce { input, out } = collective.operation else { return false };
     let found = (op.tag.phase, collective.group.axis) == (phase, axis);
     if found {
-        op.work = Work::Kernel(Kernel::Pointwise { input, epilogue: Epilogue::store(out) });
+        op.work = Work::Kernel(Kernel::Pointwise(Pointwise { input, epilogue: Epilogue::store(out) }));
     }
     found
 }

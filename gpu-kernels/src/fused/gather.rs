@@ -5,16 +5,16 @@
 //! rows into A, in the order that tiles will need them. A tile starts once its own 128 rows have arrived.
 
 use super::round::{IDLE_DEPTH, PIECES_PUBLISHED, PIECES_PULLED, copy_vectors};
-use super::{FusedGemm, Member, around};
-use crate::gemm::schedule::{Tile, Walk};
-use crate::gemm::wgmma::{HopperGemm, Job, Link, TILE_ROWS, TensorMap};
+use super::{FusedArgs, RankRows, around};
+use crate::gemm::schedule::{GroupCursor, Tile};
+use crate::gemm::wgmma::{BlockTile, Link, TILE_ROWS, TensorMap, WgmmaArgs};
 use crate::ptx::*;
 
 /// What a warp claims at once.
 const PIECE_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy)]
-pub struct Gather(pub Parameter<FusedGemm>);
+pub struct Gather(pub KernelParam<FusedArgs>);
 
 impl Gather {
     #[inline(always)]
@@ -31,15 +31,17 @@ impl Gather {
     /// The next piece from a counter: which 128 rows, and which piece of them.
     #[inline(always)]
     unsafe fn claim(self, counter: u64) -> (u32, u32) {
-        let claimed = broadcast(if lane() == 0 { take_number(self.0.read().counters + counter) } else { 0 });
+        let claimed =
+            broadcast(if lane() == 0 { atomic_add_one(self.0.read().counters + counter) } else { 0 });
         (claimed / self.pieces(), claimed % self.pieces())
     }
 
     /// Copies a piece of a member's rows from `from` into A and, if it is not 0, to `also`. Says whether that
     /// completed its 128 rows.
     #[inline(always)]
-    unsafe fn deliver(self, member: u32, (index, piece): (u32, u32), from: u64, also: u64) -> bool {
-        let (args, Member { first_row, rows, .. }) = (self.0.read(), self.0.member(member));
+    unsafe fn copy_piece(self, member: u32, (index, piece): (u32, u32), from: u64, also: u64) -> bool {
+        let args = self.0.read();
+        let RankRows { first_row, rows, .. } = self.0.member(member);
         let start = u64::from(index * TILE_ROWS) * self.row_bytes() + u64::from(piece) * PIECE_BYTES;
         let end = (u64::from(rows.min((index + 1) * TILE_ROWS)) * self.row_bytes()).min(start + PIECE_BYTES);
         let offset = start + u64::from(16 * lane());
@@ -62,10 +64,10 @@ impl Gather {
             if index >= self.0.member(args.me).rows.div_ceil(TILE_ROWS) {
                 return;
             }
-            if self.deliver(args.me, piece, args.own, self.0.window() + args.plan.slot(0))
+            if self.copy_piece(args.me, piece, args.own, self.0.window() + args.plan.slot(0))
                 && let Some(peer) = self.0.peer_of_lane()
             {
-                release(self.0.member(peer).window + args.plan.ready(args.me, index), round);
+                store_release(self.0.member(peer).window + args.plan.ready(args.me, index), round);
             }
         }
     }
@@ -73,7 +75,8 @@ impl Gather {
     #[inline(always)]
     unsafe fn pull(self, round: u32) {
         let args = self.0.read();
-        let (mut distance, mut passed) = (1, 0);
+        let mut distance = 1;
+        let mut passed = 0;
         loop {
             let (claimed, piece) = self.claim(PIECES_PULLED);
             let member = loop {
@@ -85,59 +88,61 @@ impl Gather {
                 if claimed - passed < its {
                     break member;
                 }
-                (distance, passed) = (distance + 1, passed + its);
+                distance += 1;
+                passed += its;
             };
             let index = claimed - passed;
             if !self.0.wait(member, Some(args.plan.ready(member, index)), |flag| flag == round) {
                 return;
             }
-            if self.deliver(member, (index, piece), self.0.member(member).window + args.plan.slot(0), 0)
+            if self.copy_piece(member, (index, piece), self.0.member(member).window + args.plan.slot(0), 0)
                 && lane() == 0
             {
-                release_here(self.0.window() + args.plan.arrived(member, index), round);
+                store_release_gpu(self.0.window() + args.plan.arrived(member, index), round);
             }
         }
     }
 }
 
 impl Link for Gather {
-    const HELPS: bool = true;
+    const USES_IDLE_WARPS: bool = true;
 
     #[inline(always)]
-    unsafe fn core(self) -> Parameter<HopperGemm> {
-        self.0.product()
+    unsafe fn core(self) -> KernelParam<WgmmaArgs> {
+        self.0.gemm_args()
     }
 
     #[inline(always)]
-    unsafe fn tile(self, unit: u32, _: &mut Walk) -> Option<Tile> {
+    unsafe fn tile(self, unit: u32, _: &mut GroupCursor) -> Option<Tile> {
         self.0.tile_from(self.0.read().me, unit)
     }
 
     #[inline(always)]
-    unsafe fn operands(self, job: &Job) -> Option<(u64, u32, u32)> {
-        let (args, Member { first_row, rows, .. }) = (self.0.read(), self.0.member(job.group));
-        let row = job.row - first_row;
-        if job.group == args.me {
+    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
+        let args = self.0.read();
+        let RankRows { first_row, rows, .. } = self.0.member(block_tile.group);
+        let row = block_tile.row - first_row;
+        if block_tile.group == args.me {
             return Some((self.0.element::<TensorMap>(0, 0).generic(), row, 0));
         }
-        let (flag, round) =
-            ((row < rows).then(|| args.plan.arrived(job.group, row / TILE_ROWS)), self.0.round());
-        let arrived = self.0.wait(job.group, flag, |flag| flag == round);
-        fence_before_tma();
-        arrived.then(|| (self.core().map(0), job.row, 0))
+        let flag = (row < rows).then(|| args.plan.arrived(block_tile.group, row / TILE_ROWS));
+        let round = self.0.round();
+        let arrived = self.0.wait(block_tile.group, flag, |flag| flag == round);
+        fence_proxy_async_global();
+        arrived.then(|| (self.core().map(0), block_tile.row, 0))
     }
 
     /// One warp of the three pulls from the start, so that the link is never idle.
     #[inline(always)]
-    unsafe fn help(self, helper: u32) {
+    unsafe fn idle_warp_work(self, idle_warp: u32) {
         let round = self.0.round();
-        if helper < 2 {
+        if idle_warp < 2 {
             if !self.0.wait_for_windows(round) {
                 return;
             }
             self.publish(round);
         }
-        if (2 - helper) * blocks() + block() < self.0.read().movers {
+        if (2 - idle_warp) * blocks() + block() < self.0.read().copy_warps {
             self.pull(round);
         }
     }

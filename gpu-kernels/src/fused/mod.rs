@@ -13,20 +13,20 @@ mod round;
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod scatter;
 
-use crate::gemm::schedule::{Schedule, Tile};
-use crate::gemm::wgmma::{HopperGemm, TILE_ROWS, TensorMap};
+use crate::gemm::schedule::{Tile, TileSchedule};
+use crate::gemm::wgmma::{TILE_ROWS, TensorMap, WgmmaArgs};
 use crate::peer::MAX_MEMBERS;
 
 /// Columns in a tile.
 pub const TILE_COLS: u32 = 256;
 
-/// The [`FusedGemm::movers`] of a link that can serve every warp.
+/// The [`FusedArgs::copy_warps`] of a link that can serve every warp.
 pub const UNLIMITED: u32 = u32::MAX;
 
 /// Where things are in a window.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct WindowPlan {
+pub struct WindowLayout {
     /// Room for one rank's rows. A gather stages its own in slot 0, and a scatter receives member `m`'s in slot `m`.
     pub slot_bytes: u64,
     /// Flags for each member: one for every 128 rows in a gather, and for every tile in a scatter.
@@ -35,7 +35,7 @@ pub struct WindowPlan {
     pub members: u32,
 }
 
-impl WindowPlan {
+impl WindowLayout {
     /// The number of the last round that this rank finished.
     pub const ROUND: u64 = 0;
 
@@ -74,7 +74,7 @@ impl WindowPlan {
 /// One rank of the group.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Member {
+pub struct RankRows {
     /// Its window.
     pub window: u64,
     /// Where its rows start among all ranks'.
@@ -86,15 +86,15 @@ pub struct Member {
 /// The argument of the fused kernels.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct FusedGemm {
+pub struct FusedArgs {
     /// For a gather, the map of this rank's own rows where the caller has them.
     pub own_map: TensorMap,
-    /// The product over all ranks' rows. A gather fills its A, and a scatter sends its output.
-    pub core: HopperGemm,
+    /// The GEMM over all ranks' rows. A gather fills its A, and a scatter sends its output.
+    pub core: WgmmaArgs,
     /// The group.
-    pub members: [Member; MAX_MEMBERS],
+    pub members: [RankRows; MAX_MEMBERS],
     /// The windows' shape.
-    pub plan: WindowPlan,
+    pub plan: WindowLayout,
     /// The address of this rank's dense rows: a gather's input, or a scatter's result.
     pub own: u64,
     /// The address of its private counters.
@@ -102,8 +102,8 @@ pub struct FusedGemm {
     /// Its place in the group.
     pub me: u32,
     /// How many warps may move data over the link at once. More than it can serve only queue up inside the GPU,
-    /// in front of the product's own loads.
-    pub movers: u32,
+    /// in front of the GEMM's own loads.
+    pub copy_warps: u32,
     /// 0 skips the waits for other ranks. The result is then wrong, and the time shows what they cost.
     pub waits: u32,
     /// 0 skips moving the data, likewise.
@@ -120,21 +120,19 @@ pub const fn around(first: u32, distance: u32, members: u32) -> u32 {
 /// member's first row, and their `weight` is the member.
 #[inline(always)]
 pub fn ring_tile(
-    schedule: &Schedule,
+    schedule: &TileSchedule,
     mut unit: u32,
     (first, members): (u32, u32),
-    member: impl Fn(u32) -> Member,
+    member: impl Fn(u32) -> RankRows,
 ) -> Option<Tile> {
     for distance in 0..members {
         let weight = around(first, distance, members);
-        let Member { first_row, rows, .. } = member(weight);
+        let RankRows { first_row, rows, .. } = member(weight);
         let down = rows.div_ceil(schedule.tile_rows.max(1));
         if unit < down * schedule.columns {
             let (row, column) = schedule.position(unit, down);
-            let (row, rows) = (
-                first_row + row * schedule.tile_rows,
-                (rows - row * schedule.tile_rows).min(schedule.tile_rows),
-            );
+            let rows = (rows - row * schedule.tile_rows).min(schedule.tile_rows);
+            let row = first_row + row * schedule.tile_rows;
             return Some(Tile {
                 row,
                 out_row: row,
@@ -143,7 +141,7 @@ pub fn ring_tile(
                 weight,
                 k_start: 0,
                 k_end: schedule.k,
-                share: None,
+                k_split: None,
             });
         }
         unit -= down * schedule.columns;
@@ -158,8 +156,8 @@ mod tests {
     #[test]
     fn tiles_go_round_the_ring_and_stop_at_each_ranks_last_row() {
         let members =
-            [(0, 300), (300, 0), (300, 1)].map(|(first_row, rows)| Member { window: 0, first_row, rows });
-        let schedule = Schedule { tile_rows: 256, columns: 2, band: 2, k: 64, ..Schedule::default() };
+            [(0, 300), (300, 0), (300, 1)].map(|(first_row, rows)| RankRows { window: 0, first_row, rows });
+        let schedule = TileSchedule { tile_rows: 256, columns: 2, band: 2, k: 64, ..TileSchedule::default() };
         let tiles =
             (0..).map_while(|unit| ring_tile(&schedule, unit, (1, 3), |member| members[member as usize]));
         assert_eq!(

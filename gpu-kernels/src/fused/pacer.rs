@@ -1,6 +1,6 @@
 //! Stands in for the other ranks in a benchmark on one GPU: it raises their flags at the pace of a link.
 
-use crate::watch::Watch;
+use crate::deadline::Deadline;
 
 /// Threads in its one block.
 pub const THREADS: u32 = 256;
@@ -8,7 +8,7 @@ pub const THREADS: u32 = 256;
 /// One flag to raise in every round.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Item {
+pub struct PacedFlag {
     /// The address of the flag that must be raised before the item's bytes may start to cross.
     pub after: u64,
     /// The address of the flag to raise when they have.
@@ -30,30 +30,36 @@ pub struct Pacer {
     /// How many rounds to serve.
     pub rounds: u32,
     /// Bounds each wait.
-    pub watch: Watch,
+    pub deadline: Deadline,
 }
 
 /// Warps take 32 items each, in turn. They hand on, in shared memory, whose turn it is and when the link is free.
 #[cfg(target_arch = "nvptx64")]
 #[inline(always)]
-pub(crate) unsafe fn pacer(args: crate::ptx::Parameter<Pacer>) {
+pub(crate) unsafe fn pacer(args: crate::ptx::KernelParam<Pacer>) {
     use crate::ptx::*;
-    let (args, peer, origin) = (args.read(), crate::watch::NO_PEER, now());
-    let (turn, link_free) = (shared(), shared() + 16);
+    let args = args.read();
+    let peer = crate::deadline::NO_PEER;
+    let origin = global_timer();
+    let turn = shared();
+    let link_free = shared() + 16;
     store_shared(turn, 4, [0; 4]);
     store_shared(link_free, 8, [origin as u32, (origin >> 32) as u32, 0, 0]);
     sync_block();
     let batches = args.count.div_ceil(32).max(1);
     for batch in (thread() / 32..args.rounds * batches).step_by(THREADS as usize / 32) {
-        let (round, first) = (args.first_round.wrapping_add(batch / batches), batch % batches * 32);
+        let round = args.first_round.wrapping_add(batch / batches);
+        let first = batch % batches * 32;
         let last = (args.count - first).min(32) - 1;
         let item = args.items + 16 * u64::from(first + lane().min(last));
-        let (after, raise) = (load_u64(item), load_u64(item + 8));
-        if warp_any(!args.watch.until(peer, || crate::watch::reached(acquire(after), round))) {
+        let after = load_u64(item);
+        let raise = load_u64(item + 8);
+        if warp_any(!args.deadline.wait_until(peer, || crate::deadline::reached(load_acquire(after), round)))
+        {
             return;
         }
-        let seen = now();
-        if warp_any(!args.watch.until(peer, || acquire_shared(turn) == batch)) {
+        let seen = global_timer();
+        if warp_any(!args.deadline.wait_until(peer, || load_acquire_shared(turn) == batch)) {
             return;
         }
         let [low, high, ..] = load_shared(link_free);
@@ -62,12 +68,12 @@ pub(crate) unsafe fn pacer(args: crate::ptx::Parameter<Pacer>) {
         sync_warp();
         if lane() == last {
             store_shared(link_free, 8, [due as u32, (due >> 32) as u32, 0, 0]);
-            release_shared(turn, batch + 1);
+            store_release_shared(turn, batch + 1);
         }
         let mut waiting = lane() <= last;
-        args.watch.until(peer, || {
-            if waiting && now() >= due {
-                post(raise, round);
+        args.deadline.wait_until(peer, || {
+            if waiting && global_timer() >= due {
+                store_relaxed(raise, round);
                 waiting = false;
             }
             !waiting

@@ -1,10 +1,10 @@
 //! What the two fused kernels share: the group, the round's number, and its beginning and end.
 
-use super::{FusedGemm, Member, WindowPlan, ring_tile};
+use super::{FusedArgs, RankRows, WindowLayout, ring_tile};
+use crate::deadline::reached;
 use crate::gemm::schedule::Tile;
-use crate::gemm::wgmma::HopperGemm;
+use crate::gemm::wgmma::WgmmaArgs;
 use crate::ptx::*;
-use crate::watch::reached;
 use core::mem::offset_of;
 
 /// The private counters that are not one to a flag.
@@ -17,15 +17,15 @@ pub const SENDS_ENDED: u64 = 512;
 /// Vectors that an idle warp's thread has in flight.
 pub const IDLE_DEPTH: usize = 8;
 
-impl Parameter<FusedGemm> {
+impl KernelParam<FusedArgs> {
     #[inline(always)]
-    pub(super) unsafe fn product(self) -> Parameter<HopperGemm> {
-        self.element(offset_of!(FusedGemm, core), 0)
+    pub(super) unsafe fn gemm_args(self) -> KernelParam<WgmmaArgs> {
+        self.element(offset_of!(FusedArgs, core), 0)
     }
 
     #[inline(always)]
-    pub(super) unsafe fn member(self, index: u32) -> Member {
-        self.element::<Member>(offset_of!(FusedGemm, members), index).read()
+    pub(super) unsafe fn member(self, index: u32) -> RankRows {
+        self.element::<RankRows>(offset_of!(FusedArgs, members), index).read()
     }
 
     /// This rank's window.
@@ -36,14 +36,14 @@ impl Parameter<FusedGemm> {
 
     #[inline(always)]
     pub(super) unsafe fn tile_from(self, first: u32, unit: u32) -> Option<Tile> {
-        let args = self.afresh().read();
+        let args = self.reload().read();
         ring_tile(&args.core.gemm.schedule, unit, (first, args.plan.members), |index| self.member(index))
     }
 
     /// This round's number. It stays the same until every block has left.
     #[inline(always)]
     pub(super) unsafe fn round(self) -> u32 {
-        load_u32(self.window() + WindowPlan::ROUND).wrapping_add(1)
+        load_u32(self.window() + WindowLayout::ROUND).wrapping_add(1)
     }
 
     /// Lanes that pass an offset wait for that flag of `peer`'s in this rank's window. The whole warp calls it, and
@@ -52,7 +52,7 @@ impl Parameter<FusedGemm> {
     pub(super) unsafe fn wait(self, peer: u32, flag: Option<u64>, is_raised: impl Fn(u32) -> bool) -> bool {
         let args = self.read();
         let passed = flag.filter(|_| args.waits != 0).is_none_or(|flag| {
-            args.core.gemm.watch.patiently(peer, || is_raised(acquire(self.window() + flag)))
+            args.core.gemm.deadline.wait_with_backoff(peer, || is_raised(load_acquire(self.window() + flag)))
         });
         sync_warp();
         !warp_any(!passed)
@@ -79,9 +79,9 @@ impl Parameter<FusedGemm> {
             let round = self.round();
             sync_warp();
             if let Some(peer) = self.peer_of_lane() {
-                post(self.member(peer).window + args.plan.consumed(args.me), round);
+                store_relaxed(self.member(peer).window + args.plan.consumed(args.me), round);
             } else if lane() == args.me {
-                store_u32(self.window() + WindowPlan::ROUND, round);
+                store_u32(self.window() + WindowLayout::ROUND, round);
                 for counter in [PIECES_PUBLISHED, PIECES_PULLED, SENDS_BEGUN, SENDS_ENDED] {
                     store_u32(args.counters + counter, 0);
                 }
@@ -100,16 +100,19 @@ pub unsafe fn copy_vectors<const DEPTH: usize>(
 ) {
     let twice = also != 0;
     while count >= DEPTH as u32 {
-        let fetched: [Raw; DEPTH] = core::array::from_fn(|turn| load_once(from + turn as u64 * step));
+        let fetched: [Raw; DEPTH] = core::array::from_fn(|turn| load_streaming(from + turn as u64 * step));
         for turn in 0..DEPTH {
             store(to + turn as u64 * step, 16, fetched[turn]);
             store_if(twice, also + turn as u64 * step, fetched[turn]);
         }
         let jump = DEPTH as u64 * step;
-        (from, to, also, count) = (from + jump, to + jump, also + jump, count - DEPTH as u32);
+        from += jump;
+        to += jump;
+        also += jump;
+        count -= DEPTH as u32;
     }
     for turn in 0..u64::from(opaque(count)) {
-        let vector = load_once(from + turn * step);
+        let vector = load_streaming(from + turn * step);
         store(to + turn * step, 16, vector);
         store_if(twice, also + turn * step, vector);
     }

@@ -6,12 +6,12 @@
 //! join in with both.
 
 use super::round::{IDLE_DEPTH, SENDS_BEGUN, SENDS_ENDED, copy_vectors};
-use super::{FusedGemm, TILE_COLS, UNLIMITED, around};
-use crate::element::{Bf16, Element, add};
-use crate::gemm::schedule::{Tile, Walk};
-use crate::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Job, LINK_OFFSET, Link, TILE_ROWS};
+use super::{FusedArgs, TILE_COLS, UNLIMITED, around};
+use crate::deadline::NO_PEER;
+use crate::element::{Bf16, Scalar, add};
+use crate::gemm::schedule::{GroupCursor, Tile};
+use crate::gemm::wgmma::{BOX, BlockTile, CONSUMER_WARPS, LINK_OFFSET, Link, TILE_ROWS, WgmmaArgs};
 use crate::ptx::*;
-use crate::watch::NO_PEER;
 
 /// Rows that a warp claims to sum.
 const SUM_ROWS: u32 = 8;
@@ -20,7 +20,7 @@ const SENDS_CLAIMED: u32 = CONSUMER_WARPS;
 const SUMS_CLAIMED: u32 = CONSUMER_WARPS + 1;
 
 #[derive(Clone, Copy)]
-pub struct Scatter(pub Parameter<FusedGemm>);
+pub struct Scatter(pub KernelParam<FusedArgs>);
 
 /// One of this block's tiles, and this lane's 8 columns of it.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ impl Scatter {
     /// The next number from one of those counters.
     #[inline(always)]
     unsafe fn claim(counter: u32) -> u32 {
-        broadcast(if lane() == 0 { take_shared_number(Self::word(counter)) } else { 0 })
+        broadcast(if lane() == 0 { atomic_add_one_shared(Self::word(counter)) } else { 0 })
     }
 
     #[inline(always)]
@@ -56,20 +56,23 @@ impl Scatter {
     #[inline(always)]
     unsafe fn place(self, nth: u32) -> Option<Place> {
         let core = self.0.read().core;
-        let pair_log2 = core.pairing.blocks() - 1;
-        let tile = self.tile((block() >> pair_log2) + nth * (blocks() >> pair_log2), &mut Walk::default())?;
-        let job = Job::new::<TILE_COLS>(&core, tile, block() & pair_log2);
-        let (row, first_col) = (job.row - self.0.member(job.group).first_row, job.order.first_slab * BOX);
+        let pair_log2 = core.multicast.blocks() - 1;
+        let tile =
+            self.tile((block() >> pair_log2) + nth * (blocks() >> pair_log2), &mut GroupCursor::default())?;
+        let block_tile = BlockTile::new::<TILE_COLS>(&core, tile, block() & pair_log2);
+        let row = block_tile.row - self.0.member(block_tile.group).first_row;
+        let first_col = block_tile.info.first_slab * BOX;
         let flag = row / TILE_ROWS * self.cols().div_ceil(TILE_COLS) + first_col / TILE_COLS;
-        let rows = if first_col < self.cols() { job.order.rows } else { 0 };
-        Some(Place { member: job.group, row, rows, col: first_col + 8 * lane(), flag })
+        let rows = if first_col < self.cols() { block_tile.info.rows } else { 0 };
+        Some(Place { member: block_tile.group, row, rows, col: first_col + 8 * lane(), flag })
     }
 
     /// How many of the block's tiles are other ranks'.
     #[inline(always)]
     unsafe fn remote_tiles(self) -> u32 {
         let args = self.0.read();
-        let (schedule, pair_log2) = (args.core.gemm.schedule, args.core.pairing.blocks() - 1);
+        let schedule = args.core.gemm.schedule;
+        let pair_log2 = args.core.multicast.blocks() - 1;
         let others = (0..args.plan.members).filter(|&member| member != args.me);
         let down: u32 =
             others.map(|member| self.0.member(member).rows.div_ceil(schedule.tile_rows.max(1))).sum();
@@ -80,8 +83,9 @@ impl Scatter {
 
     #[inline(always)]
     unsafe fn wait_until_stored(self, nth: u32) -> bool {
-        let watch = self.0.read().core.gemm.watch;
-        let stored = watch.patiently(NO_PEER, || acquire_shared(Self::word(lane() % CONSUMER_WARPS)) > nth);
+        let deadline = self.0.read().core.gemm.deadline;
+        let stored = deadline
+            .wait_with_backoff(NO_PEER, || load_acquire_shared(Self::word(lane() % CONSUMER_WARPS)) > nth);
         sync_warp();
         !warp_any(!stored)
     }
@@ -89,19 +93,18 @@ impl Scatter {
     /// Waits for a place among the warps that are sending.
     #[inline(always)]
     unsafe fn wait_for_the_link(self) -> bool {
-        let (args, mut admitted) = (self.0.read(), true);
-        if lane() == 0 && args.movers != UNLIMITED {
-            let ticket = take_number(args.counters + SENDS_BEGUN);
-            admitted = args
-                .core
-                .gemm
-                .watch
-                .patiently(NO_PEER, || peek(args.counters + SENDS_ENDED) + args.movers > ticket);
+        let args = self.0.read();
+        let mut admitted = true;
+        if lane() == 0 && args.copy_warps != UNLIMITED {
+            let ticket = atomic_add_one(args.counters + SENDS_BEGUN);
+            admitted = args.core.gemm.deadline.wait_with_backoff(NO_PEER, || {
+                load_relaxed(args.counters + SENDS_ENDED) + args.copy_warps > ticket
+            });
         }
         !warp_any(!admitted)
     }
 
-    /// Where a member's rows are in this rank's product.
+    /// Where a member's rows are in this rank's GEMM.
     #[inline(always)]
     unsafe fn partials(self, member: u32) -> u64 {
         Bf16::at(&self.0.read().core.gemm.parts[0].output.out, self.0.member(member).first_row.into(), 0)
@@ -116,7 +119,9 @@ impl Scatter {
     /// Claims the block's remote tiles until there are none, with `DEPTH` loads in flight.
     #[inline(always)]
     unsafe fn send<const DEPTH: usize>(self, round: u32) -> bool {
-        let (args, end, mut nth) = (self.0.read(), self.remote_tiles(), Self::claim(SENDS_CLAIMED));
+        let args = self.0.read();
+        let end = self.remote_tiles();
+        let mut nth = Self::claim(SENDS_CLAIMED);
         if nth < end && !self.0.wait_for_windows(round) {
             return false;
         }
@@ -125,7 +130,8 @@ impl Scatter {
             if !self.wait_until_stored(nth) || !self.wait_for_the_link() {
                 return false;
             }
-            let (window, offset) = (self.0.member(member).window, self.offset(row, col));
+            let window = self.0.member(member).window;
+            let offset = self.offset(row, col);
             let count = if col < self.cols() && args.copies != 0 { rows } else { 0 };
             copy_vectors::<DEPTH>(
                 self.partials(member) + offset,
@@ -135,10 +141,10 @@ impl Scatter {
             );
             sync_warp();
             if rows > 0 && lane() == 0 {
-                release(window + args.plan.ready(args.me, flag), round);
+                store_release(window + args.plan.ready(args.me, flag), round);
             }
-            if lane() == 0 && args.movers != UNLIMITED {
-                take_number(args.counters + SENDS_ENDED);
+            if lane() == 0 && args.copy_warps != UNLIMITED {
+                atomic_add_one(args.counters + SENDS_ENDED);
             }
             nth = Self::claim(SENDS_CLAIMED);
         }
@@ -149,10 +155,12 @@ impl Scatter {
     #[inline(always)]
     unsafe fn sum<const DEPTH: usize>(self, round: u32) {
         const CLAIMS: u32 = TILE_ROWS / SUM_ROWS;
-        let (args, first) = (self.0.read(), self.remote_tiles());
+        let args = self.0.read();
+        let first = self.remote_tiles();
         loop {
             let claim = Self::claim(SUMS_CLAIMED);
-            let (nth, skipped) = (first + claim / CLAIMS, claim % CLAIMS * SUM_ROWS);
+            let nth = first + claim / CLAIMS;
+            let skipped = claim % CLAIMS * SUM_ROWS;
             let Some(place) = self.place(nth) else { return };
             let rows = place.rows.saturating_sub(skipped).min(SUM_ROWS);
             let flag =
@@ -170,18 +178,24 @@ impl Scatter {
     /// Adds the members' rows in rank order, in f32. The loads run through members first and rows second.
     #[inline(always)]
     unsafe fn add_rows<const DEPTH: usize>(self, offset: u64, rows: u32) {
-        let (args, pitch) = (self.0.read(), self.offset(1, 0));
-        let (members, own, inbox) =
-            (args.plan.members, self.partials(args.me), self.0.window() + args.plan.slot(0));
-        let (mut loading, mut load_offset, mut adding, mut to) = (0, offset, 0, args.own + offset);
-        let (mut sums, mut left) = ([0.0; 8], rows * members);
+        let args = self.0.read();
+        let pitch = self.offset(1, 0);
+        let members = args.plan.members;
+        let own = self.partials(args.me);
+        let inbox = self.0.window() + args.plan.slot(0);
+        let mut loading = 0;
+        let mut load_offset = offset;
+        let mut adding = 0;
+        let mut to = args.own + offset;
+        let mut sums = [0.0; 8];
+        let mut left = rows * members;
         while left > 0 {
             let mut fetched = [[0; 4]; DEPTH];
             for turn in 0..DEPTH {
                 let from =
                     if loading == args.me { own } else { inbox + u64::from(loading) * args.plan.slot_bytes };
                 if (turn as u32) < left {
-                    fetched[turn] = load_once(from + load_offset);
+                    fetched[turn] = load_streaming(from + load_offset);
                 }
                 loading = around(loading, 1, members);
                 load_offset += if loading == 0 { pitch } else { 0 };
@@ -191,7 +205,8 @@ impl Scatter {
                 adding = around(adding, 1, members);
                 if adding == 0 {
                     store_if((turn as u32) < left, to, Bf16::narrow(sums));
-                    (sums, to) = ([0.0; 8], to + pitch);
+                    sums = [0.0; 8];
+                    to += pitch;
                 }
             }
             left = left.saturating_sub(DEPTH as u32);
@@ -200,30 +215,30 @@ impl Scatter {
 }
 
 impl Link for Scatter {
-    const HELPS: bool = true;
+    const USES_IDLE_WARPS: bool = true;
 
     #[inline(always)]
-    unsafe fn core(self) -> Parameter<HopperGemm> {
-        self.0.product()
+    unsafe fn core(self) -> KernelParam<WgmmaArgs> {
+        self.0.gemm_args()
     }
 
     #[inline(always)]
-    unsafe fn tile(self, unit: u32, _: &mut Walk) -> Option<Tile> {
+    unsafe fn tile(self, unit: u32, _: &mut GroupCursor) -> Option<Tile> {
         self.0.tile_from(around(self.0.read().me, 1, self.0.read().plan.members), unit)
     }
 
     #[inline(always)]
-    unsafe fn operands(self, job: &Job) -> Option<(u64, u32, u32)> {
-        Some((self.core().map(0), job.row, 0))
+    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
+        Some((self.core().map(0), block_tile.row, 0))
     }
 
     #[inline(always)]
     unsafe fn stored(self, warp: u32, tiles: u32) {
-        release_shared(Self::word(warp), tiles);
+        store_release_shared(Self::word(warp), tiles);
     }
 
     #[inline(always)]
-    unsafe fn help(self, _helper: u32) {
+    unsafe fn idle_warp_work(self, _idle_warp: u32) {
         let round = self.0.round();
         if self.send::<IDLE_DEPTH>(round) {
             self.sum::<4>(round);
@@ -232,7 +247,8 @@ impl Link for Scatter {
 
     #[inline(always)]
     unsafe fn after_tiles(self) {
-        let (this, round) = (Self(self.0.afresh()), self.0.round());
+        let this = Self(self.0.reload());
+        let round = self.0.round();
         if this.send::<16>(round) {
             this.sum::<16>(round);
         }

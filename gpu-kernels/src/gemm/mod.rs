@@ -1,16 +1,16 @@
-//! Matrix products, in three parts: the [`schedule`] of tiles, a main loop for each instruction family
-//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::Output`]. The [`thin`]nest f32 products need no tiles.
+//! GEMMs, in three parts: the [`schedule`] of tiles, a main loop for each instruction family
+//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::EpilogueArgs`]. The [`thin`]nest f32 GEMMs need no tiles.
 
 pub mod mma;
 pub mod schedule;
 pub mod thin;
 pub mod wgmma;
 
+use crate::deadline::Deadline;
 use crate::matrix::Mat;
-use crate::pointwise::Output;
+use crate::pointwise::EpilogueArgs;
 use crate::scratch::Scratch;
-use crate::watch::Watch;
-use schedule::Schedule;
+use schedule::TileSchedule;
 
 /// The most weights that one launch multiplies an input by.
 pub const MAX_PARTS: usize = 4;
@@ -38,40 +38,40 @@ impl Layout {
     }
 }
 
-/// One B and what becomes of its product.
+/// One B and what becomes of its GEMM.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Part {
+pub struct GemmPart {
     /// The operand. Where each group has its own, this is the first, and the others follow it down the rows.
     pub b: Mat,
     /// Rows from one group's operand to the next's.
     pub spacing: u64,
     /// The epilogue. A part may read what an earlier part of the same width stored.
-    pub output: Output,
+    pub output: EpilogueArgs,
 }
 
 /// The argument of the `mma` kernels, and the core of the `wgmma` kernels'.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Gemm {
+pub struct GemmArgs {
     /// The operand that all parts share.
     pub a: Mat,
     /// The first `part_count` are in use.
-    pub parts: [Part; MAX_PARTS],
+    pub parts: [GemmPart; MAX_PARTS],
     /// At least one.
     pub part_count: u32,
     /// Who computes what.
-    pub schedule: Schedule,
+    pub schedule: TileSchedule,
     /// For tiles that are split along `k`.
     pub scratch: Scratch,
     /// Bounds each wait.
-    pub watch: Watch,
+    pub deadline: Deadline,
 }
 
 #[cfg(target_arch = "nvptx64")]
-impl crate::ptx::Parameter<Gemm> {
+impl crate::ptx::KernelParam<GemmArgs> {
     #[inline(always)]
-    unsafe fn part(self, index: u32) -> Part {
-        self.element::<Part>(core::mem::offset_of!(Gemm, parts), index).read()
+    unsafe fn part(self, index: u32) -> GemmPart {
+        self.element::<GemmPart>(core::mem::offset_of!(GemmArgs, parts), index).read()
     }
 }

@@ -1,7 +1,7 @@
 //! The order of tiles.
 //!
 //! Work is a list of units, and worker `w` of `W` takes units `w`, `w + W` and so on. The first units are whole
-//! tiles. The tiles that would leave the last wave part empty are each split along `k` into equal shares.
+//! tiles. The tiles that would leave the last wave part empty are each split along `k` into equal K-splits.
 
 /// Each group's rows start at a multiple of this, and the rows between groups are zeros.
 pub const GROUP_ALIGNMENT: u32 = 64;
@@ -22,14 +22,14 @@ pub enum Grouping {
 /// The units of one launch.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Schedule {
+pub struct TileSchedule {
     /// The address of a `u32` for each group.
     pub counts: u64,
     /// What they divide.
     pub grouping: Grouping,
     /// The number of groups, 1 where there are no counts.
     pub groups: u32,
-    /// Rows of the product. No group reaches past them, whatever the counts say.
+    /// Rows of the GEMM. No group reaches past them, whatever the counts say.
     pub m: u32,
     /// The length of the sums. Likewise.
     pub k: u32,
@@ -39,12 +39,12 @@ pub struct Schedule {
     pub columns: u32,
     /// How far one step of the main loop moves along `k`.
     pub step: u32,
-    /// Tiles go down bands this many tiles high, so that those that run together share operands in L2.
+    /// Tiles go down bands this many tiles high, so that those that run together K-split operands in L2.
     pub band: u32,
-    /// How many of the last tiles are split. Grouped products split none.
+    /// How many of the last tiles are split. Grouped GEMMs split none.
     pub split_tiles: u32,
-    /// Into how many shares, no more than there are steps.
-    pub shares: u32,
+    /// Into how many K-splits, no more than there are steps.
+    pub k_splits: u32,
 }
 
 /// One unit of work.
@@ -64,24 +64,25 @@ pub struct Tile {
     pub k_start: u32,
     /// Where they end.
     pub k_end: u32,
-    /// For a split tile: which of the split tiles it is, and which of the shares.
-    pub share: Option<(u32, u32)>,
+    /// For a split tile: which of the split tiles it is, and which of the K-splits.
+    pub k_split: Option<(u32, u32)>,
 }
 
 /// A worker's place among the groups. Its units must only increase.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Walk {
+pub struct GroupCursor {
     group: u32,
     first_unit: u32,
     start: u32,
 }
 
-impl Schedule {
+impl TileSchedule {
     /// The tile row and column of the `index`th of `rows` x `columns` tiles. Bands run to and fro.
     #[inline(always)]
     pub fn position(&self, index: u32, rows: u32) -> (u32, u32) {
         let per_band = (self.band * self.columns).max(1);
-        let (band, within) = (index / per_band, index % per_band);
+        let band = index / per_band;
+        let within = index % per_band;
         let height = (rows - band * self.band).min(self.band).max(1);
         let across = within / height;
         (
@@ -92,59 +93,68 @@ impl Schedule {
 
     /// A unit, or `None` past the last. `count` reads a group's count.
     #[inline(always)]
-    pub fn tile(&self, unit: u32, walk: &mut Walk, count: impl Fn(u32) -> u32) -> Option<Tile> {
-        while walk.group < self.groups {
+    pub fn tile(&self, unit: u32, cursor: &mut GroupCursor, count: impl Fn(u32) -> u32) -> Option<Tile> {
+        while cursor.group < self.groups {
             let total = if self.grouping == Grouping::Depth { self.k } else { self.m };
             let length = match self.grouping {
                 Grouping::None => total,
-                _ => count(walk.group).min(total).next_multiple_of(GROUP_ALIGNMENT).min(total - walk.start),
+                _ => {
+                    count(cursor.group).min(total).next_multiple_of(GROUP_ALIGNMENT).min(total - cursor.start)
+                }
             };
             let rows = if self.grouping == Grouping::Depth { self.m } else { length };
             let tile_rows = rows.div_ceil(self.tile_rows.max(1));
             let whole = tile_rows * self.columns - self.split_tiles;
-            let (index, units) = (unit - walk.first_unit, whole + self.split_tiles * self.shares);
+            let index = unit - cursor.first_unit;
+            let units = whole + self.split_tiles * self.k_splits;
             if index < units {
-                // Units that run together take the same share, and so read the same part of `k`.
+                // Units that run together take the same K-split, and so read the same part of `k`.
                 let split = self.split_tiles.max(1);
-                let share = index.checked_sub(whole).map(|past| (past % split, past / split));
-                let (down, column) = self.position(share.map_or(index, |(tile, _)| whole + tile), tile_rows);
+                let k_split = index.checked_sub(whole).map(|past| (past % split, past / split));
+                let (down, column) =
+                    self.position(k_split.map_or(index, |(tile, _)| whole + tile), tile_rows);
                 let row = down * self.tile_rows;
                 let rows = (rows - row).min(self.tile_rows);
-                let (k_start, k_end) = share.map_or((0, self.k), |(_, share)| self.share_of_k(share));
-                let tile = Tile { row, out_row: row, rows, column, weight: 0, k_start, k_end, share };
+                let (k_start, k_end) =
+                    k_split.map_or((0, self.k), |(_, k_split)| self.k_range_of_split(k_split));
+                let tile = Tile { row, out_row: row, rows, column, weight: 0, k_start, k_end, k_split };
                 return Some(match self.grouping {
                     Grouping::Depth => Tile {
-                        out_row: walk.group * self.m + row,
-                        k_start: walk.start,
-                        k_end: walk.start + length,
+                        out_row: cursor.group * self.m + row,
+                        k_start: cursor.start,
+                        k_end: cursor.start + length,
                         ..tile
                     },
-                    _ => {
-                        Tile { row: walk.start + row, out_row: walk.start + row, weight: walk.group, ..tile }
-                    }
+                    _ => Tile {
+                        row: cursor.start + row,
+                        out_row: cursor.start + row,
+                        weight: cursor.group,
+                        ..tile
+                    },
                 });
             }
-            *walk = Walk {
-                group: walk.group + 1,
-                first_unit: walk.first_unit + units,
-                start: walk.start + length,
+            *cursor = GroupCursor {
+                group: cursor.group + 1,
+                first_unit: cursor.first_unit + units,
+                start: cursor.start + length,
             };
         }
         None
     }
 
     #[inline(always)]
-    fn share_of_k(&self, share: u32) -> (u32, u32) {
-        let (steps, shares) = (self.k.div_ceil(self.step.max(1)), self.shares.max(1));
-        let start = |share: u32| (steps / shares * share + share.min(steps % shares)) * self.step;
-        (start(share), start(share + 1).min(self.k))
+    fn k_range_of_split(&self, k_split: u32) -> (u32, u32) {
+        let steps = self.k.div_ceil(self.step.max(1));
+        let k_splits = self.k_splits.max(1);
+        let start = |k_split: u32| (steps / k_splits * k_split + k_split.min(steps % k_splits)) * self.step;
+        (start(k_split), start(k_split + 1).min(self.k))
     }
 
     /// [`Self::tile`], with the counts read from the device.
     #[cfg(target_arch = "nvptx64")]
     #[inline(always)]
-    pub(crate) unsafe fn next(&self, unit: u32, walk: &mut Walk) -> Option<Tile> {
-        self.tile(unit, walk, |group| crate::ptx::load_u32(self.counts + 4 * u64::from(group)))
+    pub(crate) unsafe fn next(&self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile> {
+        self.tile(unit, cursor, |group| crate::ptx::load_u32(self.counts + 4 * u64::from(group)))
     }
 }
 
@@ -152,7 +162,7 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    const BASE: Schedule = Schedule {
+    const BASE: TileSchedule = TileSchedule {
         counts: 0,
         grouping: Grouping::None,
         groups: 1,
@@ -163,16 +173,16 @@ mod tests {
         step: 64,
         band: 4,
         split_tiles: 0,
-        shares: 1,
+        k_splits: 1,
     };
 
     /// The units of five workers.
-    fn units(schedule: Schedule, counts: &[u32]) -> Vec<Tile> {
+    fn units(schedule: TileSchedule, counts: &[u32]) -> Vec<Tile> {
         let worker = |first: u32| {
-            let mut walk = Walk::default();
+            let mut cursor = GroupCursor::default();
             (first..)
                 .step_by(5)
-                .map_while(move |unit| schedule.tile(unit, &mut walk, |group| counts[group as usize]))
+                .map_while(move |unit| schedule.tile(unit, &mut cursor, |group| counts[group as usize]))
         };
         (0..5).flat_map(worker).collect()
     }
@@ -190,8 +200,8 @@ mod tests {
 
     #[test]
     fn every_element_gets_every_term_once_however_tiles_are_split() {
-        for (split_tiles, shares) in [(0, 1), (3, 2), (7, 3), (33, 8)] {
-            let tiles = units(Schedule { split_tiles, shares, ..BASE }, &[]);
+        for (split_tiles, k_splits) in [(0, 1), (3, 2), (7, 3), (33, 8)] {
+            let tiles = units(TileSchedule { split_tiles, k_splits, ..BASE }, &[]);
             assert_eq!(terms(&tiles, 1300), vec![[450; 3]; 1300]);
             assert!(tiles.iter().all(|tile| tile.k_start < tile.k_end && tile.k_start.is_multiple_of(64)));
         }
@@ -200,7 +210,7 @@ mod tests {
     #[test]
     fn groups_of_rows_are_padded_and_stay_inside_the_matrix() {
         let tiles =
-            units(Schedule { grouping: Grouping::Rows, groups: 5, ..BASE }, &[4, 0, 200, u32::MAX, 9]);
+            units(TileSchedule { grouping: Grouping::Rows, groups: 5, ..BASE }, &[4, 0, 200, u32::MAX, 9]);
         assert_eq!(terms(&tiles, 1300), vec![[450; 3]; 1300]);
         let weight = |row| [0, 2, 3][usize::from(row >= 64) + usize::from(row >= 320)];
         assert!(
@@ -210,7 +220,7 @@ mod tests {
 
     #[test]
     fn an_empty_group_still_has_its_weight_gradient_written() {
-        let tiles = units(Schedule { grouping: Grouping::Depth, groups: 3, m: 100, ..BASE }, &[70, 0, 8]);
+        let tiles = units(TileSchedule { grouping: Grouping::Depth, groups: 3, m: 100, ..BASE }, &[70, 0, 8]);
         assert_eq!(tiles.len(), 9);
         assert_eq!(terms(&tiles, 300), [[[128; 3]; 100], [[0; 3]; 100], [[64; 3]; 100]].concat());
     }

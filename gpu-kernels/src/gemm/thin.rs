@@ -3,7 +3,7 @@
 //! Threads read their operands straight through L1 and use plain multiply-adds. Every matrix splits into vectors of four.
 
 use crate::matrix::Mat;
-use crate::pointwise::Output;
+use crate::pointwise::EpilogueArgs;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -17,19 +17,19 @@ pub const SHORT_SUMS_TILE: [u32; 2] = [THREADS / 8, 128];
 /// The argument of both kernels.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Thin {
+pub struct ThinArgs {
     /// The first operand.
     pub a: Mat,
     /// The second.
     pub b: Mat,
     /// The epilogue.
-    pub output: Output,
+    pub output: EpilogueArgs,
 }
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::*;
-    use crate::element::{Element, F32};
+    use crate::element::{F32, Scalar};
     use crate::ptx::*;
     use core::array::from_fn;
 
@@ -42,11 +42,12 @@ pub(crate) mod device {
 
     /// A forward product. A warp's lanes share out `k`.
     #[inline(always)]
-    pub unsafe fn few_rows(args: Parameter<Thin>) {
+    pub unsafe fn few_rows(args: KernelParam<ThinArgs>) {
         const ROWS: usize = MAX_ROWS as usize;
-        let Thin { a, b, output } = args.read();
-        let (first_col, mut sums) = (block() * FEW_ROWS_COLS + thread() / 32 * 2, [0.0; 2 * ROWS]);
-        follow_previous_kernel();
+        let ThinArgs { a, b, output } = args.read();
+        let first_col = block() * FEW_ROWS_COLS + thread() / 32 * 2;
+        let mut sums = [0.0; 2 * ROWS];
+        griddep_wait();
         let mut first = 4 * lane();
         while first < a.cols as u32 {
             let fetched = [first, first + 128].map(|k| {
@@ -63,7 +64,8 @@ pub(crate) mod device {
         // Lane `at` finishes sum `at`.
         let sums = sums.map(|sum| warp_sum(sum));
         let own = (1..2 * ROWS).fold(sums[0], |own, at| if lane() == at as u32 { sums[at] } else { own });
-        let (row, col) = (u64::from(lane() / 2), u64::from(first_col + lane() % 2));
+        let row = u64::from(lane() / 2);
+        let col = u64::from(first_col + lane() % 2);
         if row < a.rows && col < b.rows {
             output.write::<F32, 1>(row, col, [own]);
         }
@@ -71,16 +73,19 @@ pub(crate) mod device {
 
     /// A weight's gradient, as a sum of outer products.
     #[inline(always)]
-    pub unsafe fn short_sums(args: Parameter<Thin>) {
+    pub unsafe fn short_sums(args: KernelParam<ThinArgs>) {
         const AT_ONCE: usize = 8;
-        let (Thin { a, b, output }, [rows, cols]) = (args.read(), SHORT_SUMS_TILE);
+        let ThinArgs { a, b, output } = args.read();
+        let [rows, cols] = SHORT_SUMS_TILE;
         let across = (b.cols as u32).div_ceil(cols).max(1);
-        let (row, col) = (block() / across * rows + thread() / 32 * 4, block() % across * cols + 4 * lane());
-        follow_previous_kernel();
+        let row = block() / across * rows + thread() / 32 * 4;
+        let col = block() % across * cols + 4 * lane();
+        griddep_wait();
         if row >= a.cols as u32 || col >= b.cols as u32 {
             return;
         }
-        let (mut sums, mut first) = ([[0.0; 4]; 4], 0);
+        let mut sums = [[0.0; 4]; 4];
+        let mut first = 0;
         while first < a.rows as u32 {
             let fetched: [_; AT_ONCE] =
                 from_fn(|k| (vector(&a, first + k as u32, row), vector(&b, first + k as u32, col)));

@@ -2,10 +2,10 @@
 
 use super::channel::{Channel, Chunk};
 use super::{Exchange, THREADS, counter};
-use crate::element::{Bf16, Element, F16, F32, add};
+use crate::deadline::reached;
+use crate::element::{Bf16, F16, F32, Scalar, add};
 use crate::matrix::DType;
 use crate::ptx::*;
-use crate::watch::reached;
 
 /// Calls `batch` with this thread's offsets of `unit`-sized pieces, `DEPTH` in flight at a time, `None` past `bytes`.
 #[inline(always)]
@@ -59,42 +59,44 @@ impl Channel {
 
     /// Runs the protocol, with `receive` to empty the inboxes.
     #[inline(always)]
-    unsafe fn run(parameter: Parameter<Exchange>, receive: impl Fn(&Self, u32)) {
+    unsafe fn run(parameter: KernelParam<Exchange>, receive: impl Fn(&Self, u32)) {
         let this = Self::new(parameter);
-        let (Exchange { channels, me, watch, .. }, mut minder) = (this.args, this.open());
+        let Exchange { channels, me, deadline, .. } = this.args;
+        let mut counters = this.open();
         for round in 0..this.args.rounds {
-            let (sends, receives) = minder.traffic(&this, round);
+            let (sends, receives) = counters.traffic(&this, round);
             let keeps = || Chunk::of(this.route(me).send, &this.args, round).bytes > 0;
             if this.args.routed != 0 && !sync_block_any(sends || receives || keeps()) {
                 break;
             }
-            if sync_block_any(!minder.reserve(&this, sends)) {
+            if sync_block_any(!counters.reserve(&this, sends)) {
                 return;
             }
             for member in this.others() {
-                let (route, count) = (this.route(member), this.sent_before(member).wrapping_add(round));
+                let route = this.route(member);
+                let count = this.sent_before(member).wrapping_add(round);
                 let chunk = Chunk::of(route.send, &this.args, round);
                 copy(chunk, chunk.in_slot(route.window + channels.slot(me, block(), count)));
             }
             sync_block();
             if sends {
-                release(minder.theirs + counter::READY, minder.sent);
+                store_release(counters.theirs + counter::READY, counters.sent);
             }
-            minder.received = minder.received.wrapping_add(receives.into());
-            let arrived = || reached(acquire(minder.ours + counter::READY), minder.received);
-            if sync_block_any(receives && !watch.until(thread(), arrived)) {
+            counters.received = counters.received.wrapping_add(receives.into());
+            let arrived = || reached(load_acquire(counters.ours + counter::READY), counters.received);
+            if sync_block_any(receives && !deadline.wait_until(thread(), arrived)) {
                 return;
             }
             receive(&this, round);
             sync_block();
-            minder.free_slot(receives);
+            counters.free_slot(receives);
         }
-        minder.close();
+        counters.close();
     }
 
     /// Adds every member's chunk in rank order, in f32.
     #[inline(always)]
-    unsafe fn sum_in_units<T: Element, const N: usize, const DEPTH: usize>(
+    unsafe fn sum_in_units<T: Scalar, const N: usize, const DEPTH: usize>(
         &self,
         round: u32,
         own: u64,
@@ -127,11 +129,12 @@ impl Channel {
     }
 
     #[inline(always)]
-    unsafe fn sum<T: Element, const N: usize, const DEPTH: usize>(&self, round: u32) {
+    unsafe fn sum<T: Scalar, const N: usize, const DEPTH: usize>(&self, round: u32) {
         let route = self.route(self.args.me);
-        let (own, out) =
-            (Chunk::of(route.send, &self.args, round), Chunk::of(route.receive, &self.args, round));
-        let (from, to) = (own.span.address + own.start, out.span.address + out.start);
+        let own = Chunk::of(route.send, &self.args, round);
+        let out = Chunk::of(route.receive, &self.args, round);
+        let from = own.span.address + own.start;
+        let to = out.span.address + out.start;
         if own.has_vectors() && out.has_vectors() {
             self.sum_in_units::<T, N, DEPTH>(round, from, to, out.bytes);
         } else {
@@ -141,7 +144,7 @@ impl Channel {
 }
 
 #[inline(always)]
-pub unsafe fn peer_copy(args: Parameter<Exchange>) {
+pub unsafe fn peer_copy(args: KernelParam<Exchange>) {
     Channel::run(
         args,
         #[inline(always)]
@@ -161,14 +164,14 @@ pub unsafe fn peer_copy(args: Parameter<Exchange>) {
 }
 
 #[inline(always)]
-pub unsafe fn peer_sum(args: Parameter<Exchange>) {
+pub unsafe fn peer_sum(args: KernelParam<Exchange>) {
     Channel::run(
         args,
         #[inline(always)]
         |channel, round| match channel.args.dtype {
             DType::Bf16 => channel.sum::<Bf16, 8, 4>(round),
             DType::F16 => channel.sum::<F16, 8, 4>(round),
-            _ => channel.sum::<F32, 4, 8>(round),
+            DType::F32 | DType::U32 => channel.sum::<F32, 4, 8>(round),
         },
     );
 }

@@ -1,26 +1,29 @@
 //! What both protocols share: a block's chunks, and its counters for each peer.
 
-use super::{Exchange, Route, SLOTS, Span, counter};
+use super::{Exchange, MessageSpan, Route, SLOTS, counter};
+use crate::deadline::reached;
 use crate::ptx::*;
-use crate::watch::reached;
 use core::mem::offset_of;
 
 /// The part of a message that this block moves in one round.
 #[derive(Clone, Copy)]
 pub struct Chunk {
-    pub span: Span,
+    pub span: MessageSpan,
     pub start: u64,
     pub bytes: u32,
 }
 
 impl Chunk {
     #[inline(always)]
-    pub unsafe fn of(mut span: Span, args: &Exchange, round: u32) -> Self {
+    pub unsafe fn of(mut span: MessageSpan, args: &Exchange, round: u32) -> Self {
         if span.extent != 0 {
             let bytes = |word: u64| u64::from(load_u32(span.extent + 4 * word)) * span.row_bytes;
             let skipped = bytes(0).min(span.bytes);
-            span =
-                Span { address: span.address + skipped, bytes: bytes(1).min(span.bytes - skipped), ..span };
+            span = MessageSpan {
+                address: span.address + skipped,
+                bytes: bytes(1).min(span.bytes - skipped),
+                ..span
+            };
         }
         let start =
             (u64::from(round) * u64::from(args.channels.blocks) + u64::from(block())) * span.chunk_bytes;
@@ -30,7 +33,7 @@ impl Chunk {
     /// The same bytes in a slot of a window.
     #[inline(always)]
     pub fn in_slot(self, address: u64) -> Self {
-        Self { span: Span { address, ..Span::default() }, start: 0, ..self }
+        Self { span: MessageSpan { address, ..MessageSpan::default() }, start: 0, ..self }
     }
 
     #[inline(always)]
@@ -40,7 +43,8 @@ impl Chunk {
 
     #[inline(always)]
     pub unsafe fn at(&self, offset: u32) -> u64 {
-        let (span, offset) = (self.span, self.start + u64::from(offset));
+        let span = self.span;
+        let offset = self.start + u64::from(offset);
         if span.index == 0 {
             return span.address + offset;
         }
@@ -52,14 +56,14 @@ impl Chunk {
 
 /// One block's view of a launch.
 pub struct Channel {
-    parameter: Parameter<Exchange>,
+    parameter: KernelParam<Exchange>,
     pub args: Exchange,
     pub window: u64,
 }
 
 impl Channel {
     #[inline(always)]
-    pub unsafe fn new(parameter: Parameter<Exchange>) -> Self {
+    pub unsafe fn new(parameter: KernelParam<Exchange>) -> Self {
         let this = Self { parameter, args: parameter.read(), window: 0 };
         Self { window: this.route(this.args.me).window, ..this }
     }
@@ -72,7 +76,8 @@ impl Channel {
     /// The other members. Each rank starts with its next neighbour, so that they do not all write to one at once.
     #[inline(always)]
     pub fn others(&self) -> impl Iterator<Item = u32> {
-        let (me, members) = (self.args.me, self.args.channels.members);
+        let me = self.args.me;
+        let members = self.args.channels.members;
         (1..members).map(move |distance| crate::fused::around(me, distance, members))
     }
 
@@ -90,22 +95,22 @@ impl Channel {
 
     /// Loads the counters. Thread `m` minds those of member `m`.
     #[inline(always)]
-    pub unsafe fn open(&self) -> Minder {
-        let Exchange { channels, me, watch, .. } = self.args;
+    pub unsafe fn open(&self) -> PeerCounters {
+        let Exchange { channels, me, deadline, .. } = self.args;
         let peer = Some(thread()).filter(|&member| member < channels.members && member != me);
         let ours = self.window + channels.counters(peer.unwrap_or(me), block());
         let theirs = self.route(peer.unwrap_or(me)).window + channels.counters(me, block());
         let ([_, consumed, sent, received], failed) =
-            if peer.is_some() { (peek_pairs(ours), watch.has_expired()) } else { ([0; 4], false) };
+            if peer.is_some() { (load_relaxed_pairs(ours), deadline.has_expired()) } else { ([0; 4], false) };
         if peer.is_some() {
             store_shared(shared() + 8 * thread(), 8, [sent, received, 0, 0]);
         }
-        Minder { peer, ours, theirs, consumed, sent, received, failed }
+        PeerCounters { peer, ours, theirs, consumed, sent, received, failed }
     }
 }
 
 /// A thread's counters for one peer. In most threads there is no peer, and its methods do nothing.
-pub struct Minder {
+pub struct PeerCounters {
     peer: Option<u32>,
     pub ours: u64,
     pub theirs: u64,
@@ -115,7 +120,7 @@ pub struct Minder {
     failed: bool,
 }
 
-impl Minder {
+impl PeerCounters {
     /// Whether the block sends to this peer in a round, and whether it receives from it.
     #[inline(always)]
     pub unsafe fn traffic(&self, channel: &Channel, round: u32) -> (bool, bool) {
@@ -128,12 +133,13 @@ impl Minder {
     #[inline(always)]
     pub unsafe fn reserve(&mut self, channel: &Channel, sends: bool) -> bool {
         self.sent = self.sent.wrapping_add(sends.into());
-        let (needed, flag) = (self.sent.wrapping_sub(SLOTS), self.ours + counter::CONSUMED);
+        let needed = self.sent.wrapping_sub(SLOTS);
+        let flag = self.ours + counter::CONSUMED;
         !self.failed
             && (!sends
                 || reached(self.consumed, needed)
-                || channel.args.watch.until(thread(), || {
-                    self.consumed = peek(flag);
+                || channel.args.deadline.wait_until(thread(), || {
+                    self.consumed = load_relaxed(flag);
                     reached(self.consumed, needed)
                 }))
     }
@@ -142,7 +148,7 @@ impl Minder {
     #[inline(always)]
     pub unsafe fn free_slot(&self, received: bool) {
         if received {
-            post(self.theirs + counter::CONSUMED, self.received);
+            store_relaxed(self.theirs + counter::CONSUMED, self.received);
         }
     }
 

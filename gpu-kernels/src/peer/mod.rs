@@ -11,15 +11,15 @@
 //! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of
 //! fixed size carries a message of any size. Small messages take a quicker protocol, with slots of its own.
 
+use crate::deadline::Deadline;
 use crate::matrix::DType;
-use crate::watch::Watch;
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod bulk;
 #[cfg(target_arch = "nvptx64")]
 mod channel;
 #[cfg(target_arch = "nvptx64")]
-pub(crate) mod quick;
+pub(crate) mod low_latency;
 
 /// The largest group.
 pub const MAX_MEMBERS: usize = 16;
@@ -97,7 +97,7 @@ impl Channels {
 /// One side of a message: dense bytes, or rows chosen by an index.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span {
+pub struct MessageSpan {
     /// The message, or the dense matrix that the index refers to.
     pub address: u64,
     /// The message's size.
@@ -119,9 +119,9 @@ pub struct Route {
     /// The member's window.
     pub window: u64,
     /// What it gets from this rank.
-    pub send: Span,
+    pub send: MessageSpan,
     /// Where its message goes. In a sum this is the same for all members.
-    pub receive: Span,
+    pub receive: MessageSpan,
 }
 
 /// The argument of the peer kernels.
@@ -143,5 +143,5 @@ pub struct Exchange {
     /// Their type.
     pub dtype: DType,
     /// Bounds each wait.
-    pub watch: Watch,
+    pub deadline: Deadline,
 }

@@ -2,27 +2,26 @@
 
 use core::arch::asm;
 
-/// Waits for all the threads of the cluster. It orders no memory, so it does not wait for stores to drain.
+/// Waits for all the threads of the cluster. It update parameters no memory, so it does not wait for stores to drain.
 #[inline(always)]
-pub unsafe fn meet_cluster() {
+pub unsafe fn cluster_sync() {
     asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");
 }
 
 /// Waits until the stream's previous kernel has ended, then lets the next one start its set-up.
-/// No global memory may be touched before it. Before Hopper, kernels start in turn and this does nothing.
+/// No global memory may be touched before it. The loader removes it for GPUs before Hopper, which have no
+/// programmatic dependent launch (PDL).
 #[inline(always)]
-pub unsafe fn follow_previous_kernel() {
-    if cfg!(sm = "90a") {
-        asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;");
-    }
+pub unsafe fn griddep_wait() {
+    asm!("griddepcontrol.wait; griddepcontrol.launch_dependents;");
 }
 
 /// A barrier in shared memory that counts arrivals and bytes, and flips its phase when both are complete.
 #[derive(Clone, Copy)]
-pub struct Barrier(pub u32);
+pub struct MBarrier(pub u32);
 
-impl Barrier {
-    /// Sets the arrivals in a phase. A [`meet_cluster`] must follow before anyone uses it.
+impl MBarrier {
+    /// Sets the arrivals in a phase. A [`cluster_sync`] must follow before anyone uses it.
     #[inline(always)]
     pub unsafe fn init(self, arrivals: u32) {
         asm!("mbarrier.init.shared::cta.b64 [{}], {}; fence.mbarrier_init.release.cluster;",
@@ -31,7 +30,7 @@ impl Barrier {
 
     /// Whether the phase of this parity has ended. If so, it acquires what the arrivals released.
     #[inline(always)]
-    pub unsafe fn passed(self, parity: u32) -> bool {
+    pub unsafe fn try_wait(self, parity: u32) -> bool {
         let passed: u32;
         asm!("{{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [{1}], {2}; selp.u32 {0}, 1, 0, p; }}",
             out(reg32) passed, in(reg32) self.0, in(reg32) parity);
@@ -40,13 +39,13 @@ impl Barrier {
 
     /// Arrives, and makes the phase wait for `bytes` from tensor copies as well.
     #[inline(always)]
-    pub unsafe fn arrive_expecting(self, bytes: u32) {
+    pub unsafe fn arrive_expect_tx(self, bytes: u32) {
         asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(reg32) self.0, in(reg32) bytes);
     }
 
     /// Lanes below `blocks` each arrive at this barrier in the cluster's block of their own index.
     #[inline(always)]
-    pub unsafe fn arrive_in_blocks(self, blocks: u32) {
+    pub unsafe fn arrive_in_cluster(self, blocks: u32) {
         asm!("{{ .reg .pred p; .reg .b32 l, r; mov.u32 l, %laneid; setp.lt.u32 p, l, {1};",
             "@p mapa.shared::cluster.u32 r, {0}, l; @p mbarrier.arrive.shared::cluster.b64 _, [r]; }}",
             in(reg32) self.0, in(reg32) blocks);
@@ -62,7 +61,7 @@ pub unsafe fn prefetch_tensor_map(map: u64) {
 /// Starts copying the box at `at` (innermost first) to shared memory, with zeros where it leaves the tensor.
 /// With `both`, it lands at the same place in both blocks of the cluster and counts at each one's barrier.
 #[inline(always)]
-pub unsafe fn load_box(to: u32, map: u64, at: [u32; 3], barrier: Barrier, both: bool) {
+pub unsafe fn tma_load(to: u32, map: u64, at: [u32; 3], barrier: MBarrier, both: bool) {
     if both {
         asm!("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
             "[{}], [{}, {{{}, {}, {}}}], [{}], {};", in(reg32) to, in(reg64) map,
@@ -84,6 +83,6 @@ pub unsafe fn elect() -> bool {
 
 /// Makes ordinary stores that this thread has acquired visible to its later tensor copies.
 #[inline(always)]
-pub unsafe fn fence_before_tma() {
+pub unsafe fn fence_proxy_async_global() {
     asm!("fence.proxy.async.global;");
 }

@@ -94,7 +94,7 @@ pub unsafe fn prefetch(address: u64) {
 /// If it is `wanted`, stores two numbers, or adds them to memory without waiting for it. Adding turns subnormals
 /// into 0, and needs sm_90.
 #[inline(always)]
-pub unsafe fn put_pair(wanted: bool, add: bool, address: u64, [first, second]: [f32; 2]) {
+pub unsafe fn store_or_add_pair(wanted: bool, add: bool, address: u64, [first, second]: [f32; 2]) {
     asm!("{{ .reg .pred w, a, s; setp.ne.u32 w, {0}, 0; setp.ne.and.u32 a|s, {1}, 0, w;",
         "@a red.global.add.v2.f32 [{2}], {{{3}, {4}}}; @s st.global.v2.f32 [{2}], {{{3}, {4}}}; }}",
         in(reg32) u32::from(wanted), in(reg32) u32::from(add), in(reg64) address, in(reg32) first, in(reg32) second);
@@ -138,7 +138,7 @@ pub unsafe fn store_shared(address: u32, bytes: usize, r: Raw) {
 
 /// Loads 16 bytes that will not be needed again, past L1.
 #[inline(always)]
-pub unsafe fn load_once(address: u64) -> Raw {
+pub unsafe fn load_streaming(address: u64) -> Raw {
     let mut r = [0; 4];
     asm!("ld.global.L1::no_allocate.L2::256B.v4.b32 {{{}, {}, {}, {}}}, [{}];",
         out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg64) address);

@@ -5,26 +5,26 @@ use core::arch::asm;
 
 /// Starts copying 16 bytes to shared memory, if it is `wanted`.
 #[inline(always)]
-pub unsafe fn copy_async_if(wanted: bool, to: u32, from: u64) {
+pub unsafe fn cp_async_if(wanted: bool, to: u32, from: u64) {
     asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p cp.async.cg.shared.global.L2::128B [{}], [{}], 16; }}",
         in(reg32) u32::from(wanted), in(reg32) to, in(reg64) from);
 }
 
 /// Closes a group of this thread's copies.
 #[inline(always)]
-pub unsafe fn commit_copies() {
+pub unsafe fn cp_async_commit() {
     asm!("cp.async.commit_group;");
 }
 
 /// Waits until at most `PENDING` of this thread's groups are unfinished.
 #[inline(always)]
-pub unsafe fn wait_for_copies<const PENDING: u32>() {
+pub unsafe fn cp_async_wait<const PENDING: u32>() {
     asm!("cp.async.wait_group {};", const PENDING);
 }
 
 /// Loads four blocks of 8 rows of 16 bytes. Lane `8 q + r` names row `r` of block `q`. The whole warp calls it.
 #[inline(always)]
-pub unsafe fn load_matrices(address: u32, transpose: bool) -> Raw {
+pub unsafe fn ldmatrix(address: u32, transpose: bool) -> Raw {
     let mut r = [0; 4];
     if transpose {
         asm!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{}, {}, {}, {}}}, [{}];",

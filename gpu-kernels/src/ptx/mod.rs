@@ -3,8 +3,8 @@
 //! Global addresses are `u64` and shared-memory addresses are `u32`.
 
 mod arithmetic;
+mod atomics;
 mod cluster;
-mod flags;
 mod memory;
 mod mma;
 mod parameters;
@@ -12,4 +12,4 @@ mod threads;
 mod wgmma;
 
 pub use arithmetic::*;
-pub(crate) use {cluster::*, flags::*, memory::*, mma::*, parameters::*, threads::*, wgmma::*};
+pub(crate) use {atomics::*, cluster::*, memory::*, mma::*, parameters::*, threads::*, wgmma::*};

@@ -8,17 +8,17 @@ use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
 /// A `T` in the kernel's parameter space.
-pub struct Parameter<T>(u64, PhantomData<T>);
+pub struct KernelParam<T>(u64, PhantomData<T>);
 
-impl<T> Clone for Parameter<T> {
+impl<T> Clone for KernelParam<T> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<T> Copy for Parameter<T> {}
+impl<T> Copy for KernelParam<T> {}
 
-impl<T> Parameter<T> {
+impl<T> KernelParam<T> {
     /// `address` must be that of a `T` in the parameter space.
     #[inline(always)]
     pub unsafe fn new(address: u64) -> Self {
@@ -41,7 +41,7 @@ impl<T> Parameter<T> {
 
     /// The same parameter. What is worked out from it stays at this point, and takes no registers elsewhere.
     #[inline(always)]
-    pub unsafe fn afresh(self) -> Self {
+    pub unsafe fn reload(self) -> Self {
         let address;
         asm!("mov.u64 {}, {};", out(reg64) address, in(reg64) self.0, options(nomem, nostack));
         Self::new(address)
@@ -49,8 +49,8 @@ impl<T> Parameter<T> {
 
     /// Element `index` of the array of `F` that starts `offset` bytes in.
     #[inline(always)]
-    pub unsafe fn element<F>(self, offset: usize, index: u32) -> Parameter<F> {
-        Parameter::new(self.0 + offset as u64 + u64::from(index) * size_of::<F>() as u64)
+    pub unsafe fn element<F>(self, offset: usize, index: u32) -> KernelParam<F> {
+        KernelParam::new(self.0 + offset as u64 + u64::from(index) * size_of::<F>() as u64)
     }
 
     /// Its generic address, which is how TMA takes a tensor map.

@@ -46,7 +46,7 @@ pub unsafe fn warp() -> u32 {
 
 /// One lane's value. The whole warp calls it.
 #[inline(always)]
-pub unsafe fn from_lane(lane: u32, value: u32) -> u32 {
+pub unsafe fn shuffle(lane: u32, value: u32) -> u32 {
     let result;
     asm!("shfl.sync.idx.b32 {}, {}, {}, 31, -1;", out(reg32) result, in(reg32) value, in(reg32) lane);
     result
@@ -55,13 +55,13 @@ pub unsafe fn from_lane(lane: u32, value: u32) -> u32 {
 /// Lane 0's value, which ptxas may keep in a uniform register. The whole warp calls it.
 #[inline(always)]
 pub unsafe fn broadcast(value: u32) -> u32 {
-    from_lane(0, value)
+    shuffle(0, value)
 }
 
 /// The same value, which ptxas must keep in a register and cannot work out again in a loop. The whole warp calls it.
 #[inline(always)]
-pub unsafe fn kept(value: u32) -> u32 {
-    from_lane(lane(), value)
+pub unsafe fn pin_in_register(value: u32) -> u32 {
+    shuffle(lane(), value)
 }
 
 /// Whether any lane passes `true`. The whole warp calls it.
@@ -107,7 +107,7 @@ pub unsafe fn sync_block_any(flag: bool) -> bool {
 
 /// Nanoseconds on a clock that the whole GPU shares.
 #[inline(always)]
-pub fn now() -> u64 {
+pub fn global_timer() -> u64 {
     let time;
     // SAFETY: reads a register.
     unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) time, options(nomem, nostack)) };
@@ -116,7 +116,7 @@ pub fn now() -> u64 {
 
 /// The multiprocessor's count of cycles.
 #[inline(always)]
-pub fn cycles() -> u64 {
+pub fn clock64() -> u64 {
     let count;
     // SAFETY: reads a register.
     unsafe { asm!("mov.u64 {}, %clock64;", out(reg64) count, options(nomem, nostack)) };

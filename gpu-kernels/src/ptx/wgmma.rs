@@ -57,7 +57,7 @@ pub unsafe fn wgmma_commit_and_wait_for_previous() {
 
 /// Waits for every `wgmma`. The accumulators are operands, so the compiler cannot read them earlier.
 #[inline(always)]
-pub unsafe fn wgmma_drain<const N: u32>(d: &mut Accumulators) {
+pub unsafe fn wgmma_wait_all<const N: u32>(d: &mut Accumulators) {
     macro_rules! wait {
         ($d:ident, $n:literal; $($i:literal)*) => {
             asm!(concat!("wgmma.wait_group.sync.aligned 0; // {0}", $("{", $i, "}",)*),
@@ -69,19 +69,19 @@ pub unsafe fn wgmma_drain<const N: u32>(d: &mut Accumulators) {
 
 /// Gives up all but `REGISTERS` a thread.
 #[inline(always)]
-pub unsafe fn shrink_registers<const REGISTERS: u32>() {
+pub unsafe fn setmaxnreg_dec<const REGISTERS: u32>() {
     asm!("setmaxnreg.dec.sync.aligned.u32 {};", const REGISTERS);
 }
 
 /// Takes `REGISTERS` a thread, once other warpgroups have given them up.
 #[inline(always)]
-pub unsafe fn grow_registers<const REGISTERS: u32>() {
+pub unsafe fn setmaxnreg_inc<const REGISTERS: u32>() {
     asm!("setmaxnreg.inc.sync.aligned.u32 {};", const REGISTERS);
 }
 
 /// Stores four blocks of 8 rows of 16 bytes. Lane `8 q + r` names row `r` of block `q`. One warp calls it.
 #[inline(always)]
-pub unsafe fn store_matrices(address: u32, r: Raw) {
+pub unsafe fn stmatrix(address: u32, r: Raw) {
     asm!("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
         in(reg32) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]);
 }

@@ -21,7 +21,7 @@ pub const MAX_PARTIALS: u32 = 4096;
 /// The argument of `sum` and `squared_error`, which reduce a matrix to one number.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Total {
+pub struct TotalSumArgs {
     /// The values.
     pub input: Mat,
     /// `squared_error` subtracts it from the input, if it is present.
@@ -46,7 +46,7 @@ pub const STRIP_VECTORS: u32 = 32;
 /// The argument of `sum_rows` and `sum_columns`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct AxisSum {
+pub struct AxisSumArgs {
     /// The values.
     pub input: Mat,
     /// The address of the dense f32 results.
@@ -54,9 +54,9 @@ pub struct AxisSum {
     /// 1 to add to the results, 0 to replace them.
     pub accumulate: u32,
     /// Elements in a vector.
-    pub lanes: u32,
+    pub vector_width: u32,
     /// For rows, the threads that share one (32 or a whole block). For columns, the blocks that share a strip.
-    pub sharers: u32,
+    pub splits: u32,
     /// For the blocks' sums.
     pub scratch: Scratch,
 }
@@ -67,7 +67,7 @@ pub const RANK_DEPTH: usize = 1;
 /// The argument of `sum_ranks`: the sum of equal matrices, in order, rounded once.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct RankSum {
+pub struct RankSumArgs {
     /// The first of the matrices.
     pub first: Mat,
     /// Bytes from one to the next.

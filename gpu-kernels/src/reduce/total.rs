@@ -1,7 +1,7 @@
 //! A matrix to one number.
 
-use super::{DEPTH, Total};
-use crate::element::{Element, for_element};
+use super::{DEPTH, TotalSumArgs};
+use crate::element::{Scalar, for_element};
 use crate::ptx::*;
 use crate::sweep::THREADS;
 
@@ -19,14 +19,15 @@ pub(super) unsafe fn block_sum(value: f32) -> f32 {
 
 /// Stores one result, or adds it to what is there.
 #[inline(always)]
-pub unsafe fn deliver(address: u64, accumulate: u32, value: f32) {
+pub unsafe fn store_or_add(address: u64, accumulate: u32, value: f32) {
     store_f32(address, if accumulate != 0 { load_f32(address) + value } else { value });
 }
 
 /// Runs `of_patch` on each of the block's patches, and delivers the sum over the whole grid.
 #[inline(always)]
-unsafe fn grid_sum(args: &Total, of_patch: impl Fn(u32) -> f32) {
-    let (mut sum, mut patch) = (0.0, block());
+unsafe fn grid_sum(args: &TotalSumArgs, of_patch: impl Fn(u32) -> f32) {
+    let mut sum = 0.0;
+    let mut patch = block();
     while patch < args.sweep.patches {
         sum += of_patch(patch);
         patch += blocks();
@@ -50,12 +51,12 @@ unsafe fn grid_sum(args: &Total, of_patch: impl Fn(u32) -> f32) {
         sum = block_sum(partials.iter().sum());
     }
     if thread() == 0 {
-        deliver(args.out, args.accumulate, sum * args.scale);
+        store_or_add(args.out, args.accumulate, sum * args.scale);
     }
 }
 
 #[inline(always)]
-unsafe fn add_values<T: Element, const N: usize>(args: &Total) {
+unsafe fn add_values<T: Scalar, const N: usize>(args: &TotalSumArgs) {
     grid_sum(args, |patch| {
         let mut sum = 0.0;
         args.sweep.visit::<DEPTH, _>(
@@ -68,7 +69,7 @@ unsafe fn add_values<T: Element, const N: usize>(args: &Total) {
 }
 
 #[inline(always)]
-unsafe fn add_squares<T: Element, const N: usize>(args: &Total) {
+unsafe fn add_squares<T: Scalar, const N: usize>(args: &TotalSumArgs) {
     grid_sum(args, |patch| {
         let mut sum = 0.0;
         args.sweep.visit::<DEPTH, _>(
@@ -91,13 +92,13 @@ unsafe fn add_squares<T: Element, const N: usize>(args: &Total) {
 }
 
 #[inline(always)]
-pub unsafe fn sum(args: Parameter<Total>) {
+pub unsafe fn sum(args: KernelParam<TotalSumArgs>) {
     let args = args.read();
-    for_element!(args.input.dtype, args.sweep.lanes, add_values(&args));
+    for_element!(args.input.dtype, args.sweep.vector_width, add_values(&args));
 }
 
 #[inline(always)]
-pub unsafe fn squared_error(args: Parameter<Total>) {
+pub unsafe fn squared_error(args: KernelParam<TotalSumArgs>) {
     let args = args.read();
-    for_element!(args.input.dtype, args.sweep.lanes, add_squares(&args));
+    for_element!(args.input.dtype, args.sweep.vector_width, add_squares(&args));
 }

@@ -5,7 +5,8 @@
 
 use crate::math::{exp2, fma};
 use crate::matrix::Mat;
-use crate::operands::{Cells, Independent, operands};
+use crate::operands;
+use crate::operands::{ElementAccess, PerThread};
 
 operands! {
     /// The argument of `route`.
@@ -14,7 +15,7 @@ operands! {
         /// `[tokens, experts]`, in f32.
         scores,
         /// A row of f32: each expert's share of the choices in the step before.
-        shares,
+        expert_load,
     }
     writes {
         /// `[tokens, k]`: distinct experts, the best first. Ties go to the lower index, and NaN counts as -inf.
@@ -37,7 +38,7 @@ operands! {
         /// As in the forward pass.
         scores,
         /// Likewise.
-        shares,
+        expert_load,
         /// Likewise.
         choices,
         /// Likewise.
@@ -59,24 +60,24 @@ operands! {
 struct Softmax {
     highest: f32,
     total: f32,
-    /// The mean of the experts' shares under it.
-    mean_share: f32,
+    /// The mean of the experts' load under it.
+    mean_load: f32,
 }
 
 impl Softmax {
     #[inline(always)]
-    fn new(cells: &impl Cells, scores: &Mat, shares: &Mat, token: u64) -> Self {
-        let mut this = Self { highest: f32::NEG_INFINITY, total: 0.0, mean_share: 0.0 };
+    fn new(memory: &impl ElementAccess, scores: &Mat, expert_load: &Mat, token: u64) -> Self {
+        let mut this = Self { highest: f32::NEG_INFINITY, total: 0.0, mean_load: 0.0 };
         for expert in 0..scores.cols {
-            let score = cells.number(scores, token, expert);
+            let score = memory.number(scores, token, expert);
             this.highest = if score > this.highest { score } else { this.highest };
         }
         for expert in 0..scores.cols {
-            let odds = this.odds(cells.number(scores, token, expert));
+            let odds = this.odds(memory.number(scores, token, expert));
             this.total += odds;
-            this.mean_share = fma(odds, cells.number(shares, 0, expert), this.mean_share);
+            this.mean_load = fma(odds, memory.number(expert_load, 0, expert), this.mean_load);
         }
-        Self { mean_share: this.mean_share / this.total, ..this }
+        Self { mean_load: this.mean_load / this.total, ..this }
     }
 
     #[inline(always)]
@@ -85,80 +86,87 @@ impl Softmax {
     }
 }
 
-impl Independent for Route {
+impl PerThread for Route {
     #[inline(always)]
     fn threads(&self) -> u64 {
         self.scores.rows
     }
 
     #[inline(always)]
-    fn work<C: Cells>(&self, cells: &mut C, token: u64) {
-        let (softmax, k) = (Softmax::new(cells, &self.scores, &self.shares, token), self.choices.cols);
-        cells.set_number(&self.balance, token, 0, self.coefficient * softmax.mean_share);
+    fn work<C: ElementAccess>(&self, memory: &mut C, token: u64) {
+        let softmax = Softmax::new(memory, &self.scores, &self.expert_load, token);
+        let k = self.choices.cols;
+        memory.set_number(&self.balance, token, 0, self.coefficient * softmax.mean_load);
         let ahead = |(a, first): (f32, u64), (b, second): (f32, u64)| a > b || (a == b && first < second);
-        let (mut previous, mut chosen_total) = ((0.0, 0), 0.0);
+        let mut previous = (0.0, 0);
+        let mut chosen_total = 0.0;
         for place in 0..k {
             let mut best = (f32::NEG_INFINITY, u64::MAX);
             for expert in 0..self.scores.cols {
-                let score = cells.number(&self.scores, token, expert);
+                let score = memory.number(&self.scores, token, expert);
                 let this = (if score.is_nan() { f32::NEG_INFINITY } else { score }, expert);
                 if (place == 0 || ahead(previous, this)) && ahead(this, best) {
                     best = this;
                 }
             }
-            cells.set_word(&self.choices, token, place, best.1 as u32);
-            chosen_total += softmax.odds(cells.number(&self.scores, token, best.1));
+            memory.set_word(&self.choices, token, place, best.1 as u32);
+            chosen_total += softmax.odds(memory.number(&self.scores, token, best.1));
             previous = best;
         }
         for place in 0..k {
-            let score = cells.number(&self.scores, token, cells.word(&self.choices, token, place).into());
+            let score = memory.number(&self.scores, token, memory.word(&self.choices, token, place).into());
             let weight = softmax.odds(score) / if k == 1 { softmax.total } else { chosen_total };
-            cells.set_number(&self.weights, token, place, weight);
+            memory.set_number(&self.weights, token, place, weight);
         }
     }
 }
 
-impl Independent for RouteBackward {
+impl PerThread for RouteBackward {
     #[inline(always)]
     fn threads(&self) -> u64 {
         self.scores.rows
     }
 
     #[inline(always)]
-    fn work<C: Cells>(&self, cells: &mut C, token: u64) {
-        let (softmax, k) = (Softmax::new(cells, &self.scores, &self.shares, token), self.choices.cols);
-        let chosen = |cells: &C, place| u64::from(cells.word(&self.choices, token, place));
-        let odds = |cells: &C, expert| softmax.odds(cells.number(&self.scores, token, expert));
+    fn work<C: ElementAccess>(&self, memory: &mut C, token: u64) {
+        let softmax = Softmax::new(memory, &self.scores, &self.expert_load, token);
+        let k = self.choices.cols;
+        let chosen = |memory: &C, place| u64::from(memory.word(&self.choices, token, place));
+        let odds = |memory: &C, expert| softmax.odds(memory.number(&self.scores, token, expert));
         // Where one probability is nearly 1, `1 - p` and the like would cancel. So all is taken relative to the best.
-        let (best, mut others, mut mean_above) = (chosen(cells, 0), 0.0, 0.0);
-        let above =
-            |cells: &C, expert| cells.number(&self.shares, 0, expert) - cells.number(&self.shares, 0, best);
+        let best = chosen(memory, 0);
+        let mut others = 0.0;
+        let mut mean_above = 0.0;
+        let above = |memory: &C, expert| {
+            memory.number(&self.expert_load, 0, expert) - memory.number(&self.expert_load, 0, best)
+        };
         for expert in 0..self.scores.cols {
-            let probability = if expert == best { 0.0 } else { odds(cells, expert) / softmax.total };
-            (others, mean_above) = (others + probability, fma(probability, above(cells, expert), mean_above));
+            let probability = if expert == best { 0.0 } else { odds(memory, expert) / softmax.total };
+            others += probability;
+            mean_above = fma(probability, above(memory, expert), mean_above);
         }
-        let weight = |cells: &C, place| cells.number(&self.weights, token, place);
-        let slope = |cells: &C, place| cells.number(&self.gradient, token, place);
+        let weight = |memory: &C, place| memory.number(&self.weights, token, place);
+        let slope = |memory: &C, place| memory.number(&self.gradient, token, place);
         for expert in 0..self.scores.cols {
-            let probability = odds(cells, expert) / softmax.total;
-            let mut sum = probability * self.coefficient * (above(cells, expert) - mean_above);
+            let probability = odds(memory, expert) / softmax.total;
+            let mut sum = probability * self.coefficient * (above(memory, expert) - mean_above);
             if k == 1 {
                 sum = fma(
-                    weight(cells, 0) * slope(cells, 0),
+                    weight(memory, 0) * slope(memory, 0),
                     if expert == best { others } else { -probability },
                     sum,
                 );
             }
-            for place in (0..k).filter(|&place| chosen(cells, place) == expert) {
+            for place in (0..k).filter(|&place| chosen(memory, place) == expert) {
                 for other in 0..k {
                     sum = fma(
-                        weight(cells, place) * weight(cells, other),
-                        slope(cells, place) - slope(cells, other),
+                        weight(memory, place) * weight(memory, other),
+                        slope(memory, place) - slope(memory, other),
                         sum,
                     );
                 }
             }
-            cells.set_number(&self.out, token, expert, sum);
+            memory.set_number(&self.out, token, expert, sum);
         }
     }
 }

@@ -6,7 +6,7 @@
 pub mod choose;
 pub mod regroup;
 pub mod sort;
-pub mod spread;
+pub mod unpack_backward;
 
 /// In an index: a row of padding.
 pub const NONE: u32 = u32::MAX;

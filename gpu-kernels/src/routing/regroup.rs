@@ -1,13 +1,14 @@
 //! Where experts are shared out among ranks: which rows go to whom, and where those that arrive belong.
 //!
-//! Rows *arrive* by sender, and within that by expert. The products need them by expert, each expert's padded.
+//! Rows *arrive* by sender, and within that by expert. The GEMMs need them by expert, each expert's padded.
 
 use super::NONE;
 use crate::gemm::schedule::GROUP_ALIGNMENT;
-use crate::operands::{Cells, Independent, operands};
+use crate::operands;
+use crate::operands::{ElementAccess, PerThread};
 
 /// Threads that share what one member sends one expert.
-const SHARERS: u64 = 256;
+const THREADS_PER_RUN: u64 = 256;
 
 operands! {
     /// The argument of `regroup`. All its matrices hold `u32`.
@@ -34,49 +35,58 @@ operands! {
     }
 }
 
-impl Independent for Regroup {
+impl PerThread for Regroup {
     #[inline(always)]
     fn threads(&self) -> u64 {
-        self.all_counts.rows * self.counts.cols * SHARERS
+        self.all_counts.rows * self.counts.cols * THREADS_PER_RUN
     }
 
     #[inline(always)]
-    fn work<C: Cells>(&self, cells: &mut C, thread: u64) {
-        let (members, held, me) = (self.all_counts.rows, self.counts.cols.max(1), u64::from(self.me));
-        let (member, expert, sharer) = (thread / SHARERS / held, thread / SHARERS % held, thread % SHARERS);
+    fn work<C: ElementAccess>(&self, memory: &mut C, thread: u64) {
+        let members = self.all_counts.rows;
+        let held = self.counts.cols.max(1);
+        let me = u64::from(self.me);
+        let member = thread / THREADS_PER_RUN / held;
+        let expert = thread / THREADS_PER_RUN % held;
+        let worker = thread % THREADS_PER_RUN;
         // Rows from some members for some experts.
         let sum = |members: core::ops::Range<u64>, first: u64, count: u64| {
             let of = |member| {
-                (first..first + count).fold(0, |sum, e| sum + cells.word(&self.all_counts, member, e))
+                (first..first + count).fold(0, |sum, e| sum + memory.word(&self.all_counts, member, e))
             };
             members.fold(0, |sum, member| sum + of(member))
         };
-        let (mine, sender) = (me * held, || member..member + 1);
+        let mine = me * held;
+        let sender = || member..member + 1;
         let total = |expert| sum(0..members, mine + expert, 1);
         let padded = |expert| total(expert).next_multiple_of(GROUP_ALIGNMENT);
-        let (start, count) = ((0..expert).fold(0, |sum, e| sum + padded(e)), sum(sender(), mine + expert, 1));
-        let (first_row, end) = (start + sum(0..member, mine + expert, 1), start + padded(expert));
+        let start = (0..expert).fold(0, |sum, e| sum + padded(e));
+        let count = sum(sender(), mine + expert, 1);
+        let first_row = start + sum(0..member, mine + expert, 1);
+        let end = start + padded(expert);
         let received = [sum(0..member, mine, held), sum(sender(), mine, held)];
         let sent = [sum(me..me + 1, 0, member * held), sum(me..me + 1, member * held, held)];
-        let (first_arrival, total) = (received[0] + sum(sender(), mine, expert), total(expert));
+        let first_arrival = received[0] + sum(sender(), mine, expert);
+        let total = total(expert);
 
-        let (mut index, is_last) = (sharer as u32, member + 1 == members);
+        let mut index = worker as u32;
+        let is_last = member + 1 == members;
         while index < if is_last { end - first_row } else { count } {
-            let (row, arrival) =
-                (first_row + index, if index < count { first_arrival + index } else { NONE });
-            cells.set_word(&self.arrival_of_row, row.into(), 0, arrival);
+            let row = first_row + index;
+            let arrival = if index < count { first_arrival + index } else { NONE };
+            memory.set_word(&self.arrival_of_row, row.into(), 0, arrival);
             if arrival != NONE {
-                cells.set_word(&self.row_of_arrival, arrival.into(), 0, row);
+                memory.set_word(&self.row_of_arrival, arrival.into(), 0, row);
             }
-            index += SHARERS as u32;
+            index += THREADS_PER_RUN as u32;
         }
-        if sharer == 0 && is_last {
-            cells.set_word(&self.counts, 0, expert, total);
+        if worker == 0 && is_last {
+            memory.set_word(&self.counts, 0, expert, total);
         }
-        if sharer == 0 && expert + 1 == held {
+        if worker == 0 && expert + 1 == held {
             let mut set_pair = |mat, row, [first, second]: [u32; 2]| {
-                cells.set_word(mat, row, 0, first);
-                cells.set_word(mat, row, 1, second);
+                memory.set_word(mat, row, 0, first);
+                memory.set_word(mat, row, 1, second);
             };
             set_pair(&self.extents, member, sent);
             set_pair(&self.extents, members + member, received);

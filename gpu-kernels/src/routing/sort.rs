@@ -1,7 +1,7 @@
 //! A stable sort of the choices by expert. A block takes an expert, and each of its threads a run of the choices.
 
 use super::MAX_EXPERTS;
-use crate::operands::operands;
+use crate::operands;
 
 /// Threads in a block.
 pub const THREADS: u32 = 1024;
@@ -39,7 +39,7 @@ operands! {
 pub(crate) mod device {
     use super::*;
     use crate::ptx::*;
-    use crate::reduce::total::deliver;
+    use crate::reduce::total::store_or_add;
     use crate::routing::NONE;
 
     /// The sum of `f` of the first `count` words at a shared address.
@@ -49,14 +49,18 @@ pub(crate) mod device {
     }
 
     #[inline(always)]
-    pub unsafe fn sort(args: Parameter<Sort>) {
-        let (args, expert) = (args.read(), block());
-        let (k, choices) = (args.choices.cols as u32, (args.choices.rows * args.choices.cols) as u32);
+    pub unsafe fn sort(args: KernelParam<Sort>) {
+        let args = args.read();
+        let expert = block();
+        let k = args.choices.cols as u32;
+        let choices = (args.choices.rows * args.choices.cols) as u32;
         let run =
             thread() * choices.div_ceil(THREADS)..choices.min((thread() + 1) * choices.div_ceil(THREADS));
         let at = |address: u64, index: u32| address + 4 * u64::from(index);
-        let (of_experts, of_threads) = (shared(), shared() + 4 * MAX_EXPERTS);
-        let (of_warps, warp) = (of_threads + 4 * THREADS, thread() / 32);
+        let of_experts = shared();
+        let of_threads = shared() + 4 * MAX_EXPERTS;
+        let of_warps = of_threads + 4 * THREADS;
+        let warp = thread() / 32;
 
         if thread() < MAX_EXPERTS {
             store_shared(of_experts + 4 * thread(), 4, [0; 4]);
@@ -65,7 +69,7 @@ pub(crate) mod device {
         let mut own = 0;
         for choice in run.clone() {
             let chosen = load_u32(at(args.choices.address, choice));
-            take_shared_number(of_experts + 4 * (chosen % MAX_EXPERTS));
+            atomic_add_one_shared(of_experts + 4 * (chosen % MAX_EXPERTS));
             own += u32::from(chosen == expert);
         }
         store_shared(of_threads + 4 * thread(), 4, [own; 4]);
@@ -77,8 +81,8 @@ pub(crate) mod device {
         sync_block();
 
         let padded = |count: u32| (count + args.alignment - 1) & !(args.alignment - 1);
-        let (start, count) =
-            (sum_shared(of_experts, expert, padded), load_shared_u32(of_experts + 4 * expert));
+        let start = sum_shared(of_experts, expert, padded);
+        let count = load_shared_u32(of_experts + 4 * expert);
         let mut row = start + sum_shared(of_warps, warp, |count| count) + before_in_warp;
         for choice in run {
             if load_u32(at(args.choices.address, choice)) == expert {
@@ -97,7 +101,7 @@ pub(crate) mod device {
         }
         if thread() == 0 {
             store_u32(at(args.counts.address, expert), count);
-            deliver(at(args.totals.address, expert), args.accumulate, count as f32);
+            store_or_add(at(args.totals.address, expert), args.accumulate, count as f32);
         }
     }
 }

@@ -5,14 +5,14 @@
 use crate::Result;
 use crate::error::error;
 use crate::program::{DType, Layout};
-use gpu_kernels::gemm::Gemm;
+use gpu_kernels::gemm::GemmArgs;
 use gpu_kernels::gemm::mma::TILINGS;
-use gpu_kernels::gemm::schedule::{Grouping, Schedule};
-use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, HopperGemm, Pairing, TILE_ROWS};
+use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
+use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, Multicast, TILE_ROWS, WgmmaArgs};
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
 
-const MAX_SHARES: u32 = 32;
+const MAX_K_SPLITS: u32 = 32;
 
 /// Overrides of the choice, for tests and benchmarks. One that does not apply to a GEMM is ignored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,12 +21,12 @@ pub struct Tuning {
     pub force_mma: bool,
     /// The tile's width.
     pub width: Option<u32>,
-    pub pairing: Option<Pairing>,
-    /// How many shares the last wave's tiles are split into.
-    pub shares: Option<u32>,
+    pub multicast: Option<Multicast>,
+    /// How many K-splits the last wave's tiles are split into.
+    pub k_splits: Option<u32>,
     pub band: Option<u32>,
-    /// See [`HopperGemm::rest`].
-    pub rest: Option<u32>,
+    /// See [`WgmmaArgs::piece_interval_mask`].
+    pub piece_interval_mask: Option<u32>,
 }
 
 impl Tuning {
@@ -57,7 +57,7 @@ pub(super) struct Problem {
     pub layout: Layout,
     pub dtype: DType,
     /// The schedule's counts, grouping, groups, `m` and `k`.
-    pub base: Schedule,
+    pub base: TileSchedule,
     /// Each part's columns.
     pub widths: Vec<u32>,
     /// Whether the second of two parts reads what the first stores.
@@ -69,8 +69,8 @@ pub(super) struct Problem {
 
 /// A schedule, its number of units, and its modelled cycles.
 #[derive(Clone, Copy)]
-pub(super) struct Plan {
-    pub schedule: Schedule,
+pub(super) struct TilePlan {
+    pub schedule: TileSchedule,
     /// For grouped rows, an upper bound.
     pub units: u64,
     cycles: f64,
@@ -96,8 +96,8 @@ struct Candidate {
 
 impl Problem {
     /// The best way to split a candidate's last wave.
-    fn plan(&self, c: &Candidate) -> Plan {
-        let Schedule { m, k, groups, grouping, .. } = self.base;
+    fn plan(&self, c: &Candidate) -> TilePlan {
+        let TileSchedule { m, k, groups, grouping, .. } = self.base;
         let down = u64::from(m.div_ceil(c.tile[0]));
         let (most, likely, k) = match grouping {
             Grouping::None => (down, down, k),
@@ -117,56 +117,59 @@ impl Problem {
         let b_bytes = u64::from(c.columns * c.tile[1]) * u64::from(k) * self.dtype.bytes();
         let square = if b_bytes <= l2_room(self.budget) { 1 } else { square_wave(self.budget) / c.tile[0] };
         let band = self.tuning.band.unwrap_or(square);
-        let schedule = Schedule {
+        let schedule = TileSchedule {
             tile_rows: c.tile[0],
             columns: c.columns,
             step: c.step,
             band,
             split_tiles: 0,
-            shares: 1,
+            k_splits: 1,
             ..self.base
         };
         let cycles = c.fixed_cycles + tiles.div_ceil(workers) as f64 * unit(steps);
-        let whole = Plan { schedule, units: most * u64::from(c.columns), cycles };
+        let whole = TilePlan { schedule, units: most * u64::from(c.columns), cycles };
 
-        let rest = tiles % workers;
+        let last_wave = tiles % workers;
         let tile_bytes = u64::from(c.tile[0] * c.tile[1] * 4 * c.copies);
-        let split = |shares: u32| {
-            let units = rest * u64::from(shares);
+        let split = |k_splits: u32| {
+            let units = last_wave * u64::from(k_splits);
             let fits = units * tile_bytes <= Scratch::partial_bytes(self.budget)
-                && rest * u64::from(c.counters) <= Scratch::COUNTERS.into();
+                && last_wave * u64::from(c.counters) <= Scratch::COUNTERS.into();
             // A multiprocessor moves about 32 bytes of partial sums a cycle, and a hand-over has a latency too.
             let transfer = tile_bytes as f64 * (f64::from(m) / f64::from(c.tile[0] / c.blocks)).min(1.0)
                 / f64::from(32 * c.blocks);
             let last_waves =
-                units.div_ceil(workers) as f64 * (unit(steps.div_ceil(shares)) + transfer + 1500.0);
+                units.div_ceil(workers) as f64 * (unit(steps.div_ceil(k_splits)) + transfer + 1500.0);
             let cycles = c.fixed_cycles
                 + (tiles / workers) as f64 * unit(steps)
                 + last_waves
-                + f64::from(shares) * (transfer + 300.0);
-            let schedule = Schedule { split_tiles: rest as u32, shares, ..schedule };
-            fits.then_some(Plan { schedule, units: tiles - rest + units, cycles })
+                + f64::from(k_splits) * (transfer + 300.0);
+            let schedule = TileSchedule { split_tiles: last_wave as u32, k_splits, ..schedule };
+            fits.then_some(TilePlan { schedule, units: tiles - last_wave + units, cycles })
         };
-        let allowed = if grouping == Grouping::None && rest > 0 { steps.min(MAX_SHARES) } else { 1 };
+        let allowed = if grouping == Grouping::None && last_wave > 0 { steps.min(MAX_K_SPLITS) } else { 1 };
         let plans = std::iter::once(whole).chain((2..=allowed).filter_map(split));
-        let distance = |plan: &Plan| {
-            self.tuning.shares.map_or(plan.cycles, |shares| shares.abs_diff(plan.schedule.shares).into())
+        let distance = |plan: &TilePlan| {
+            self.tuning
+                .k_splits
+                .map_or(plan.cycles, |k_splits| k_splits.abs_diff(plan.schedule.k_splits).into())
         };
         plans.min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(whole)
     }
 
     /// The cheapest of the options, each with its tile's width, unless the tuning names a width among them.
-    fn best<T>(&self, options: impl Iterator<Item = (u32, T, Plan)>) -> Result<(T, Plan)> {
-        let key = |(width, _, plan): &(u32, T, Plan)| (self.tuning.width != Some(*width), plan.cycles as u64);
+    fn best<T>(&self, options: impl Iterator<Item = (u32, T, TilePlan)>) -> Result<(T, TilePlan)> {
+        let key =
+            |(width, _, plan): &(u32, T, TilePlan)| (self.tuning.width != Some(*width), plan.cycles as u64);
         let best = options.filter(|(.., plan)| plan.units <= i32::MAX as u64).min_by_key(key);
         best.map(|(_, option, plan)| (option, plan))
             .ok_or_else(|| error!(Input, "the GEMM has too many tiles"))
     }
 
     /// A `wgmma` kernel and its cluster.
-    pub fn for_hopper(&self) -> Result<((Entry<HopperGemm>, Pairing), Plan)> {
+    pub fn for_hopper(&self) -> Result<((Entry<WgmmaArgs>, Multicast), TilePlan)> {
         let slabs: u32 = self.widths.iter().map(|width| width.div_ceil(BOX)).sum();
-        let option = |width: u32, entry: Entry<HopperGemm>, pairing: Pairing| {
+        let option = |width: u32, entry: Entry<WgmmaArgs>, multicast: Multicast| {
             // Narrow tiles are bound by shared memory, and with few rows all are bound by reading B. Loading an
             // operand twice costs a little power, and a cluster a little time to start.
             let few_rows = self.base.m <= TILE_ROWS;
@@ -176,45 +179,43 @@ impl Problem {
                 128 => 560.0,
                 _ => 400.0,
             };
-            let (tile, traffic) = match pairing {
-                Pairing::Alone => ([TILE_ROWS, width], if few_rows { 1.0 } else { 1.01 }),
-                Pairing::Stacked => ([2 * TILE_ROWS, width], 1.0),
-                Pairing::Abreast => ([TILE_ROWS, 2 * width], 1.005),
+            let (tile, traffic) = match multicast {
+                Multicast::None => ([TILE_ROWS, width], if few_rows { 1.0 } else { 1.01 }),
+                Multicast::B => ([2 * TILE_ROWS, width], 1.0),
+                Multicast::A => ([TILE_ROWS, 2 * width], 1.005),
             };
             let candidate = Candidate {
                 tile,
                 columns: slabs.div_ceil(tile[1] / BOX),
                 step: BOX,
-                workers: self.budget / pairing.blocks(),
+                workers: self.budget / multicast.blocks(),
                 step_cycles: step_cycles * traffic,
                 unit_cycles: 200.0,
-                fixed_cycles: f64::from(8 * width + 500 * pairing.blocks()),
-                counters: CONSUMER_WARPS * pairing.blocks(),
+                fixed_cycles: f64::from(8 * width + 500 * multicast.blocks()),
+                counters: CONSUMER_WARPS * multicast.blocks(),
                 copies: 1,
-                blocks: pairing.blocks(),
+                blocks: multicast.blocks(),
             };
-            (width, (entry, pairing), self.plan(&candidate))
+            (width, (entry, multicast), self.plan(&candidate))
         };
-        let pairings = [Pairing::Stacked, Pairing::Abreast, Pairing::Alone].into_iter().filter(|&pairing| {
+        let multicasts = [Multicast::B, Multicast::A, Multicast::None].into_iter().filter(|&multicast| {
             if self.budget < 2 {
-                pairing == Pairing::Alone
+                multicast == Multicast::None
             } else {
-                self.tuning.pairing.is_none_or(|only| only == pairing)
+                self.tuning.multicast.is_none_or(|only| only == multicast)
             }
         });
         // A gate and its other half must be in one tile.
         let kernels = HOPPER_GEMMS
             .into_iter()
             .filter(|&(layout, width, _)| layout == self.layout && (width > BOX || !self.gated));
-        self.best(
-            kernels.flat_map(|(_, width, entry)| {
-                pairings.clone().map(move |pairing| option(width, entry, pairing))
-            }),
-        )
+        self.best(kernels.flat_map(|(_, width, entry)| {
+            multicasts.clone().map(move |multicast| option(width, entry, multicast))
+        }))
     }
 
     /// An `mma.sync` kernel.
-    pub fn for_mma(&self) -> Result<(Entry<Gemm>, Plan)> {
+    pub fn for_mma(&self) -> Result<(Entry<GemmArgs>, TilePlan)> {
         let parts = self.widths.len() as u32;
         let kernels = MMA_GEMMS
             .into_iter()

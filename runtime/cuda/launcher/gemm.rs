@@ -1,16 +1,15 @@
 //! Launches of the matrix GEMMs.
 
-use super::choice::{Plan, Problem, Tuning, l2_room, square_wave};
-use super::streaming::output;
+use super::choice::{Problem, TilePlan, Tuning, l2_room, square_wave};
 use super::{Launch, Launcher};
 use crate::Result;
 use crate::cuda::driver::cu_get;
 use crate::program::{DType, Epilogue, Function, Fused, Gemm, Layout, Mat};
 use cudarc::driver::sys;
-use gpu_kernels::fused::{FusedGemm, TILE_COLS};
-use gpu_kernels::gemm::schedule::{Grouping, Schedule};
-use gpu_kernels::gemm::wgmma::{BOX, HopperGemm, Pairing, Slabs, TILE_ROWS, TensorMap};
-use gpu_kernels::gemm::{self as device, MAX_PARTS, Part};
+use gpu_kernels::fused::{FusedArgs, TILE_COLS};
+use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
+use gpu_kernels::gemm::wgmma::{BOX, Multicast, Slabs, TILE_ROWS, TensorMap, WgmmaArgs};
+use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::Entry;
 
 type Parts<'a> = [&'a (Mat, Epilogue<Mat>)];
@@ -30,28 +29,25 @@ pub(super) fn prepare(
     let gated = wanted.iter().any(|(_, epilogue)| epilogue.function == Function::SwiGlu);
     let each = if gated && wanted.len() > 2 { 1 } else { MAX_PARTS };
     let runs = wanted.chunk_by(|(_, a), (_, b)| a.out.dtype == b.out.dtype).flat_map(|run| run.chunks(each));
-    runs.map(|parts| Product::new(launcher, gemm, parts, op, budget, tuning).launch()).collect()
+    runs.map(|parts| GemmLaunch::new(launcher, gemm, parts, op, budget, tuning).launch()).collect()
 }
 
 impl Launcher {
     /// A fused kernel's launch, for a validated op. `argument` is given the GEMM, and the map of a gather's input.
     pub fn prepare_fused(
         &self,
-        entry: Entry<FusedGemm>,
+        entry: Entry<FusedArgs>,
         fused: &Fused<Mat>,
         op: u32,
         budget: u32,
         slow_link: bool,
-        argument: impl FnOnce(HopperGemm, TensorMap) -> FusedGemm,
+        argument: impl FnOnce(WgmmaArgs, TensorMap) -> FusedArgs,
     ) -> Result<Launch> {
         let (own, _, counts) = fused.rows();
         let parts = fused.gemm.parts.iter().collect::<Vec<_>>();
         let budget = budget.clamp(1, self.multiprocessors);
-        let pairing = if budget > 1 && fused.capacity()[0] > TILE_ROWS.into() {
-            Pairing::Stacked
-        } else {
-            Pairing::Alone
-        };
+        let multicast =
+            if budget > 1 && fused.capacity()[0] > TILE_ROWS.into() { Multicast::B } else { Multicast::None };
         // A band of rows is finished only after its last row has arrived, so bands are as low as L2 allows.
         let b_bytes: u64 = parts.iter().map(|(b, _)| b.extent()).sum();
         let band = self.tuning.band.unwrap_or(match fused.gathers() {
@@ -62,30 +58,30 @@ impl Launcher {
         });
         let tuning = Tuning {
             width: Some(TILE_COLS),
-            pairing: Some(pairing),
-            shares: Some(1),
+            multicast: Some(multicast),
+            k_splits: Some(1),
             band: Some(band),
             ..self.tuning
         };
-        let gemm = Product::new(self, &fused.gemm, &parts, op, budget, tuning);
+        let gemm = GemmLaunch::new(self, &fused.gemm, &parts, op, budget, tuning);
         let (_, mut plan) = gemm.problem.for_hopper()?;
         plan.units = counts
             .iter()
             .map(|rows| rows.div_ceil(plan.schedule.tile_rows.into()) * u64::from(plan.schedule.columns))
             .sum();
 
-        let core = gemm.for_hopper(&plan, pairing)?;
+        let core = gemm.for_hopper(&plan, multicast)?;
         let own_map = if fused.gathers() {
             tensor_map(&own, [1, own.rows], (core.a_bytes / (2 * BOX)).min(BOX))?
         } else {
             TensorMap::default()
         };
-        gemm.on_clusters(entry, &plan, pairing, argument(core, own_map))
+        gemm.on_clusters(entry, &plan, multicast, argument(core, own_map))
     }
 }
 
 /// What one launch multiplies.
-struct Product<'a> {
+struct GemmLaunch<'a> {
     launcher: &'a Launcher,
     gemm: &'a Gemm<Mat>,
     parts: &'a Parts<'a>,
@@ -93,7 +89,7 @@ struct Product<'a> {
     problem: Problem,
 }
 
-impl<'a> Product<'a> {
+impl<'a> GemmLaunch<'a> {
     fn new(
         launcher: &'a Launcher,
         gemm: &'a Gemm<Mat>,
@@ -112,13 +108,13 @@ impl<'a> Product<'a> {
         let problem = Problem {
             layout: gemm.layout,
             dtype: gemm.a.dtype,
-            base: Schedule {
+            base: TileSchedule {
                 counts,
                 grouping,
                 groups: gemm.groups() as u32,
                 m: m as u32,
                 k: k as u32,
-                ..Schedule::default()
+                ..TileSchedule::default()
             },
             widths: parts.iter().map(|(_, epilogue)| epilogue.out.cols as u32).collect(),
             gated: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
@@ -130,10 +126,10 @@ impl<'a> Product<'a> {
 
     fn launch(&self) -> Result<Launch> {
         let aligned = suits_tma(&self.gemm.a)
-            && self.parts.iter().all(|(b, epilogue)| suits_tma(b) && suits_outbox(epilogue));
+            && self.parts.iter().all(|(b, epilogue)| suits_tma(b) && suits_wgmma_epilogue(epilogue));
         if aligned && self.launcher.runs_wgmma() {
-            let ((entry, pairing), plan) = self.problem.for_hopper()?;
-            return self.on_clusters(entry, &plan, pairing, self.for_hopper(&plan, pairing)?);
+            let ((entry, multicast), plan) = self.problem.for_hopper()?;
+            return self.on_clusters(entry, &plan, multicast, self.for_hopper(&plan, multicast)?);
         }
         let (entry, plan) = self.problem.for_mma()?;
         let blocks = plan.units.min((self.problem.budget * entry.0.block.resident).into()) as u32;
@@ -143,27 +139,27 @@ impl<'a> Product<'a> {
         })
     }
 
-    fn core(&self, plan: &Plan) -> device::Gemm {
+    fn core(&self, plan: &TilePlan) -> GemmArgs {
         let part = |index: usize| {
-            self.parts.get(index).map(|(b, epilogue)| Part {
+            self.parts.get(index).map(|(b, epilogue)| GemmPart {
                 b: self.gemm.first_b(b),
                 spacing: self.gemm.spacing(b),
-                output: output(epilogue),
+                output: epilogue.args(),
             })
         };
-        device::Gemm {
+        GemmArgs {
             a: self.gemm.a,
             parts: std::array::from_fn(|index| part(index).unwrap_or_default()),
             part_count: self.parts.len() as u32,
             schedule: plan.schedule,
             scratch: self.launcher.scratch(),
-            watch: self.launcher.watch(self.op),
+            deadline: self.launcher.deadline(self.op),
         }
     }
 
-    fn for_hopper(&self, plan: &Plan, pairing: Pairing) -> Result<HopperGemm> {
+    fn for_hopper(&self, plan: &TilePlan, multicast: Multicast) -> Result<WgmmaArgs> {
         let gemm = self.core(plan);
-        let Schedule { m, grouping, groups, .. } = plan.schedule;
+        let TileSchedule { m, grouping, groups, .. } = plan.schedule;
         let mut b_maps = [TensorMap::default(); MAX_PARTS];
         for (map, part) in b_maps.iter_mut().zip(&gemm.parts[..self.parts.len()]) {
             let stack =
@@ -175,13 +171,21 @@ impl<'a> Product<'a> {
             if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
         let a_map = tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?;
         let slabs = Slabs::new(&self.problem.widths, self.problem.gated);
-        Ok(HopperGemm { a_map, b_maps, gemm, slabs, pairing, a_bytes: a_rows * BOX * 2, rest: self.rest() })
+        Ok(WgmmaArgs {
+            a_map,
+            b_maps,
+            gemm,
+            slabs,
+            multicast,
+            a_bytes: a_rows * BOX * 2,
+            piece_interval_mask: self.piece_interval_mask(),
+        })
     }
 
     /// An epilogue that does more than store spreads its 16 pieces over the next tile's steps.
-    fn rest(&self) -> u32 {
+    fn piece_interval_mask(&self) -> u32 {
         let works = self.parts.iter().any(|(_, epilogue)| *epilogue != Epilogue::store(epilogue.out));
-        self.problem.tuning.rest.unwrap_or(match self.problem.base.k / BOX {
+        self.problem.tuning.piece_interval_mask.unwrap_or(match self.problem.base.k / BOX {
             64.. if works => 3,
             32.. if works => 1,
             _ => 0,
@@ -191,12 +195,12 @@ impl<'a> Product<'a> {
     fn on_clusters<A: 'static>(
         &self,
         entry: Entry<A>,
-        plan: &Plan,
-        pairing: Pairing,
+        plan: &TilePlan,
+        multicast: Multicast,
         argument: A,
     ) -> Result<Launch> {
         let budget = self.problem.budget;
-        let cluster = pairing.blocks();
+        let cluster = multicast.blocks();
         let launch = self.launcher.launch(
             entry,
             plan.units.min((budget / cluster).into()) as u32 * cluster,
@@ -204,7 +208,7 @@ impl<'a> Product<'a> {
         )?;
         // An early start would take the multiprocessors that a budget keeps free.
         let starts_early = budget == self.launcher.multiprocessors;
-        Ok(Launch { tiling: Some((Some(pairing), plan.schedule)), cluster, starts_early, ..launch })
+        Ok(Launch { tiling: Some((Some(multicast), plan.schedule)), cluster, starts_early, ..launch })
     }
 }
 
@@ -216,10 +220,10 @@ fn suits_tma(mat: &Mat) -> bool {
 }
 
 /// The Hopper epilogue moves eight columns at a time, and into f32 it only stores or accumulates.
-fn suits_outbox(epilogue: &Epilogue<Mat>) -> bool {
+fn suits_wgmma_epilogue(epilogue: &Epilogue<Mat>) -> bool {
     let plain = *epilogue == Epilogue::store(epilogue.out) || *epilogue == Epilogue::accumulate(epilogue.out);
-    let lanes = 16 / epilogue.out.dtype.bytes();
-    output(epilogue).splits_into(lanes)
+    let vector_width = 16 / epilogue.out.dtype.bytes();
+    epilogue.args().splits_into(vector_width)
         && epilogue.out.cols.is_multiple_of(8)
         && (epilogue.out.dtype == DType::Bf16 || plain)
 }

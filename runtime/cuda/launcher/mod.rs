@@ -2,7 +2,6 @@
 
 mod choice;
 mod gemm;
-mod streaming;
 mod thin;
 
 pub use choice::Tuning;
@@ -12,23 +11,25 @@ use super::driver::cu;
 use super::memory::DeviceMemory;
 use super::stream::Stream;
 use crate::Result;
-use crate::program::{Kernel, Mat};
+use crate::error::error;
+use crate::program::kernels::LaunchList;
+use crate::program::{Gemm, Kernel, Mat};
 use cudarc::driver::sys;
-use gpu_kernels::gemm::schedule::Schedule;
-use gpu_kernels::gemm::wgmma::Pairing;
+use gpu_kernels::deadline::{Deadline, TICK_NANOSECONDS, TimedOut};
+use gpu_kernels::gemm::schedule::TileSchedule;
+use gpu_kernels::gemm::wgmma::Multicast;
 use gpu_kernels::journal::Sleep;
 use gpu_kernels::scratch::Scratch;
-use gpu_kernels::table::{self, Entry, Target, Variant};
-use gpu_kernels::watch::{Expired, TICK_NANOSECONDS, Watch};
+use gpu_kernels::table::{self, Entry, KernelInfo, Target};
 use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 /// Everything that a launch needs but its stream.
 pub struct Launch {
-    pub variant: Variant,
+    pub variant: KernelInfo,
     /// For a GEMM, the tiling that was chosen.
-    pub tiling: Option<(Option<Pairing>, Schedule)>,
+    pub tiling: Option<(Option<Multicast>, TileSchedule)>,
     function: sys::CUfunction,
     blocks: u32,
     /// Blocks in a cluster.
@@ -95,11 +96,11 @@ impl Launch {
 impl std::fmt::Display for Launch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.variant.name)?;
-        let Some((pairing, schedule)) = self.tiling else { return Ok(()) };
-        pairing.map_or(Ok(()), |pairing| write!(f, " {pairing:?}"))?;
+        let Some((multicast, schedule)) = self.tiling else { return Ok(()) };
+        multicast.map_or(Ok(()), |multicast| write!(f, " {multicast:?}"))?;
         write!(f, ", band {}", schedule.band)?;
-        if schedule.shares > 1 {
-            write!(f, ", {} tiles in {} shares", schedule.split_tiles, schedule.shares)
+        if schedule.k_splits > 1 {
+            write!(f, ", {} tiles in {} k_splits", schedule.split_tiles, schedule.k_splits)
         } else {
             Ok(())
         }
@@ -142,11 +143,8 @@ impl Launcher {
         budget: u32,
         tuning: Tuning,
     ) -> Result<Vec<Launch>> {
-        kernel.validate()?;
-        match kernel {
-            Kernel::Gemm(gemm) => gemm::prepare(self, gemm, op, budget, tuning),
-            _ => streaming::prepare(self, kernel, op).map(|launch| vec![launch]),
-        }
+        let mut list = KernelLaunches { launcher: self, op, budget, tuning, launches: Vec::new() };
+        kernel.launch(&mut list).map(|()| list.launches)
     }
 
     /// A launch of `blocks` blocks. With none, it does nothing.
@@ -174,7 +172,7 @@ impl Launcher {
     /// Gives a new stream its first launch, and waits. Where ranks share a context, the driver may hold that launch
     /// back behind another rank's kernels, so it must not come while one of those waits for this rank.
     pub fn wake(&self, stream: &Stream) -> Result<()> {
-        let launch = self.launch(table::sleep, 1, Sleep { cycles: 0, watch: self.watch(0) })?;
+        let launch = self.launch(table::sleep, 1, Sleep { cycles: 0, deadline: self.deadline(0) })?;
         // SAFETY: the launcher outlives the wait.
         unsafe { launch.enqueue(stream) }.and_then(|()| stream.synchronize())
     }
@@ -188,9 +186,9 @@ impl Launcher {
         if self.gpu.is_hopper() && !self.tuning.force_mma { Target::Sm90a } else { Target::Sm80 }
     }
 
-    pub fn watch(&self, op: u32) -> Watch {
+    pub fn deadline(&self, op: u32) -> Deadline {
         let ticks = self.timeout.as_nanos().div_ceil(TICK_NANOSECONDS.into());
-        Watch { status: self.memory.address, timeout_ticks: ticks.min(i32::MAX as u128) as u32, op }
+        Deadline { status: self.memory.address, timeout_ticks: ticks.min(i32::MAX as u128) as u32, op }
     }
 
     fn scratch(&self) -> Scratch {
@@ -201,16 +199,46 @@ impl Launcher {
     }
 
     /// The first wait that ran out, once the stream's work has ended.
-    pub fn expired(&self, stream: &Stream) -> Result<Option<Expired>> {
+    pub fn expired(&self, stream: &Stream) -> Result<Option<TimedOut>> {
         let status = self.memory.read(stream, self.memory.address, 8)?;
-        Ok(Expired::decode(bytemuck::pod_read_unaligned(&status)))
+        Ok(TimedOut::decode(bytemuck::pod_read_unaligned(&status)))
     }
 
     /// Makes every wait give up, those in progress included.
     pub fn cancel(&self) -> Result<()> {
         // SAFETY: the null stream always exists. Ours do not wait for it, and a copy engine needs no multiprocessor.
         let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
-        let status = Expired { op: u32::MAX, peer: gpu_kernels::watch::NO_PEER }.encode();
+        let status = TimedOut { op: u32::MAX, peer: gpu_kernels::deadline::NO_PEER }.encode();
         self.memory.write(&aside, self.memory.address, &status.to_le_bytes())
+    }
+}
+
+/// The launches of one kernel of a program, as it describes them.
+struct KernelLaunches<'a> {
+    launcher: &'a Launcher,
+    op: u32,
+    budget: u32,
+    tuning: Tuning,
+    launches: Vec<Launch>,
+}
+
+impl LaunchList for KernelLaunches<'_> {
+    fn push<A: 'static>(&mut self, entry: Entry<A>, blocks: u64, argument: A) -> Result<()> {
+        let blocks = i32::try_from(blocks).map_err(|_| error!(Input, "{blocks} blocks are too many"))?;
+        self.launches.push(self.launcher.launch(entry, blocks as u32, argument)?);
+        Ok(())
+    }
+
+    fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()> {
+        self.launches.extend(gemm::prepare(self.launcher, gemm, self.op, self.budget, self.tuning)?);
+        Ok(())
+    }
+
+    fn scratch(&self) -> Scratch {
+        self.launcher.scratch()
+    }
+
+    fn deadline(&self) -> Deadline {
+        self.launcher.deadline(self.op)
     }
 }

@@ -1,10 +1,9 @@
 //! Launches of the f32 GEMMs that are too thin for tiles.
 
-use super::streaming::output;
 use super::{Launch, Launcher, Tuning};
 use crate::Result;
 use crate::program::{DType, Gemm, Layout, Mat};
-use gpu_kernels::gemm::thin::{FEW_ROWS_COLS, MAX_ROWS, SHORT_SUMS_TILE, Thin};
+use gpu_kernels::gemm::thin::{FEW_ROWS_COLS, MAX_ROWS, SHORT_SUMS_TILE, ThinArgs};
 use gpu_kernels::table;
 
 /// The longest sums of `few_rows`, which cannot share one among warps.
@@ -15,10 +14,10 @@ const SHORT_SUMS_DEPTH: u64 = 16;
 /// The launch, if the GEMM is thin and the tuning asks for no tiles.
 pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, tuning: Tuning) -> Option<Result<Launch>> {
     let ([(b, epilogue)], (m, k)) = (&gemm.parts[..], gemm.m_k()) else { return None };
-    let args = Thin { a: gemm.a, b: *b, output: output(epilogue) };
+    let args = ThinArgs { a: gemm.a, b: *b, output: epilogue.args() };
     let n = epilogue.out.cols;
     let suits = |mat: &Mat| mat.dtype == DType::F32 && !mat.is_empty() && mat.splits_into(4);
-    let tiled = tuning.force_mma || tuning.width.is_some() || tuning.shares.is_some();
+    let tiled = tuning.force_mma || tuning.width.is_some() || tuning.k_splits.is_some();
     if tiled
         || gemm.counts.is_some()
         || ![args.a, args.b, epilogue.out].iter().all(suits)

@@ -116,10 +116,10 @@ fn memlock(ranks: &[Host]) -> Finding {
 /// That of an all-reduce over the world, counted as nccl-tests counts it.
 fn bandwidth(rank: &CudaRank, world: usize, shared: bool) -> Result<Finding> {
     let mib: u64 = if shared { 4 } else { 256 };
-    let mut step = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
-    let data = step.initialised(DType::F32, mib, 1 << 18, move || vec![0; (mib << 20) as usize]);
-    step.collective(Axis::World, Operation::AllReduce { input: data, out: data });
-    let program = step.finish();
+    let mut builder = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
+    let data = builder.initialised(DType::F32, mib, 1 << 18, move || vec![0; (mib << 20) as usize]);
+    builder.collective(Axis::World, Operation::AllReduce { input: data, out: data });
+    let program = builder.finish();
     let mut times = Vec::new();
     rank.load(&program, &[])?.run(5, &mut |step| times.push(step.device_us))?;
     let us = quantile(&times, 0.5);

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::backend::Rank;
 use crate::error::error;
 use crate::launch::{Backend, Job};
-use crate::program::{Axis, Builder, DType, Epilogue, Gemm, Kernel, Layout, Mesh, Operation};
+use crate::program::{Axis, Builder, DType, Epilogue, Gemm, Layout, Mesh, Operation};
 use crate::values::{decode, encode};
 use std::time::Duration;
 
@@ -28,14 +28,15 @@ fn gemm(x: &[f32], w: &[f32]) -> Vec<f32> {
 pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
     // Inputs repeat every five ranks.
     let me = rank.rank() % 5;
-    let mut step = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
-    let [x, w] = [me, 0]
-        .map(|seed| step.initialised(DType::Bf16, SIDE, SIDE, move || encode(DType::Bf16, &operand(seed))));
-    let [own, sum] = [(); 2].map(|()| step.temporary(DType::F32, SIDE, SIDE));
-    let [own, sum] = [own, sum].map(|view| step.keep(view));
-    step.kernel(Kernel::Gemm(Gemm::new(Layout::Forward, x, w, Epilogue::store(own))));
-    step.collective(Axis::World, Operation::AllReduce { input: own, out: sum });
-    let program = step.finish();
+    let mut builder = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
+    let [x, w] = [me, 0].map(|seed| {
+        builder.initialised(DType::Bf16, SIDE, SIDE, move || encode(DType::Bf16, &operand(seed)))
+    });
+    let [own, sum] = [(); 2].map(|()| builder.temporary(DType::F32, SIDE, SIDE));
+    let [own, sum] = [own, sum].map(|view| builder.keep(view));
+    builder.kernel(Gemm::new(Layout::Forward, x, w, Epilogue::store(own)));
+    builder.collective(Axis::World, Operation::AllReduce { input: own, out: sum });
+    let program = builder.finish();
     let mut executor = rank.load(&program, &[])?;
     executor.run(1, &mut drop)?;
 

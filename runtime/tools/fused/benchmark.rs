@@ -10,6 +10,7 @@ use crate::cuda::memory::DeviceMemory;
 use crate::cuda::stream::Event;
 use crate::cuda::transport::Action;
 use crate::error::error;
+use crate::program::kernels::{Normal, SquaredError, SumRanks};
 use crate::program::{DType, Draw, Fused, Kernel, Mat, Work};
 use crate::tools::cublas::Cublas;
 use crate::values::decode;
@@ -132,7 +133,7 @@ impl<'r> Benchmark<'r> {
     fn scramble(&self, out: Mat) -> Result<()> {
         let step = Mat::dense(self.memory.address, DType::U32, 1, 2);
         let draw = Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 };
-        self.run(&self.actions(&Work::Kernel(Kernel::Normal { out, step, draw }), Engine::Ours)?)
+        self.run(&self.actions(&Work::Kernel(Kernel::Normal(Normal { out, step, draw })), Engine::Ours)?)
     }
 
     fn actions(&self, work: &Work<Mat>, engine: Engine) -> Result<Vec<Action>> {
@@ -194,8 +195,10 @@ impl<'r> Benchmark<'r> {
         let gemm = Work::Kernel(Kernel::Gemm(other.gemm.clone()));
         let omit = if method == Method::FusedNowait { Omit::Waits } else { Omit::WaitsAndCopies };
         match (method, &self.others) {
-            (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self
-                .sequence(&[gemm, Work::Kernel(Kernel::SumRanks { input: all, out: own })], Engine::Cublas),
+            (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self.sequence(
+                &[gemm, Work::Kernel(Kernel::SumRanks(SumRanks { input: all, out: own }))],
+                Engine::Cublas,
+            ),
             (Method::ComputeLowerBound | Method::CublasAlone, _) => self.actions(&gemm, Engine::Cublas),
             (Method::Fused, _) => self.actions(&Work::Fused(fused.clone()), Engine::Ours),
             (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::StandIn(stand_in)) => {
@@ -277,8 +280,14 @@ impl<'r> Benchmark<'r> {
     /// The norm of a matrix, or of its difference from another.
     fn norm(&self, input: Mat, target: Option<Mat>) -> Result<f64> {
         let loss = Mat::dense(self.memory.address + 256, DType::F32, 1, 1);
-        let kernel =
-            Kernel::SquaredError { input, target, scale: 1.0, loss, accumulate: false, gradient: None };
+        let kernel = Kernel::SquaredError(SquaredError {
+            input,
+            target,
+            scale: 1.0,
+            loss,
+            accumulate: false,
+            gradient: None,
+        });
         self.run(&self.actions(&Work::Kernel(kernel), Engine::Ours)?)?;
         Ok(f64::from(self.read(loss)?[0]).sqrt())
     }

@@ -4,24 +4,25 @@ use super::operands::{results, twice};
 use super::{Agreement, Case, Measured, Method, Rounds, in_rounds};
 use crate::Result;
 use crate::backend::Rank;
-use crate::program::{Builder, DType, Mesh, Op, Program, Work};
+use crate::program::{Builder, DType, Mesh, Op, Work};
 use crate::values::encode;
 use gpu_kernels::random::normal;
 
 pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
-    let mut step = Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1);
+    let mut builder = Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1);
     let mut seed = (rank.rank() as u64) << 32;
     let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
         seed += 1;
         let values = move || (0..rows * cols).map(|index| normal(seed, 0, index)).collect::<Vec<_>>();
-        step.initialised(DType::Bf16, rows, cols, move || encode(DType::Bf16, &values()))
+        builder.initialised(DType::Bf16, rows, cols, move || encode(DType::Bf16, &values()))
     });
-    let tag = step.tag;
-    let empty = step.finish();
+    let tag = builder.tag;
+    let empty = builder.finish();
     let apart = reference.apart();
-    let program = |work: &[Work<_>]| Program {
-        ops: work.iter().map(|work| Op::new(work.clone(), tag)).collect(),
-        ..empty.clone()
+    let program = |work: &[Work<_>]| {
+        let mut program = empty.clone();
+        program.main_mut().ops = work.iter().map(|work| Op::new(work.clone(), tag)).collect();
+        program
     };
     let [collective, gemm] = if fused.gathers() { [0, 1] } else { [1, 0] };
     let programs = [

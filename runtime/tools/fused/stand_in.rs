@@ -10,9 +10,10 @@ use crate::cuda::fused::{FusedWindows, Omit};
 use crate::cuda::memory::{DeviceMemory, PinnedMemory};
 use crate::cuda::stream::{Event, Stream};
 use crate::cuda::transport::Action;
+use crate::program::kernels::{Pointwise, SumRanks};
 use crate::program::{Collective, DType, Fused, Kernel, Mat, StreamKind};
 use gpu_kernels::fused::pacer::Pacer;
-use gpu_kernels::fused::{Member, TILE_COLS, ring_tile};
+use gpu_kernels::fused::{RankRows, TILE_COLS, ring_tile};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::table;
 use std::any::Any;
@@ -73,7 +74,7 @@ impl StandIn {
             picoseconds,
             first_round: 1,
             rounds: 0,
-            watch: rank.launcher.watch(0),
+            deadline: rank.launcher.deadline(0),
         };
         let this = Self {
             case,
@@ -145,7 +146,7 @@ impl StandIn {
         let tiling = self.windows.launch(&rank.launcher, op, 0, self.budget, Omit::Nothing)?.tiling;
         let schedule = tiling.map(|(_, schedule)| schedule).unwrap_or_default();
         let tiles = (0..).map_while(|unit| {
-            ring_tile(&schedule, unit, (1, world), |_| Member { window: 0, first_row: 0, rows })
+            ring_tile(&schedule, unit, (1, world), |_| RankRows { window: 0, first_row: 0, rows })
         });
         let items = tiles.take_while(|tile| tile.weight != 0).flat_map(|tile| {
             // While this rank works for the one `d` ahead, the one `d` behind works for it.
@@ -230,11 +231,11 @@ impl StandIn {
         let first = all.slice_rows(0, own.rows);
         let store = crate::program::Epilogue::store;
         if op.gathers() {
-            return vec![Kernel::Pointwise { input: own, epilogue: store(first) }];
+            return vec![Kernel::Pointwise(Pointwise { input: own, epilogue: store(first) })];
         }
         vec![
-            Kernel::Pointwise { input: first, epilogue: store(self.slot(0, 0)) },
-            Kernel::SumRanks { input: self.inbox(), out: own },
+            Kernel::Pointwise(Pointwise { input: first, epilogue: store(self.slot(0, 0)) }),
+            Kernel::SumRanks(SumRanks { input: self.inbox(), out: own }),
         ]
     }
 }

@@ -27,7 +27,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn of(program: &Program, order: &StreamOrder) -> Result<Self> {
+    pub fn of(program: &Program, orders: &[StreamOrder]) -> Result<Self> {
         let unpacked = program.buffers.iter().fold(0, |sum: u64, buffer| sum.saturating_add(buffer.bytes));
         require!(
             unpacked <= MAX_BYTES,
@@ -35,12 +35,12 @@ impl Memory {
         );
         let kept: u64 =
             program.buffers.iter().filter(|buffer| buffer.persistent).map(|buffer| buffer.bytes).sum();
-        let state_bytes = kept + program.feed.map_or(0, |staged| staged.mat.extent());
-        let activation_bytes = Arena::new(program, order).bytes - kept;
+        let state_bytes = kept + program.main().feed.map_or(0, |staged| staged.mat.extent());
+        let activation_bytes = Arena::new(program, orders).bytes - kept;
 
         // For each group, the most rows and columns that a rank brings to a fused op.
         let mut groups = BTreeMap::<Group, [u64; 2]>::new();
-        for op in &program.ops {
+        for op in program.all_ops() {
             let (group, [rows, cols]) = match &op.work {
                 Work::Kernel(_) => continue,
                 Work::Collective(collective) => (collective.group, [0; 2]),

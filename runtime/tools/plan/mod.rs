@@ -17,7 +17,7 @@ pub use traffic::{Traffic, traffic};
 
 use crate::Result;
 use crate::model::{Block, Parallelism, Recipe};
-use crate::program::{Mesh, StreamOrder};
+use crate::program::{Mesh, RoutineId, StreamOrder};
 use serde::Serialize;
 use std::collections::BTreeSet;
 use time::Timeline;
@@ -60,17 +60,17 @@ impl Plan {
         let mut worst = Vec::new();
         for stage in 0..mesh.pp {
             let program = recipe.lower(stage * mesh.tp).program;
-            let order = StreamOrder::new(&program);
+            let orders = StreamOrder::of_each(&program);
             kinds.push(Kind {
                 stage,
                 rank: program.rank,
                 layers: (0..recipe.parallelism.chunks).map(|chunk| recipe.layers(stage, chunk).len()).sum(),
-                memory: Memory::of(&program, &order)?,
+                memory: Memory::of(&program, &orders)?,
                 traffic: traffic(&program, fill),
             });
-            balanced.push(Timeline::new(&program, &order, hardware, fill));
+            balanced.push(Timeline::new(&program, &orders[0], hardware, fill));
             if recipe.model.block == Block::Moe {
-                worst.push(Timeline::new(&program, &order, hardware, 1.0));
+                worst.push(Timeline::new(&program, &orders[RoutineId::MAIN.0], hardware, 1.0));
             }
         }
         let peak_bytes = kinds.iter().map(|kind| kind.memory.peak_bytes).max().unwrap_or(0);

@@ -80,7 +80,7 @@ fn fitted(mut recipe: Recipe, fixed: bool, hardware: &Hardware) -> Option<Plan> 
     while recipe.validate().is_ok() {
         let program = recipe.lower(0).program;
         // A valid recipe is refused only for the size of its buffers, which more microbatches may cure.
-        if let Ok(memory) = Memory::of(&program, &StreamOrder::new(&program)) {
+        if let Ok(memory) = Memory::of(&program, &StreamOrder::of_each(&program)) {
             if memory.peak_bytes <= hardware.memory_bytes
                 && let Some(plan) = Plan::new(&recipe, hardware).ok().filter(|plan| plan.fits)
             {

@@ -4,9 +4,9 @@ use super::Hardware;
 use super::traffic::routed_bytes;
 use crate::Result;
 use crate::error::error;
+use crate::program::kernels::Cost;
 use crate::program::{
-    Axis, Collective, Gemm, Kernel, Layout, Mat, Op, Operation, Program, StreamKind, StreamOrder, Transfer,
-    Work,
+    Axis, Collective, Kernel, Mat, Op, Operation, Program, StreamKind, StreamOrder, Transfer, Work,
 };
 use std::collections::HashMap;
 
@@ -37,7 +37,7 @@ impl Timeline {
     /// `fill` is the part of the room for routed rows that is used.
     pub fn new(program: &Program, order: &StreamOrder, hardware: &Hardware, fill: f64) -> Self {
         let costs = Costs { hardware, fill, program };
-        Self(program.ops.iter().zip(&order.waits).map(|(op, &wait)| costs.op(op, wait)).collect())
+        Self(program.main().ops.iter().zip(&order.waits).map(|(op, &wait)| costs.op(op, wait)).collect())
     }
 
     /// Its seconds if the other stages' messages cost nothing and never kept it waiting.
@@ -123,42 +123,19 @@ impl Costs<'_> {
                 (0.0, self.messages(&collective))
             }
             Work::Collective(collective) => (self.collective(op, &collective), Vec::new()),
-            Work::Fused(fused) => {
-                (self.gemm(&fused.gemm).max(self.collective(op, &fused.collective)), Vec::new())
-            }
+            Work::Fused(fused) => (
+                self.kernel(&fused.gemm.clone().into()).max(self.collective(op, &fused.collective)),
+                Vec::new(),
+            ),
         };
         Timed { stream: op.stream(), wait, seconds: LAUNCH + seconds, messages }
     }
 
+    /// The longer of its arithmetic and its memory traffic.
     fn kernel(&self, kernel: &Kernel<Mat>) -> f64 {
-        match kernel {
-            Kernel::Gemm(gemm) => self.gemm(gemm),
-            Kernel::Pack { limit: Some(_), .. } => self.fill * self.streaming(kernel),
-            // These read the state that they write.
-            Kernel::Sgd { master, .. } => self.streaming(kernel) + self.moving(master),
-            Kernel::AdamW { operands, .. } => self.streaming(kernel) + 3.0 * self.moving(&operands.master),
-            _ => self.streaming(kernel),
-        }
-    }
-
-    fn moving(&self, mat: &Mat) -> f64 {
-        (mat.rows * mat.cols * mat.dtype.bytes()) as f64 / self.hardware.memory_bytes_per_second
-    }
-
-    /// Of passing once over every operand.
-    fn streaming(&self, kernel: &Kernel<Mat>) -> f64 {
-        let mut seconds = 0.0;
-        kernel.map(|mat, _| seconds += self.moving(&mat));
-        seconds
-    }
-
-    /// The longer of its arithmetic and its traffic with memory.
-    fn gemm(&self, gemm: &Gemm<Mat>) -> f64 {
-        let width = |b: &Mat| if gemm.layout == Layout::Forward { gemm.first_b(b).rows } else { b.cols };
-        let widths: u64 = gemm.parts.iter().map(|(b, _)| width(b)).sum();
-        let flops = 2.0 * (gemm.a.rows * gemm.a.cols) as f64 * widths as f64;
-        let used = if gemm.counts.is_some() { self.fill } else { 1.0 };
-        used * (flops / self.hardware.flops_per_second).max(self.streaming(&Kernel::Gemm(gemm.clone())))
+        let Cost { flops, bytes, routed } = kernel.cost();
+        let used = if routed { self.fill } else { 1.0 };
+        used * (flops / self.hardware.flops_per_second).max(bytes / self.hardware.memory_bytes_per_second)
     }
 
     fn collective(&self, op: &Op, collective: &Collective<Mat>) -> f64 {

@@ -20,7 +20,7 @@ pub struct Traffic {
 /// `fill` is the part of their room that equally loaded experts use.
 pub fn traffic(program: &Program, fill: f64) -> Vec<Traffic> {
     let mut rows = BTreeMap::new();
-    for (op, collective) in program.ops.iter().filter_map(|op| Some((op, op.collective()?))) {
+    for (op, collective) in program.main().ops.iter().filter_map(|op| Some((op, op.collective()?))) {
         let group = collective.group;
         let (name, calls, worst_bytes) = match &collective.operation {
             Operation::Exchange { sends, .. } if group.axis == Axis::Pp => {

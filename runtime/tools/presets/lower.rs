@@ -11,7 +11,8 @@ use crate::model::parameter::Sharding;
 use crate::model::pipeline::{Blocks, Pipeline, Stage};
 use crate::model::schedule::Schedule;
 use crate::model::{Parameter, ScheduleKind};
-use crate::program::{Axis, Builder, DType, Draw, Kernel, Mat, Over, Phase, Program, Tag, View};
+use crate::program::kernels::{Normal, SquaredError, Sum};
+use crate::program::{Axis, Builder, DType, Draw, Mat, Over, Phase, Program, Tag, View};
 
 /// The metric that holds the step's loss. It stays 0 on stages before the last.
 pub const LOSS: usize = 0;
@@ -144,7 +145,7 @@ impl Stage for Part<'_> {
         let out = builder.temporary(self.preset.dtype, self.preset.rows(), self.preset.d_model);
         let per_step = self.microbatches.unwrap_or(1);
         let draw = Draw { per_step, index: microbatch as u64, ..Draw::each_step(self.seed) };
-        builder.kernel(Kernel::Normal { out, step: builder.step(), draw });
+        builder.kernel(Normal { out, step: builder.step(), draw });
         out
     }
 
@@ -159,14 +160,7 @@ impl Stage for Part<'_> {
             let scale = (1.0 / (input.mat.rows * input.mat.cols * microbatches) as f64) as f32;
             let loss = builder.metric(LOSS);
             let accumulate = microbatch > 0;
-            builder.kernel(Kernel::SquaredError {
-                input,
-                target,
-                scale,
-                loss,
-                accumulate,
-                gradient: Some(gradient),
-            });
+            builder.kernel(SquaredError { input, target, scale, loss, accumulate, gradient: Some(gradient) });
         }
         gradient
     }
@@ -174,7 +168,7 @@ impl Stage for Part<'_> {
     /// The experts pass a gradient back, as if layers came before them.
     fn input_gradient(&mut self, builder: &mut Builder, input: View, accumulate: bool) {
         if self.preset.mode.has_experts() {
-            builder.kernel(Kernel::Sum {
+            builder.kernel(Sum {
                 input,
                 over: Over::All,
                 out: builder.metric(INPUT_GRADIENT_SUM),

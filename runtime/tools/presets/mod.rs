@@ -144,7 +144,7 @@ impl Training {
 
     /// The ops whose ends a rank's steps report.
     pub fn timed(&self, rank: usize) -> Vec<usize> {
-        let ops = self.steps[rank].program.ops.iter().enumerate();
+        let ops = self.steps[rank].program.main().ops.iter().enumerate();
         ops.filter(|(_, op)| self.traced || self.is_on_timeline(op)).map(|(index, _)| index).collect()
     }
 

@@ -111,7 +111,7 @@ impl<'a> TrainingReport<'a> {
             };
             Some(vec![row; op.stands_for])
         };
-        self.training.steps[rank].program.ops.iter().filter_map(row).flatten().collect()
+        self.training.steps[rank].program.main().ops.iter().filter_map(row).flatten().collect()
     }
 
     fn operations(&self, rank: usize) -> impl Iterator<Item = OperationRow<'a>> {
@@ -122,7 +122,7 @@ impl<'a> TrainingReport<'a> {
     }
 
     fn timeline(&self, rank: usize) -> impl Iterator<Item = TimelineRow<'a>> {
-        let ops = &self.training.steps[rank].program.ops;
+        let ops = &self.training.steps[rank].program.main().ops;
         let timed = self.training.timed(rank);
         let config = self.config;
         self.outcome.ranks[rank].steps.iter().enumerate().flat_map(move |(iteration, step)| {

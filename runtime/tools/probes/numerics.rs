@@ -1,4 +1,4 @@
-//! Sums that f16 gets right in some orders only. The rows hold whatever the transport returned.
+//! Sums that f16 gets right in some update_params only. The rows hold whatever the transport returned.
 
 use super::collectives::Log;
 use super::rig::Rig;
@@ -20,10 +20,10 @@ const SCENARIOS: [(&str, [f32; RANKS]); 3] = [
 
 /// Every way to deal each scenario's values to the ranks, in lexicographic order.
 fn cases() -> Vec<(&'static str, [f32; RANKS])> {
-    let orders = (0..256).map(|digits: usize| [6, 4, 2, 0].map(|shift| digits >> shift & 3));
-    let orders = orders.filter(|order| (0..RANKS).all(|place| order.contains(&place)));
+    let update_params = (0..256).map(|digits: usize| [6, 4, 2, 0].map(|shift| digits >> shift & 3));
+    let update_params = update_params.filter(|order| (0..RANKS).all(|place| order.contains(&place)));
     let deal = |(name, values): (_, [f32; RANKS])| {
-        orders.clone().map(move |order| (name, order.map(|at| values[at])))
+        update_params.clone().map(move |order| (name, order.map(|at| values[at])))
     };
     SCENARIOS.into_iter().flat_map(deal).collect()
 }

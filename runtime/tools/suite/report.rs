@@ -7,7 +7,6 @@ use crate::files::Folder;
 use crate::launch::{Backend, Placement};
 use crate::tools::row::Row;
 use crate::tools::suite::{EXPERIMENT, Profile, Results, Verdict};
-use gpu_kernels::table::Target;
 use std::fmt;
 use std::time::SystemTime;
 
@@ -67,7 +66,6 @@ impl SuiteReport<'_> {
         let version = |used: bool, of: fn() -> Result<String>| {
             used.then(of).and_then(Result::ok).unwrap_or("none".into())
         };
-        let ptx_hash = ptx(Target::Sm90a).lines().next().and_then(|line| line.split_whitespace().last());
         let mut lines = vec![
             ("experiment", EXPERIMENT.into()),
             ("run_id", self.run_id.into()),
@@ -82,7 +80,7 @@ impl SuiteReport<'_> {
         lines.extend([
             ("private_nsys_reports", if profiled { "NOT_FOR_PUBLICATION" } else { "none" }.into()),
             ("warpweave_version", env!("CARGO_PKG_VERSION").into()),
-            ("ptx_hash", ptx_hash.unwrap_or_default().into()),
+            ("ptx_hash", ptx::sources_hash().into()),
             ("gpu", if on_gpu { &placement.device } else { "none" }.into()),
             ("driver_cuda", version(on_gpu, driver::cuda_version)),
             ("nccl_runtime", version(profiled || placement.backend.over_nccl(), nccl::version)),

@@ -5,6 +5,7 @@ use crate::Result;
 use crate::backend::{Driver, Executor, Rank, Step};
 use crate::error::error;
 use crate::model::{Feed, Rows, Training};
+use crate::program::RoutineId;
 use crate::program::{DType, View};
 use crate::train::{Part, gather, upload};
 use crate::values::{decode, encode_into};
@@ -73,12 +74,12 @@ impl Case {
             let zeros = || vec![0.0; (size[0] * size[1]) as usize];
             Ok(if part == Part::Master { block(&self.weights[&weight.name], origin, size) } else { zeros() })
         })?;
-        if let Some(shares) = training.shares {
+        if let Some(shares) = training.expert_load {
             executor.write(shares, bytemuck::cast_slice(&self.shares.to_f32()))?;
         }
         rank.barrier()?;
         let mut step = OneStep { case: self, feeds: &training.feeds, metrics: Vec::new() };
-        executor.drive(1, &mut step)?;
+        executor.drive(RoutineId::MAIN, 1, &mut step)?;
 
         let mut gradients = Named::new();
         for weight in self.recipe.model.weights(self.recipe.seed) {
@@ -90,7 +91,7 @@ impl Case {
             })?;
             gradients.insert(weight.name, Matrix::from_f32(weight.cols as usize, &values));
         }
-        let shares = training.shares.map(|view| executor.read(view)).transpose()?.unwrap_or_default();
+        let shares = training.expert_load.map(|view| executor.read(view)).transpose()?.unwrap_or_default();
         let testimonies =
             rank.all_gather_value(&testify(&mut *executor, &training, &step.metrics, &shares)?)?;
 
@@ -109,7 +110,7 @@ impl Case {
         };
         let output = assemble(None, self.inputs.cols)?;
         let mut choices = Vec::new();
-        for layer in (0..model.layers).filter(|_| training.shares.is_some()) {
+        for layer in (0..model.layers).filter(|_| training.expert_load.is_some()) {
             let matrix = assemble(Some(layer), model.top_k)?;
             choices.push(
                 (0..batch)

@@ -2,36 +2,37 @@
 
 use super::TILINGS;
 use super::main_loop::main_loop;
-use super::operand::Operand;
-use crate::element::{Bf16, Element, F32, add};
-use crate::gemm::schedule::{Tile, Walk};
-use crate::gemm::{Gemm, Part};
+use super::operand::StagedOperand;
+use crate::element::{Bf16, F32, Scalar, add};
+use crate::gemm::schedule::{GroupCursor, Tile};
+use crate::gemm::{GemmArgs, GemmPart};
 use crate::matrix::{DType, Mat};
-use crate::pointwise::{Function, Output};
+use crate::pointwise::{EpilogueArgs, Function};
 use crate::ptx::*;
 
 /// The kernel, for tiling `T`. A block takes its tile of every part in turn.
 #[inline(always)]
 pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    parameter: Parameter<Gemm>,
+    parameter: KernelParam<GemmArgs>,
 ) {
     let args = parameter.read();
-    let (mut walk, mut unit) = (Walk::default(), block());
+    let mut cursor = GroupCursor::default();
+    let mut unit = block();
     if args.schedule.counts != 0 {
-        follow_previous_kernel();
+        griddep_wait();
     }
-    while let Some(tile) = args.schedule.next(unit, &mut walk) {
+    while let Some(tile) = args.schedule.next(unit, &mut cursor) {
         let col = tile.column * const { TILINGS[T].cols() };
         for index in 0..args.part_count {
-            let Part { b, spacing, output } = parameter.part(index);
+            let GemmPart { b, spacing, output } = parameter.part(index);
             let cols = (output.out.cols as u32).saturating_sub(col);
             if cols == 0 {
                 continue;
             }
             let b = Mat { address: b.at(u64::from(tile.weight) * spacing, 0), ..b };
             let k = (tile.k_start, tile.k_end);
-            let a = Operand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
-            let b = Operand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
+            let a = StagedOperand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
+            let b = StagedOperand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
             main_loop(a, b, tile.k_end - tile.k_start);
             epilogue::<T>(&args, &tile, index, &parameter.part(opaque(index)).output, col);
             sync_block();
@@ -52,54 +53,62 @@ fn each_vector<const T: usize>(rows: u32, visit: impl Fn(u32, u32)) {
 }
 
 #[inline(always)]
-unsafe fn epilogue<const T: usize>(args: &Gemm, tile: &Tile, part: u32, output: &Output, first_col: u32) {
+unsafe fn epilogue<const T: usize>(
+    args: &GemmArgs,
+    tile: &Tile,
+    part: u32,
+    output: &EpilogueArgs,
+    first_col: u32,
+) {
     let tiling = const { TILINGS[T] };
     let own = |row: u32, col: u32| {
         let layer =
             |layer| load_shared(shared() + (layer * tiling.rows() + row) * tiling.sums_pitch() + 4 * col);
         (1..tiling.warps[2]).fold(F32::widen::<4>(layer(0)), |sum, next| add(sum, F32::widen(layer(next))))
     };
-    let shares = args.schedule.shares;
-    let counter = tile.share.map_or(0, |(split, _)| split * args.part_count + part);
-    let partial = |share: u32, row: u32, col: u32| {
+    let k_splits = args.schedule.k_splits;
+    let counter = tile.k_split.map_or(0, |(split, _)| split * args.part_count + part);
+    let partial = |k_split: u32, row: u32, col: u32| {
         args.scratch.partials
-            + 4 * u64::from(((counter * shares + share) * tiling.rows() + row) * tiling.cols() + col)
+            + 4 * u64::from(((counter * k_splits + k_split) * tiling.rows() + row) * tiling.cols() + col)
     };
-    if let Some((_, share)) = tile.share {
+    if let Some((_, k_split)) = tile.k_split {
         each_vector::<T>(tile.rows, |row, col| {
-            store(partial(share, row, col), 16, F32::narrow(own(row, col)))
+            store(partial(k_split, row, col), 16, F32::narrow(own(row, col)))
         });
-        if !args.scratch.block_is_last(counter, shares) {
+        if !args.scratch.block_is_last(counter, k_splits) {
             return;
         }
     }
 
-    // Small products are over in microseconds, so the commonest epilogue has a short way.
+    // Small GEMMs are over in microseconds, so the commonest epilogue has a short way.
     let plain =
         output.function == Function::Store && !output.bias.is_present() && !output.second.is_present();
-    if plain && tile.share.is_none() && output.out.dtype == DType::F32 && output.out.splits_into(4) {
+    if plain && tile.k_split.is_none() && output.out.dtype == DType::F32 && output.out.splits_into(4) {
         return each_vector::<T>(tile.rows, |row, col| {
             if u64::from(first_col + col) < output.out.cols {
                 F32::put(&output.out, (tile.out_row + row).into(), (first_col + col).into(), own(row, col));
             }
         });
     }
-    let (vectors, rounded) =
-        (output.splits_into(4), tiling.dtype == DType::Bf16 && output.out.dtype == DType::Bf16);
+    let vectors = output.splits_into(4);
+    let rounded = tiling.dtype == DType::Bf16 && output.out.dtype == DType::Bf16;
     each_vector::<T>(
         tile.rows,
         #[inline(always)]
         |row, col| {
-            let sums = match tile.share {
+            let sums = match tile.k_split {
                 None => own(row, col),
-                Some(_) => (0..shares.div_ceil(8)).fold([0.0; 4], |sum, batch| {
-                    let fetch =
-                        |share| if share < shares { load(partial(share, row, col), 16) } else { [0; 4] };
+                Some(_) => (0..k_splits.div_ceil(8)).fold([0.0; 4], |sum, batch| {
+                    let fetch = |k_split| {
+                        if k_split < k_splits { load(partial(k_split, row, col), 16) } else { [0; 4] }
+                    };
                     let fetched = [0, 1, 2, 3, 4, 5, 6, 7].map(|turn| fetch(8 * batch + turn));
-                    fetched.iter().fold(sum, |sum, &share| add(sum, F32::widen(share)))
+                    fetched.iter().fold(sum, |sum, &k_split| add(sum, F32::widen(k_split)))
                 }),
             };
-            let (row, col) = (u64::from(tile.out_row + row), u64::from(first_col + col));
+            let row = u64::from(tile.out_row + row);
+            let col = u64::from(first_col + col);
             if rounded {
                 write::<Bf16>(output, vectors, row, col, sums)
             } else {
@@ -110,13 +119,14 @@ unsafe fn epilogue<const T: usize>(args: &Gemm, tile: &Tile, part: u32, output: 
 }
 
 #[inline(always)]
-unsafe fn write<E: Element>(output: &Output, vectors: bool, row: u64, mut col: u64, mut sums: [f32; 4]) {
+unsafe fn write<E: Scalar>(output: &EpilogueArgs, vectors: bool, row: u64, mut col: u64, mut sums: [f32; 4]) {
     let end = (col + 4).min(output.out.cols);
     if vectors && col < end {
         return output.write::<E, 4>(row, col, sums);
     }
     while col < end {
         output.write::<E, 1>(row, col, [sums[0]]);
-        (col, sums) = (col + 1, [sums[1], sums[2], sums[3], 0.0]);
+        col += 1;
+        sums = [sums[1], sums[2], sums[3], 0.0];
     }
 }

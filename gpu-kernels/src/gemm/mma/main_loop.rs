@@ -1,32 +1,32 @@
 //! One tile's pass along `k`. Copies run two steps ahead of the arithmetic.
 
-use super::operand::Operand;
-use super::product::{Feed, Sums, multiply, open};
+use super::multiply::{StageSource, Sums, multiply, open};
+use super::operand::StagedOperand;
 use super::{STAGES, TILINGS};
-use crate::element::{Element, F32};
+use crate::element::{F32, Scalar};
 use crate::ptx::*;
 
 /// A warp's view of the ring.
-struct Pipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool> {
-    a: Operand<T, false, A_TRANSPOSED>,
-    b: Operand<T, true, B_TRANSPOSED>,
+struct CopyPipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool> {
+    a: StagedOperand<T, false, A_TRANSPOSED>,
+    b: StagedOperand<T, true, B_TRANSPOSED>,
     /// The current stage, the next, and the one that is being filled.
     stages: [u32; STAGES as usize],
-    /// Whether this step's copies run among its products.
+    /// Whether this step's copies run among its GEMMs.
     whole: bool,
-    /// Each operand's [`Operand::origin`].
+    /// Each operand's [`StagedOperand::origin`].
     origins: [u32; 2],
 }
 
-impl<const T: usize, const A: bool, const B: bool> Feed for Pipeline<T, A, B> {
+impl<const T: usize, const A: bool, const B: bool> StageSource for CopyPipeline<T, A, B> {
     #[inline(always)]
     unsafe fn a(&self, i: usize, slice: usize) -> Raw {
-        Operand::<T, false, A>::fragment(self.stages[0] + self.origins[0], i as u32, slice as u32)
+        StagedOperand::<T, false, A>::fragment(self.stages[0] + self.origins[0], i as u32, slice as u32)
     }
 
     #[inline(always)]
     unsafe fn b(&self, j: usize, slice: usize) -> Raw {
-        Operand::<T, true, B>::fragment(self.stages[0] + self.origins[1], j as u32, slice as u32)
+        StagedOperand::<T, true, B>::fragment(self.stages[0] + self.origins[1], j as u32, slice as u32)
     }
 
     #[inline(always)]
@@ -41,15 +41,15 @@ impl<const T: usize, const A: bool, const B: bool> Feed for Pipeline<T, A, B> {
     #[inline(always)]
     unsafe fn next_stage(&mut self) {
         self.rotate();
-        wait_for_copies::<1>();
+        cp_async_wait::<1>();
         sync_block();
     }
 }
 
-impl<const T: usize, const A: bool, const B: bool> Pipeline<T, A, B> {
+impl<const T: usize, const A: bool, const B: bool> CopyPipeline<T, A, B> {
     #[inline(always)]
     unsafe fn rotate(&mut self) {
-        commit_copies();
+        cp_async_commit();
         self.a.advance();
         self.b.advance();
         self.stages = [self.stages[1], self.stages[2], self.stages[0]];
@@ -66,24 +66,26 @@ impl<const T: usize, const A: bool, const B: bool> Pipeline<T, A, B> {
 /// Leaves the sums of a tile in shared memory, one copy for each warp along `k`.
 #[inline(always)]
 pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    a: Operand<T, false, A_TRANSPOSED>,
-    b: Operand<T, true, B_TRANSPOSED>,
+    a: StagedOperand<T, false, A_TRANSPOSED>,
+    b: StagedOperand<T, true, B_TRANSPOSED>,
     depth: u32,
 ) {
     let tiling = const { TILINGS[T] };
-    let ([down, across, _], warp) = (tiling.warps, warp());
+    let [down, across, _] = tiling.warps;
+    let warp = warp();
     let row = warp % down * 16 * tiling.fragments[0];
     let col = warp / down % across * 16 * tiling.fragments[1];
     let layer = if tiling.warps[2] > 1 { warp / (down * across) } else { 0 };
-    let (steps, whole_steps) = (depth.div_ceil(tiling.step()), a.whole_steps().min(b.whole_steps()));
+    let steps = depth.div_ceil(tiling.step());
+    let whole_steps = a.whole_steps().min(b.whole_steps());
     let stages = [0, 1, 2].map(|stage| shared() + stage * tiling.stage_bytes());
     let origins = [
-        Operand::<T, false, A_TRANSPOSED>::origin(row, layer * tiling.slices),
-        Operand::<T, true, B_TRANSPOSED>::origin(col, layer * tiling.slices),
+        StagedOperand::<T, false, A_TRANSPOSED>::origin(row, layer * tiling.slices),
+        StagedOperand::<T, true, B_TRANSPOSED>::origin(col, layer * tiling.slices),
     ];
-    let mut pipeline = Pipeline { a, b, stages, whole: false, origins };
+    let mut pipeline = CopyPipeline { a, b, stages, whole: false, origins };
 
-    follow_previous_kernel();
+    griddep_wait();
     for step in opaque(0)..STAGES - 1 {
         pipeline.whole = step < whole_steps;
         if pipeline.whole {
@@ -94,10 +96,11 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
         }
         pipeline.rotate();
     }
-    wait_for_copies::<1>();
+    cp_async_wait::<1>();
     sync_block();
 
-    let (mut sums, mut opening): (Sums, _) = ([[[0.0; 4]; 8]; 4], open::<T>(&pipeline));
+    let mut sums: Sums = [[[0.0; 4]; 8]; 4];
+    let mut opening = open::<T>(&pipeline);
     for ahead in STAGES - 1..steps + STAGES - 1 {
         pipeline.whole = ahead < whole_steps;
         if !pipeline.whole && ahead < steps {
@@ -115,7 +118,7 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
 #[inline(always)]
 unsafe fn park<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u32, col: u32) {
     let tiling = const { TILINGS[T] };
-    let (rows_apart, halves_apart) = if Operand::<T, false, A>::INTERLEAVED { (2, 1) } else { (1, 8) };
+    let (rows_apart, halves_apart) = if StagedOperand::<T, false, A>::INTERLEAVED { (2, 1) } else { (1, 8) };
     let corner = shared() + (row + lane() / 4 * rows_apart) * tiling.sums_pitch() + col * 4;
     for i in 0..tiling.fragments[0] {
         for j in 0..tiling.fragments[1] {
@@ -125,7 +128,7 @@ unsafe fn park<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u
                     let sums = sums[i as usize][2 * j as usize + side];
                     [sums[2 * half as usize], sums[2 * half as usize + 1]]
                 });
-                if Operand::<T, true, B>::INTERLEAVED {
+                if StagedOperand::<T, true, B>::INTERLEAVED {
                     store_shared(
                         address + lane() % 4 * 16,
                         16,

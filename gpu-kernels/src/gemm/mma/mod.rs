@@ -8,9 +8,9 @@ pub(crate) mod device;
 #[cfg(target_arch = "nvptx64")]
 mod main_loop;
 #[cfg(target_arch = "nvptx64")]
-mod operand;
+mod multiply;
 #[cfg(target_arch = "nvptx64")]
-mod product;
+mod operand;
 
 use crate::matrix::DType;
 

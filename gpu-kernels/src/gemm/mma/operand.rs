@@ -6,7 +6,7 @@ use crate::ptx::*;
 
 /// A (`IS_B` false) or B under tiling `T`. Its *outer* dimension is the one that is not `k`.
 #[derive(Clone, Copy)]
-pub struct Operand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
+pub struct StagedOperand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
     /// This thread's first chunk of the next step.
     from: u64,
     pitch: u64,
@@ -18,7 +18,7 @@ pub struct Operand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
     aligned: bool,
 }
 
-impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, TRANSPOSED> {
+impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> StagedOperand<T, IS_B, TRANSPOSED> {
     const TILING: Tiling = TILINGS[T];
     const BYTES: u32 = Self::TILING.dtype.bytes() as u32;
     const STEP: u32 = Self::TILING.step();
@@ -40,7 +40,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         let first = mat.address + u64::from(row) * pitch + u64::from(col) * u64::from(Self::BYTES);
         let from =
             first + u64::from(thread() / Self::CHUNKS) * pitch + u64::from(thread() % Self::CHUNKS * 16);
-        let to = kept(Self::place(thread() / Self::CHUNKS, thread() % Self::CHUNKS));
+        let to = pin_in_register(Self::place(thread() / Self::CHUNKS, thread() % Self::CHUNKS));
         Self { from, pitch, to, outer, depth: k_end - k_start, aligned: (first | pitch).is_multiple_of(16) }
     }
 
@@ -66,12 +66,13 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
         if self.aligned && self.outer >= Self::OUTER { self.depth / Self::STEP } else { 0 }
     }
 
-    /// [`Self::copy`] for a whole step, if it is `wanted`. It has no branch, so it can run among the products.
+    /// [`Self::copy`] for a whole step, if it is `wanted`. It has no branch, so it can run among the GEMMs.
     #[inline(always)]
     pub unsafe fn copy_whole(&self, stage: u32, wanted: bool) {
-        let (mut from, down) = (self.from, u64::from(Self::ROWS_AT_ONCE) * self.pitch);
+        let mut from = self.from;
+        let down = u64::from(Self::ROWS_AT_ONCE) * self.pitch;
         for turn in 0..Self::ROWS / Self::ROWS_AT_ONCE {
-            copy_async_if(wanted, stage + self.to + turn * Self::ROWS_AT_ONCE * Self::CHUNKS * 16, from);
+            cp_async_if(wanted, stage + self.to + turn * Self::ROWS_AT_ONCE * Self::CHUNKS * 16, from);
             from += down;
         }
     }
@@ -79,20 +80,25 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     /// Starts this thread's part of copying the next step into a stage. What lies outside the operand becomes zeros.
     #[inline(always)]
     pub unsafe fn copy(&self, stage: u32) {
-        let (first_row, chunk) = (thread() / Self::CHUNKS, thread() % Self::CHUNKS);
-        let (mut from, down, depth) = (self.from, u64::from(Self::ROWS_AT_ONCE) * self.pitch, self.depth);
+        let first_row = thread() / Self::CHUNKS;
+        let chunk = thread() % Self::CHUNKS;
+        let mut from = self.from;
+        let down = u64::from(Self::ROWS_AT_ONCE) * self.pitch;
+        let depth = self.depth;
         let (rows, cols) = if TRANSPOSED { (depth, self.outer) } else { (self.outer, depth) };
         let inside = cols.saturating_sub(16 / Self::BYTES * chunk).min(16 / Self::BYTES) * Self::BYTES;
         let mut row = opaque(first_row);
         while row < Self::ROWS {
-            let (to, bytes) = (stage + Self::place(row, chunk), if row < rows { inside } else { 0 });
+            let to = stage + Self::place(row, chunk);
+            let bytes = if row < rows { inside } else { 0 };
             // A copy of fewer bytes would still count as a read of 16, past the operand's end.
             if self.aligned && bytes == 16 {
-                copy_async_if(true, to, from);
+                cp_async_if(true, to, from);
             } else {
                 store_shared(to, 16, Self::load_singly(from, bytes));
             }
-            (row, from) = (row + Self::ROWS_AT_ONCE, from + down);
+            row += Self::ROWS_AT_ONCE;
+            from += down;
         }
     }
 
@@ -121,7 +127,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
     #[inline(always)]
     pub unsafe fn origin(outer: u32, slice: u32) -> u32 {
         let (outer_half, k_half) = Self::halves(lane() / 8 % 4);
-        kept(match (TRANSPOSED, Self::BYTES) {
+        pin_in_register(match (TRANSPOSED, Self::BYTES) {
             (true, 4) => Self::place(8 * slice + lane() % 4, outer / 4 + lane() / 8) + lane() / 4 % 2 * 8,
             (true, _) => Self::place(16 * slice + 8 * k_half + lane() % 8, outer / 8 + outer_half),
             (false, _) => Self::place(outer + 8 * outer_half + lane() % 8, 2 * slice + k_half),
@@ -143,8 +149,8 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> Operand<T, IS_B, 
                     .map(Self::halves)
                     .map(|(outer_half, k_half)| pairs[k_half as usize][outer_half as usize])
             }
-            (true, _) => load_matrices(at(16 * slice, 2 * index), true),
-            (false, _) => load_matrices(at(16 * index, 2 * slice), false),
+            (true, _) => ldmatrix(at(16 * slice, 2 * index), true),
+            (false, _) => ldmatrix(at(16 * index, 2 * slice), false),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The warps that multiply. Each holds 16 rows of the tile.
 
-use super::outbox::{Outbox, Strip};
-use super::ring::{Order, Ring, WHOLE};
+use super::epilogue::{EpilogueStage, WarpRows};
+use super::ring::{Ring, TileInfo, WHOLE};
 use super::{BOX_BYTES, CONSUMER_WARPS, Link};
-use crate::gemm::Gemm;
+use crate::gemm::GemmArgs;
 use crate::matrix::DType;
 use crate::ptx::*;
 
@@ -22,22 +22,24 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
     link: L,
     warp: u32,
 ) {
-    let (parameter, args) = (link.core(), link.core().read());
-    let (watch, blocks) = (args.gemm.watch, args.pairing.blocks());
+    let parameter = link.core();
+    let args = link.core().read();
+    let deadline = args.gemm.deadline;
+    let blocks = args.multicast.blocks();
     let mut ring = Ring::<N>::default();
-    let mut outbox = Outbox::<N>::new(parameter, warp);
+    let mut epilogue = EpilogueStage::<N>::new(parameter, warp);
     let mut sums: Accumulators = [0.0; 128];
 
     for tiles in 0.. {
-        let arrived = ring.wait_until_full(&watch);
-        let order = ring.order();
-        let steps = if warp_any(!arrived) { 0 } else { order.steps };
-        let strip = Strip::of(&order, warp);
+        let arrived = ring.wait_until_full(&deadline);
+        let info = ring.tile_info();
+        let steps = if warp_any(!arrived) { 0 } else { info.steps };
+        let strip = WarpRows::of(&info, warp);
         if steps > 0 {
-            strip.prefetch_inputs(parameter.afresh(), 0);
+            strip.prefetch_inputs(parameter.reload(), 0);
             let mut previous = ring;
             for step in 0..steps {
-                ring.wait_until_full(&watch);
+                ring.wait_until_full(&deadline);
                 wgmma_fence();
                 for slice in 0..4 {
                     let a = descriptor(ring.operand(warp / 4), A_TRANSPOSED, slice);
@@ -50,21 +52,23 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
                     );
                 }
                 wgmma_commit_and_wait_for_previous();
-                previous.empty().arrive_in_blocks(if step > 0 { blocks } else { 0 });
+                previous.empty().arrive_in_cluster(if step > 0 { blocks } else { 0 });
                 previous = ring;
                 ring.advance();
-                if !outbox.is_empty() && step & args.rest == warp / 4 * args.rest.div_ceil(2) {
-                    outbox.send_piece();
-                    if outbox.is_empty() {
+                if !epilogue.is_empty()
+                    && step & args.piece_interval_mask == warp / 4 * args.piece_interval_mask.div_ceil(2)
+                {
+                    epilogue.store_piece();
+                    if epilogue.is_empty() {
                         link.stored(warp, tiles);
                     }
                 }
             }
-            wgmma_drain::<N>(&mut sums);
-            previous.empty().arrive_in_blocks(blocks);
+            wgmma_wait_all::<N>(&mut sums);
+            previous.empty().arrive_in_cluster(blocks);
         }
-        while !outbox.is_empty() {
-            outbox.send_piece();
+        while !epilogue.is_empty() {
+            epilogue.store_piece();
         }
         link.stored(warp, tiles);
         if steps == 0 {
@@ -72,39 +76,46 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         }
 
         // A link's tiles are whole and in bf16, which spares its kernel these paths.
-        let is_split = !L::HELPS && order.split != WHOLE;
-        let is_f32 = !L::HELPS && args.gemm.parts[0].output.out.dtype == DType::F32;
-        let complete = strip.rows > 0 && (!is_split || join_shares::<N>(&args.gemm, &order, warp, &mut sums));
+        let is_split = !L::USES_IDLE_WARPS && info.split != WHOLE;
+        let is_f32 = !L::USES_IDLE_WARPS && args.gemm.parts[0].output.out.dtype == DType::F32;
+        let complete =
+            strip.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
         if complete && is_f32 {
             strip.write_f32::<N>(parameter, &sums);
         }
-        outbox.fill(strip, &sums, complete && !is_f32);
+        epilogue.fill(strip, &sums, complete && !is_f32);
     }
 }
 
-/// Stores this warp's share of a split tile. The last warp to do so gets the whole sums, and `true`.
+/// Stores this warp's K-split of a split tile. The last warp to do so gets the whole sums, and `true`.
 #[inline(always)]
-unsafe fn join_shares<const N: u32>(gemm: &Gemm, order: &Order, warp: u32, sums: &mut Accumulators) -> bool {
-    let (counter, shares) = (order.split * CONSUMER_WARPS + warp, gemm.schedule.shares);
-    let partial = |share: u32, vector: usize| {
+unsafe fn reduce_split_k<const N: u32>(
+    gemm: &GemmArgs,
+    info: &TileInfo,
+    warp: u32,
+    sums: &mut Accumulators,
+) -> bool {
+    let counter = info.split * CONSUMER_WARPS + warp;
+    let k_splits = gemm.schedule.k_splits;
+    let partial = |k_split: u32, vector: usize| {
         gemm.scratch.partials
-            + u64::from((counter * shares + share) * 16 * N * 4 + lane() * 16)
+            + u64::from((counter * k_splits + k_split) * 16 * N * 4 + lane() * 16)
             + 512 * vector as u64
     };
     for vector in 0..N as usize / 8 {
-        store(partial(order.share, vector), 16, core::array::from_fn(|i| sums[4 * vector + i].to_bits()));
+        store(partial(info.k_split, vector), 16, core::array::from_fn(|i| sums[4 * vector + i].to_bits()));
     }
-    if !gemm.scratch.warp_is_last(counter, shares) {
+    if !gemm.scratch.warp_is_last(counter, k_splits) {
         return false;
     }
-    // Two shares add up alike in either order, so this warp's can stay where it is.
-    if shares > 2 {
+    // Two K-splits add up alike in either order, so this warp's can stay where it is.
+    if k_splits > 2 {
         *sums = [0.0; 128];
     }
-    for share in (0..shares).filter(|&share| shares > 2 || share != order.share) {
+    for k_split in (0..k_splits).filter(|&k_split| k_splits > 2 || k_split != info.k_split) {
         for batch in 0..N as usize / 64 {
             let fetched: [Raw; 8] =
-                core::array::from_fn(|vector| load(partial(share, 8 * batch + vector), 16));
+                core::array::from_fn(|vector| load(partial(k_split, 8 * batch + vector), 16));
             for i in 0..32 {
                 sums[32 * batch + i] += f32::from_bits(fetched[i / 4][i % 4]);
             }

@@ -1,24 +1,24 @@
 //! Where communication attaches to the Hopper loop.
 
-use super::HopperGemm;
-use super::producer::Job;
-use crate::gemm::schedule::{Tile, Walk};
-use crate::ptx::Parameter;
+use super::WgmmaArgs;
+use super::producer::BlockTile;
+use crate::gemm::schedule::{GroupCursor, Tile};
+use crate::ptx::KernelParam;
 
-/// What a kernel adds to the plain product. Every method is called by a whole warp.
+/// What a kernel adds to the plain GEMM. Every method is called by a whole warp.
 pub trait Link: Copy {
     /// Whether the producer's three idle warps have work, and so need registers.
-    const HELPS: bool = false;
+    const USES_IDLE_WARPS: bool = false;
 
-    unsafe fn core(self) -> Parameter<HopperGemm>;
+    unsafe fn core(self) -> KernelParam<WgmmaArgs>;
 
     /// A unit of the schedule.
-    unsafe fn tile(self, unit: u32, walk: &mut Walk) -> Option<Tile>;
+    unsafe fn tile(self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile>;
 
-    /// Waits until a job's rows of A may be loaded. Returns their map, their first row in it, and which B to take.
+    /// Waits until a tile's rows of A may be loaded. Returns their map, their first row in it, and which B to take.
     #[inline(always)]
-    unsafe fn operands(self, job: &Job) -> Option<(u64, u32, u32)> {
-        Some((self.core().map(0), job.row, job.group))
+    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
+        Some((self.core().map(0), block_tile.row, block_tile.group))
     }
 
     /// A consumer warp has stored its part of the block's first `tiles` tiles.
@@ -27,7 +27,7 @@ pub trait Link: Copy {
 
     /// The work of idle warp 0, 1 or 2.
     #[inline(always)]
-    unsafe fn help(self, _helper: u32) {}
+    unsafe fn idle_warp_work(self, _idle_warp: u32) {}
 
     /// A consumer warp has no more tiles.
     #[inline(always)]
@@ -39,14 +39,14 @@ pub trait Link: Copy {
 }
 
 /// No communication.
-impl Link for Parameter<HopperGemm> {
+impl Link for KernelParam<WgmmaArgs> {
     #[inline(always)]
     unsafe fn core(self) -> Self {
         self
     }
 
     #[inline(always)]
-    unsafe fn tile(self, unit: u32, walk: &mut Walk) -> Option<Tile> {
-        self.afresh().read().gemm.schedule.next(unit, walk)
+    unsafe fn tile(self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile> {
+        self.reload().read().gemm.schedule.next(unit, cursor)
     }
 }

@@ -2,22 +2,22 @@
 //!
 //! A block has three warpgroups. One warp of the first is the *producer*: it walks the schedule and loads
 //! operands, in boxes of 64 x 64. The other two are *consumers*, each with 64 of the tile's 128 rows. A finished
-//! tile goes to the warp's *outbox*, and its epilogue runs piece by piece while the tensor cores work on the next.
+//! tile goes to the warp's *epilogue*, and its epilogue runs piece by piece while the tensor cores work on the next.
 
 #[cfg(target_arch = "nvptx64")]
 mod consumer;
 #[cfg(target_arch = "nvptx64")]
-mod link;
+mod epilogue;
 #[cfg(target_arch = "nvptx64")]
-mod outbox;
+mod link;
 #[cfg(target_arch = "nvptx64")]
 mod producer;
 #[cfg(target_arch = "nvptx64")]
 mod ring;
 
-use super::{Gemm, MAX_PARTS};
+use super::{GemmArgs, MAX_PARTS};
 #[cfg(target_arch = "nvptx64")]
-pub(crate) use {link::Link, producer::Job};
+pub(crate) use {link::Link, producer::BlockTile};
 
 /// Threads in a block.
 pub const THREADS: u32 = 384;
@@ -32,9 +32,9 @@ pub const CONSUMER_WARPS: u32 = 8;
 
 const RING_BYTES: u32 = 24 * BOX_BYTES;
 #[cfg(target_arch = "nvptx64")]
-const OUTBOX_OFFSET: u32 = RING_BYTES;
-const OUTBOX_BYTES: u32 = 2 * 16 * BOX * 2;
-const CONTROL_OFFSET: u32 = RING_BYTES + CONSUMER_WARPS * OUTBOX_BYTES;
+const EPILOGUE_OFFSET: u32 = RING_BYTES;
+const EPILOGUE_BYTES: u32 = 2 * 16 * BOX * 2;
+const CONTROL_OFFSET: u32 = RING_BYTES + CONSUMER_WARPS * EPILOGUE_BYTES;
 /// Where a link has 32 words, which start as 0.
 pub const LINK_OFFSET: u32 = CONTROL_OFFSET + 512;
 /// Shared memory: the ring, the outboxes, each stage's barriers and work order, then the link's words.
@@ -54,19 +54,19 @@ pub struct TensorMap(pub [u64; 16]);
 /// Whether two blocks form a cluster and load their common operand once.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairing {
+pub enum Multicast {
     /// Each block works alone.
-    Alone,
+    None,
     /// One tile above the other, sharing B.
-    Stacked,
+    B,
     /// Side by side, sharing A.
-    Abreast,
+    A,
 }
 
-impl Pairing {
+impl Multicast {
     /// Blocks in a cluster.
     pub const fn blocks(self) -> u32 {
-        if matches!(self, Self::Alone) { 1 } else { 2 }
+        if matches!(self, Self::None) { 1 } else { 2 }
     }
 }
 
@@ -101,10 +101,12 @@ impl Slabs {
         if self.alternate != 0 {
             return (slab % 2, slab / 2 * BOX);
         }
-        let (mut part, mut first) = (0, 0);
+        let mut part = 0;
+        let mut first = 0;
         for start in self.starts {
             if slab >= start {
-                (part, first) = (part + 1, start);
+                part += 1;
+                first = start;
             }
         }
         (part, (slab - first) * BOX)
@@ -114,22 +116,22 @@ impl Slabs {
 /// The argument of the `wgmma` kernels. Each map is `[group, row, column]`, with boxes of one group.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct HopperGemm {
+pub struct WgmmaArgs {
     /// A's map.
     pub a_map: TensorMap,
     /// Each part's map of B.
     pub b_maps: [TensorMap; MAX_PARTS],
     /// Its schedule's tiles are those of a whole cluster.
-    pub gemm: Gemm,
+    pub gemm: GemmArgs,
     /// The columns.
     pub slabs: Slabs,
     /// The cluster.
-    pub pairing: Pairing,
+    pub multicast: Multicast,
     /// Bytes of A in a stage: two boxes, or one short box where A has few rows.
     pub a_bytes: u32,
     /// Steps between the epilogue's pieces: 0, 1 or 3. The warpgroups take their pieces at different steps, so while one
     /// works on a piece the other keeps the tensor cores busy.
-    pub rest: u32,
+    pub piece_interval_mask: u32,
 }
 
 #[cfg(target_arch = "nvptx64")]
@@ -137,10 +139,10 @@ pub(crate) mod device {
     use super::*;
     use crate::ptx::*;
 
-    impl Parameter<HopperGemm> {
+    impl KernelParam<WgmmaArgs> {
         #[inline(always)]
-        pub(super) unsafe fn gemm(self) -> Parameter<Gemm> {
-            self.element(core::mem::offset_of!(HopperGemm, gemm), 0)
+        pub(super) unsafe fn gemm(self) -> KernelParam<GemmArgs> {
+            self.element(core::mem::offset_of!(WgmmaArgs, gemm), 0)
         }
 
         /// Map 0 is A's, and the parts' follow.
@@ -155,42 +157,42 @@ pub(crate) mod device {
     pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(link: L) {
         let args = link.core().read();
         if thread() < stages(N) {
-            ring::Ring::<N>::init(thread(), args.pairing.blocks());
+            ring::Ring::<N>::init(thread(), args.multicast.blocks());
         }
         if thread() <= args.gemm.part_count {
             prefetch_tensor_map(link.core().map(thread()));
         }
-        if L::HELPS && thread() < 32 {
+        if L::USES_IDLE_WARPS && thread() < 32 {
             store_shared(shared() + LINK_OFFSET + 4 * thread(), 4, [0; 4]);
         }
         sync_block();
-        meet_cluster();
+        cluster_sync();
 
         let warp = warp();
         if warp < 4 {
-            if L::HELPS {
-                shrink_registers::<72>()
+            if L::USES_IDLE_WARPS {
+                setmaxnreg_dec::<72>()
             } else {
-                shrink_registers::<40>()
+                setmaxnreg_dec::<40>()
             }
             if warp == 0 {
                 producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(link);
-            } else if L::HELPS {
-                follow_previous_kernel();
-                link.help(warp - 1);
+            } else if L::USES_IDLE_WARPS {
+                griddep_wait();
+                link.idle_warp_work(warp - 1);
             }
         } else {
-            if L::HELPS {
-                grow_registers::<216>()
+            if L::USES_IDLE_WARPS {
+                setmaxnreg_inc::<216>()
             } else {
-                grow_registers::<232>()
+                setmaxnreg_inc::<232>()
             }
-            follow_previous_kernel();
+            griddep_wait();
             consumer::consume::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, warp - 4);
             link.after_tiles();
         }
         // A block must outlive its partner's arrivals at its barriers.
-        meet_cluster();
+        cluster_sync();
         link.leave();
     }
 }

@@ -1,109 +1,120 @@
 //! The warp that walks the schedule and loads operands.
 
-use super::ring::{Order, Ring, WHOLE};
-use super::{BOX, BOX_BYTES, HopperGemm, Link, Pairing, TILE_ROWS};
-use crate::gemm::schedule::{Tile, Walk};
+use super::ring::{Ring, TileInfo, WHOLE};
+use super::{BOX, BOX_BYTES, Link, Multicast, TILE_ROWS, WgmmaArgs};
+use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::ptx::*;
 
 /// What a block makes of its cluster's tile. It has no steps past the last tile.
 #[derive(Clone, Copy, Default)]
-pub struct Job {
-    pub order: Order,
+pub struct BlockTile {
+    pub info: TileInfo,
     /// Its first row of A, its tile's [`Tile::weight`], and where its sums start.
     pub row: u32,
     pub group: u32,
     k: u32,
 }
 
-impl Job {
+impl BlockTile {
     #[inline(always)]
-    pub fn new<const N: u32>(args: &HopperGemm, tile: Tile, rank: u32) -> Self {
-        let down = if args.pairing == Pairing::Stacked { rank * TILE_ROWS } else { 0 };
-        let column = if args.pairing == Pairing::Abreast { 2 * tile.column + rank } else { tile.column };
-        let (split, share) =
-            tile.share.map_or((WHOLE, 0), |(split, share)| (split * args.pairing.blocks() + rank, share));
-        let order = Order {
+    pub fn new<const N: u32>(args: &WgmmaArgs, tile: Tile, rank: u32) -> Self {
+        let down = if args.multicast == Multicast::B { rank * TILE_ROWS } else { 0 };
+        let column = if args.multicast == Multicast::A { 2 * tile.column + rank } else { tile.column };
+        let (split, k_split) = tile
+            .k_split
+            .map_or((WHOLE, 0), |(split, k_split)| (split * args.multicast.blocks() + rank, k_split));
+        let info = TileInfo {
             out_row: tile.out_row + down,
             rows: tile.rows.saturating_sub(down).min(TILE_ROWS),
             first_slab: column * (N / BOX),
             steps: (tile.k_end - tile.k_start).div_ceil(BOX).max(1),
             split,
-            share,
+            k_split,
         };
         // An empty sum takes one step outside the operands, where TMA reads zeros.
         let k = if tile.k_start < tile.k_end { tile.k_start } else { args.gemm.schedule.k };
-        Self { order, row: tile.row + down, group: tile.weight, k }
+        Self { info, row: tile.row + down, group: tile.weight, k }
     }
 }
 
 #[inline(always)]
 pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(link: impl Link) {
-    let (parameter, args) = (link.core(), link.core().read());
-    let pair_log2 = args.pairing.blocks() - 1;
-    let (rank, workers) = (block() & pair_log2, blocks() >> pair_log2);
-    let (mut ring, mut walk) = (Ring::<N>::default(), Walk::default());
+    let parameter = link.core();
+    let args = link.core().read();
+    let pair_log2 = args.multicast.blocks() - 1;
+    let rank = block() & pair_log2;
+    let workers = blocks() >> pair_log2;
+    let mut ring = Ring::<N>::default();
+    let mut cursor = GroupCursor::default();
     if args.gemm.schedule.counts != 0 {
-        follow_previous_kernel();
+        griddep_wait();
     }
     // Working out a tile takes longer than a step, so the lanes work out 32 at once.
     let mut unit = (block() >> pair_log2) + lane() * workers;
     loop {
-        let tile = link.tile(unit, &mut walk);
-        let job = tile.map_or(Job::default(), |tile| Job::new::<N>(&args, tile, rank));
-        follow_previous_kernel();
+        let tile = link.tile(unit, &mut cursor);
+        let block_tile = tile.map_or(BlockTile::default(), |tile| BlockTile::new::<N>(&args, tile, rank));
+        griddep_wait();
         for turn in opaque(0)..32 {
-            let arrived = ring.wait_until_empty(&args.gemm.watch);
+            let arrived = ring.wait_until_empty(&args.gemm.deadline);
             if warp_any(!arrived) {
                 return;
             }
             if lane() == turn {
-                ring.post(job.order);
+                ring.write_tile_info(block_tile.info);
             }
             sync_warp();
-            let own = [job.order.steps, job.order.first_slab, job.row, job.group, job.k];
-            let [steps, first_slab, row, group, k] = own.map(|value| broadcast(from_lane(turn, value)));
+            let own = [
+                block_tile.info.steps,
+                block_tile.info.first_slab,
+                block_tile.row,
+                block_tile.group,
+                block_tile.k,
+            ];
+            let [steps, first_slab, row, group, k] = own.map(|value| broadcast(shuffle(turn, value)));
             if steps == 0 {
                 if elect() {
-                    ring.full().arrive_expecting(0);
+                    ring.full().arrive_expect_tx(0);
                 }
                 return;
             }
-            let Some((a_map, row, weight)) = link.operands(&Job { row, group, ..Job::default() }) else {
+            let Some((a_map, row, weight)) = link.operands(&BlockTile { row, group, ..BlockTile::default() })
+            else {
                 return;
             };
             let slabs = [0, 1, 2, 3].map(|slab| args.slabs.locate(first_slab + slab));
             for step in 0..steps {
-                if warp_any(!ring.wait_until_empty(&args.gemm.watch)) {
+                if warp_any(!ring.wait_until_empty(&args.gemm.deadline)) {
                     return;
                 }
                 let at = |transposed, outer, group| {
                     if transposed { [outer, k + step * BOX, group] } else { [k + step * BOX, outer, group] }
                 };
-                let (shares_a, shares_b) =
-                    (args.pairing == Pairing::Abreast, args.pairing == Pairing::Stacked);
+                let multicast_a = args.multicast == Multicast::A;
+                let multicast_b = args.multicast == Multicast::B;
                 if elect() {
-                    ring.full().arrive_expecting(args.a_bytes + N / BOX * BOX_BYTES);
+                    ring.full().arrive_expect_tx(args.a_bytes + N / BOX * BOX_BYTES);
                     // Of the operand that both blocks need, each loads every other box for both.
                     for slab in 0..N / BOX {
                         let (part, col) = slabs[slab as usize];
-                        if !shares_b || slab % 2 == rank {
-                            load_box(
+                        if !multicast_b || slab % 2 == rank {
+                            tma_load(
                                 ring.operand(2 + slab),
                                 parameter.map(1 + part),
                                 at(B_TRANSPOSED, col, weight),
                                 ring.full(),
-                                shares_b,
+                                multicast_b,
                             );
                         }
                     }
                     for half in 0..2 {
-                        if half * BOX_BYTES < args.a_bytes && (!shares_a || half == rank) {
-                            load_box(
+                        if half * BOX_BYTES < args.a_bytes && (!multicast_a || half == rank) {
+                            tma_load(
                                 ring.operand(half),
                                 a_map,
                                 at(A_TRANSPOSED, row + half * BOX, 0),
                                 ring.full(),
-                                shares_a,
+                                multicast_a,
                             );
                         }
                     }

@@ -1,15 +1,15 @@
 //! The ring of stages between the producer and the consumers.
 
 use super::{BOX, BOX_BYTES, CONSUMER_WARPS, CONTROL_OFFSET, TILE_ROWS, stages};
+use crate::deadline::{Deadline, NO_PEER};
 use crate::ptx::*;
-use crate::watch::{NO_PEER, Watch};
 
 /// Marks a tile that is not split.
 pub const WHOLE: u32 = u32::MAX;
 
 /// What the consumers need to know of a tile. It travels with the tile's first stage.
 #[derive(Clone, Copy, Default)]
-pub struct Order {
+pub struct TileInfo {
     pub out_row: u32,
     /// How many of the block's rows exist.
     pub rows: u32,
@@ -18,7 +18,7 @@ pub struct Order {
     pub steps: u32,
     /// The block's place among the split tiles, or [`WHOLE`].
     pub split: u32,
-    pub share: u32,
+    pub k_split: u32,
 }
 
 /// A place in the ring, for tiles `N` columns wide.
@@ -36,14 +36,14 @@ impl<const N: u32> Ring<N> {
 
     /// Completes when the stage's boxes have landed.
     #[inline(always)]
-    pub fn full(self) -> Barrier {
-        Barrier(self.control() + 32)
+    pub fn full(self) -> MBarrier {
+        MBarrier(self.control() + 32)
     }
 
     /// Completes when every consumer warp of the cluster is done with the stage.
     #[inline(always)]
-    pub fn empty(self) -> Barrier {
-        Barrier(self.control() + 40)
+    pub fn empty(self) -> MBarrier {
+        MBarrier(self.control() + 40)
     }
 
     #[inline(always)]
@@ -68,26 +68,26 @@ impl<const N: u32> Ring<N> {
     }
 
     #[inline(always)]
-    pub unsafe fn wait_until_full(self, watch: &Watch) -> bool {
-        watch.until(NO_PEER, || self.full().passed(self.parity))
+    pub unsafe fn wait_until_full(self, deadline: &Deadline) -> bool {
+        deadline.wait_until(NO_PEER, || self.full().try_wait(self.parity))
     }
 
     #[inline(always)]
-    pub unsafe fn wait_until_empty(self, watch: &Watch) -> bool {
-        watch.until(NO_PEER, || self.empty().passed(self.parity ^ 1))
+    pub unsafe fn wait_until_empty(self, deadline: &Deadline) -> bool {
+        deadline.wait_until(NO_PEER, || self.empty().try_wait(self.parity ^ 1))
     }
 
     /// The producer calls it on an empty stage, before it arrives at the full barrier.
     #[inline(always)]
-    pub unsafe fn post(self, order: Order) {
-        store_shared(self.control(), 16, [order.out_row, order.rows, order.first_slab, order.steps]);
-        store_shared(self.control() + 16, 8, [order.split, order.share, 0, 0]);
+    pub unsafe fn write_tile_info(self, info: TileInfo) {
+        store_shared(self.control(), 16, [info.out_row, info.rows, info.first_slab, info.steps]);
+        store_shared(self.control() + 16, 8, [info.split, info.k_split, 0, 0]);
     }
 
     #[inline(always)]
-    pub unsafe fn order(self) -> Order {
+    pub unsafe fn tile_info(self) -> TileInfo {
         let [out_row, rows, first_slab, steps] = load_shared(self.control()).map(|word| broadcast(word));
-        let [split, share, ..] = load_shared(self.control() + 16);
-        Order { out_row, rows, first_slab, steps, split: broadcast(split), share: broadcast(share) }
+        let [split, k_split, ..] = load_shared(self.control() + 16);
+        TileInfo { out_row, rows, first_slab, steps, split: broadcast(split), k_split: broadcast(k_split) }
     }
 }

@@ -2,8 +2,9 @@
 
 use crate::backend::Mailbox;
 use crate::backend::Rank;
-use crate::cpu::{CpuRank, Memory, run_collective};
+use crate::cpu::{CpuRank, run_collective};
 use crate::error::error;
+use crate::program::kernels::HostMemory;
 use crate::program::{Collective, Group, Mat};
 use crate::tools::probes::streams::{Needs, Queue, Queues};
 use crate::{Error, Result};
@@ -26,14 +27,14 @@ enum Item {
 }
 
 pub struct State {
-    memory: Mutex<Memory>,
+    memory: Mutex<HostMemory>,
     mailbox: Mailbox,
     /// After a failure work is skipped and events still pass, so that no wait is left hanging.
     failure: OnceLock<Error>,
 }
 
 impl State {
-    fn memory(&self) -> MutexGuard<'_, Memory> {
+    fn memory(&self) -> MutexGuard<'_, HostMemory> {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -64,7 +65,7 @@ pub struct CpuQueues<'a> {
 
 impl<'a> CpuQueues<'a> {
     pub fn open(rank: &'a CpuRank, group: Group, needs: Needs) -> Result<Self> {
-        let memory = Mutex::new(Memory::new(needs.bytes)?);
+        let memory = Mutex::new(HostMemory::new(needs.bytes)?);
         let state = Arc::new(State { memory, mailbox: rank.0.clone(), failure: OnceLock::new() });
         let start = |_| {
             let (sender, items) = mpsc::channel();

@@ -86,7 +86,7 @@ impl Queues for CudaQueues<'_> {
 
     fn sleep(&self, cycles: u64) -> Result<Task> {
         let launcher = &self.rank.launcher;
-        let launch = launcher.launch(table::sleep, 1, Sleep { cycles, watch: launcher.watch(0) })?;
+        let launch = launcher.launch(table::sleep, 1, Sleep { cycles, deadline: launcher.deadline(0) })?;
         Ok(Task(Kind::Actions(vec![Action::Launch(launch.without_pdl())])))
     }
 

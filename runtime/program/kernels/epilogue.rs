@@ -1,0 +1,163 @@
+//! What becomes of values on their way out: as a GEMM's epilogue, or as a kernel of its own.
+
+use super::checks::{expect, expect_float, expect_like};
+use super::launch::{flat, sweep};
+use super::{HostMemory, KernelOp, LaunchList};
+use crate::Result;
+use crate::error::require;
+use crate::program::Access::{self, Read, Write};
+use crate::program::{Function, Mat};
+use crate::values::round;
+use gpu_kernels::pointwise::{DEPTH, EpilogueArgs, PointwiseArgs};
+use gpu_kernels::table;
+
+/// Where values go, and through which [`Function`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Epilogue<M> {
+    pub function: Function,
+    pub out: M,
+    pub second: Option<M>,
+    pub inputs: [Option<M>; 2],
+    pub bias: Option<M>,
+}
+
+impl<M: Copy> Epilogue<M> {
+    /// `out = function(value, inputs)`.
+    pub fn new(function: Function, out: M, inputs: &[M]) -> Self {
+        Self { function, out, second: None, inputs: [0, 1].map(|i| inputs.get(i).copied()), bias: None }
+    }
+
+    /// `out = value`.
+    pub fn store(out: M) -> Self {
+        Self::new(Function::Store, out, &[])
+    }
+
+    /// `out += value`.
+    pub fn accumulate(out: M) -> Self {
+        Self::new(Function::Add, out, &[out])
+    }
+
+    pub(super) fn map<N>(&self, f: &mut impl FnMut(M, Access) -> N) -> Epilogue<N> {
+        Epilogue {
+            function: self.function,
+            inputs: self.inputs.map(|input| input.map(|m| f(m, Read))),
+            bias: self.bias.map(|m| f(m, Read)),
+            out: f(self.out, Write),
+            second: self.second.map(|m| f(m, Write)),
+        }
+    }
+}
+
+impl Epilogue<Mat> {
+    /// The epilogue of `count` rows from `first` on.
+    pub fn rows(&self, first: u64, count: u64) -> Self {
+        let slice = |mat: Mat| mat.slice_rows(first, count);
+        Self {
+            out: slice(self.out),
+            second: self.second.map(slice),
+            inputs: self.inputs.map(|m| m.map(slice)),
+            ..*self
+        }
+    }
+
+    /// The same epilogue as device code takes it.
+    pub fn args(&self) -> EpilogueArgs {
+        EpilogueArgs {
+            function: self.function,
+            out: self.out,
+            second: self.second.unwrap_or_default(),
+            inputs: self.inputs.map(Option::unwrap_or_default),
+            bias: self.bias.unwrap_or_default(),
+        }
+    }
+
+    pub(super) fn validate(&self, rows: u64, cols: u64) -> Result<()> {
+        let function = self.function;
+        expect_float("output", &self.out)?;
+        expect("output", &self.out, self.out.dtype, rows, cols)?;
+        expect_like("second output", self.second.as_ref(), &self.out)?;
+        expect_like("bias", self.bias.as_ref(), &Mat { rows: 1, ..self.out })?;
+        for (index, input) in self.inputs.iter().enumerate() {
+            require!(
+                input.is_some() == (index < function.inputs()),
+                "{function:?} takes {} inputs",
+                function.inputs()
+            );
+            expect_like("epilogue's input", input.as_ref(), &self.out)?;
+        }
+        require!(
+            function != Function::SwiGluBackward || self.second.is_some(),
+            "{function:?} has two outputs"
+        );
+        Ok(())
+    }
+
+    /// Passes values through the function on the CPU, and stores the results.
+    pub(super) fn apply(&self, memory: &mut HostMemory, mut values: Vec<f32>) {
+        let read = |mat: Option<Mat>| mat.map(|mat| memory.read(&mat));
+        let bias = read(self.bias);
+        let inputs = self.inputs.map(read);
+        let mut seconds = Vec::new();
+        for (index, value) in values.iter_mut().enumerate() {
+            *value = round(self.out.dtype, *value);
+            if let Some(bias) = &bias {
+                *value = round(self.out.dtype, *value + bias[index % bias.len()]);
+            }
+            let input = |which: usize| [inputs[which].as_ref().map_or(0.0, |input| input[index])];
+            let ([first], [second]) = self.function.apply([*value], input(0), input(1));
+            *value = first;
+            if self.second.is_some() {
+                seconds.push(second);
+            }
+        }
+        memory.write(&self.out, &values);
+        if let Some(second) = &self.second {
+            memory.write(second, &seconds);
+        }
+    }
+}
+
+/// An epilogue on its own, applied to `input`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pointwise<M> {
+    pub input: M,
+    pub epilogue: Epilogue<M>,
+}
+
+impl<M: Copy> Pointwise<M> {
+    pub(super) fn map<N>(&self, mut f: impl FnMut(M, Access) -> N) -> Pointwise<N> {
+        Pointwise { input: f(self.input, Read), epilogue: self.epilogue.map(&mut f) }
+    }
+}
+
+impl KernelOp for Pointwise<Mat> {
+    fn name(&self) -> &'static str {
+        "pointwise"
+    }
+
+    fn validate(&self) -> Result<()> {
+        expect_float("input", &self.input)?;
+        self.epilogue.validate(self.input.rows, self.input.cols)
+    }
+
+    fn run_on_cpu(&self, memory: &mut HostMemory) {
+        self.epilogue.apply(memory, memory.read(&self.input));
+    }
+
+    fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
+        let Self { input, ref epilogue } = *self;
+        let EpilogueArgs { function, out, second, inputs: [a, b], bias } = epilogue.args();
+        let mats = [input, out, second, a, b, bias];
+        let mats @ [input, out, second, a, b, _] = if epilogue.bias.is_none() { flat(mats) } else { mats };
+        let sweep = sweep(&mats, DEPTH)?;
+        let entry = match function {
+            _ if epilogue.bias.is_some() || epilogue.second.is_some() => table::pointwise_any,
+            Function::Store => table::cast,
+            Function::Gelu if input.dtype == out.dtype => table::gelu,
+            Function::GeluBackward if input.dtype == out.dtype => table::gelu_backward,
+            _ => table::pointwise_any,
+        };
+        let output = EpilogueArgs { function, out, second, inputs: [a, b], bias };
+        launches.push(entry, sweep.patches.into(), PointwiseArgs { input, output, sweep })
+    }
+}

@@ -1,0 +1,138 @@
+//! An op: a kernel, a collective or both fused, with the tag that says where it stands in the model.
+
+use super::{Access, Collective, Fused, Kernel, Mat, StreamKind, View};
+use crate::Result;
+use std::fmt;
+
+/// The part of a step that an op belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Forward,
+    Backward,
+    Dispatch,
+    Combine,
+    BackwardCombine,
+    BackwardDispatch,
+    DpGradient,
+    Update,
+}
+
+impl Phase {
+    /// Its name in the operation log.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::Dispatch => "dispatch",
+            Self::Combine => "combine",
+            Self::BackwardCombine => "backward_combine",
+            Self::BackwardDispatch => "backward_dispatch",
+            Self::DpGradient => "dp_gradient",
+            Self::Update => "update",
+        }
+    }
+}
+
+/// Where an op stands in the model. Logs, profiles and timeout messages are made from it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag {
+    pub phase: Phase,
+    pub layer: Option<usize>,
+    pub microbatch: Option<usize>,
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.phase.name())?;
+        if let Some(layer) = self.layer {
+            write!(f, ", layer {layer}")?;
+        }
+        if let Some(microbatch) = self.microbatch {
+            write!(f, ", microbatch {microbatch}")?;
+        }
+        Ok(())
+    }
+}
+
+/// What an op does.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Work<M> {
+    Kernel(Kernel<M>),
+    Collective(Collective<M>),
+    Fused(Fused<M>),
+}
+
+impl<M: Copy> Work<M> {
+    /// The same work with every matrix passed through `f`.
+    pub fn map<N>(&self, f: impl FnMut(M, Access) -> N) -> Work<N> {
+        match self {
+            Self::Kernel(kernel) => Work::Kernel(kernel.map(f)),
+            Self::Collective(collective) => Work::Collective(collective.map(f)),
+            Self::Fused(fused) => Work::Fused(fused.map(f)),
+        }
+    }
+}
+
+impl Work<Mat> {
+    /// Checks shapes and types.
+    pub fn validate(&self) -> Result<()> {
+        match self {
+            Self::Kernel(kernel) => kernel.validate(),
+            Self::Collective(collective) => collective.validate(),
+            Self::Fused(fused) => fused.validate(),
+        }
+    }
+}
+
+/// One item of a step.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Op {
+    pub work: Work<View>,
+    pub tag: Tag,
+    /// Whether a collective runs on the compute stream.
+    pub on_compute_stream: bool,
+    /// How many of the model's collectives it does at once. They are of one size, and the log has a row for each.
+    pub stands_for: usize,
+}
+
+impl Op {
+    pub fn new(work: Work<View>, tag: Tag) -> Self {
+        Self { work, tag, on_compute_stream: false, stands_for: 1 }
+    }
+
+    /// Every view that it touches.
+    pub fn accesses(&self) -> Vec<(View, Access)> {
+        let mut accesses = Vec::new();
+        self.work.map(|view, access| accesses.push((view, access)));
+        accesses
+    }
+
+    /// What it exchanges with other ranks, if anything, with offsets for addresses.
+    pub fn collective(&self) -> Option<Collective<Mat>> {
+        match &self.work {
+            Work::Kernel(_) => None,
+            Work::Collective(collective) | Work::Fused(Fused { collective, .. }) => {
+                Some(collective.map(|view, _| view.mat))
+            }
+        }
+    }
+
+    pub fn stream(&self) -> StreamKind {
+        match self.work {
+            Work::Collective(_) if !self.on_compute_stream => StreamKind::Communication,
+            _ => StreamKind::Compute,
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.work {
+            Work::Fused(fused) => write!(f, "{} in {} ({})", fused.name(), fused.collective.group, self.tag),
+            Work::Kernel(kernel) => write!(f, "{} ({})", kernel.name(), self.tag),
+            Work::Collective(collective) => {
+                write!(f, "{} in {} ({})", collective.name(), collective.group, self.tag)
+            }
+        }
+    }
+}
