@@ -4,10 +4,12 @@
 Usage: check_ptx.py FOLDER_WITH_PTXAS_AND_NVDISASM [PTX_FILE ...]
 """
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 COMMITTED = Path(__file__).parent.parent / "runtime/cuda/ptx"
@@ -30,41 +32,53 @@ def main_loop(sass: list[str]) -> list[str]:
     return sass[start:end]
 
 
-def faults(tools: Path, ptx: Path) -> list[str]:
-    """Prints each kernel's resources and returns what is wrong."""
+def modules(ptx: Path) -> dict[str, str]:
+    """A kernel's module for each of its targets, made as runtime/cuda/ptx.rs makes them."""
     text = ptx.read_text()
+    if "Oldest GPU: sm_80" not in text:
+        return {"sm_90a": text}
+    portable = "".join(line for line in text.splitlines(keepends=True) if "griddepcontrol" not in line)
+    return {"sm_90a": text, "sm_80": portable.replace(".target sm_90a", ".target sm_80")}
+
+
+def faults(tools: Path, name: str, target: str, text: str) -> list[str]:
+    """Prints one module's resources and returns what is wrong with it."""
     found = [f"unresolved symbol: {line}" for line in text.splitlines() if line.startswith(".extern .func")]
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        command = [str(tools / "ptxas"), "-v", f"-arch={ptx.stem}", str(ptx), "-o", cubin.name]
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, f"{name}.ptx")
+        cubin = Path(folder, f"{name}.cubin")
+        source.write_text(text)
+        command = [str(tools / "ptxas"), "-v", f"-arch={target}", str(source), "-o", str(cubin)]
         assembled = subprocess.run(command, capture_output=True, text=True, check=False)
         if assembled.returncode != 0:
             return [*found, assembled.stderr]
-        listing = subprocess.check_output([str(tools / "nvdisasm"), "-c", cubin.name], text=True)
+        listing = subprocess.check_output([str(tools / "nvdisasm"), "-c", str(cubin)], text=True)
     found += [line for line in assembled.stderr.splitlines() if re.search(r"serialized|warning|Performance Loss", line)]
 
-    registers = dict(re.findall(r"entry function '(\w+)'.*?Used (\d+) registers", assembled.stderr, re.DOTALL))
-    kernels = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)[1:]
-    if len(kernels) != 2 * text.count(".visible .entry"):
-        found.append(f"{ptx.name}: the disassembly does not list every kernel")
-    for name, body in sorted(zip(kernels[::2], kernels[1::2], strict=True)):
-        sass = body.splitlines()
-        spills = sum(1 for line in main_loop(sass) if LOCAL_ACCESS.search(line))
-        everywhere = len(LOCAL_ACCESS.findall(body))
-        print(f"{name:32} {registers[name]:>3} registers {len(sass):>6} lines {everywhere:>3} spills")
-        products = [at for at, line in enumerate(sass) if "HGMMA" in line]
-        if products and any("R2UR" in line for line in sass[products[0] : products[-1]]):
-            found.append(f"{name}: its descriptors are not in uniform registers")
-        if spills:
-            found.append(f"{name}: {spills} accesses to local memory in its main loop")
+    registers = re.search(r"Used (\d+) registers", assembled.stderr)
+    sass = listing.partition(f".text.{name}:\n")[2].splitlines()
+    if not registers or not sass:
+        return [*found, "the disassembly does not list it"]
+    everywhere = len(LOCAL_ACCESS.findall(listing))
+    print(f"{name:32} {target:7} {registers[1]:>3} registers {len(sass):>6} lines {everywhere:>3} spills")
+    wgmma = [at for at, line in enumerate(sass) if "HGMMA" in line]
+    if wgmma and any("R2UR" in line for line in sass[wgmma[0] : wgmma[-1]]):
+        found.append("its descriptors are not in uniform registers")
+    if spills := sum(1 for line in main_loop(sass) if LOCAL_ACCESS.search(line)):
+        found.append(f"{spills} accesses to local memory in its main loop")
     return found
 
 
 def main() -> int:
+    tools = Path(sys.argv[1])
     files = [Path(name) for name in sys.argv[2:]] or sorted(COMMITTED.glob("*.ptx"))
-    found = [fault for ptx in files for fault in faults(Path(sys.argv[1]), ptx)]
-    for fault in found:
-        print(f"error: {fault}", file=sys.stderr)
-    return 1 if found or not files else 0
+    builds = [(ptx.stem, target, text) for ptx in files for target, text in modules(ptx).items()]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(lambda build: faults(tools, *build), builds))
+    for (name, target, _), found in zip(builds, results, strict=True):
+        for fault in found:
+            print(f"error: {name} for {target}: {fault}", file=sys.stderr)
+    return 1 if any(results) or not files else 0
 
 
 if __name__ == "__main__":

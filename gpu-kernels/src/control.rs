@@ -1,10 +1,11 @@
-//! What a step decides once all ranks' totals are in: whether to update, at what learning rate, and whether the run goes on.
+//! What a step decides once all ranks' totals are in: whether to update, at what learning rate, and whether the run
+//! goes on.
 
 use crate::math::{sin_turns, sqrt};
 use crate::operands;
 use crate::operands::{ElementAccess, PerThread};
 
-/// The places in the row that the world sums.
+/// The columns of the row of totals, which is summed over all ranks.
 pub mod total {
     /// The mean squared error.
     pub const LOSS: u64 = 0;
@@ -18,7 +19,7 @@ pub mod total {
     pub const COUNT: u64 = 4;
 }
 
-/// The places of a step's metrics. Every rank reports the same values.
+/// The columns of a step's metrics. Every rank reports the same values.
 pub mod metric {
     /// The mean squared error over the whole batch.
     pub const LOSS: usize = 0;
@@ -34,7 +35,7 @@ pub mod metric {
     pub const COUNT: usize = 5;
 }
 
-/// The places in the row that the optimisers read.
+/// The columns of the row of update parameters, which the optimisers read.
 pub mod update_param {
     /// 1 to update, 0 to leave all as it is.
     pub const UPDATE: u64 = 0;
@@ -59,7 +60,7 @@ pub enum StepState {
     Running,
     /// The update was made, and some rank had asked to stop.
     Stopped,
-    /// The loss or a gradient was not finite, and no update is ordered.
+    /// The loss or a gradient was not finite, and no update is made.
     NonFinite,
     /// An earlier step ended the run.
     Halted,
@@ -89,15 +90,15 @@ operands! {
         update_params,
     }
     with {
-        /// Steps over which the learning rate rises to its height.
+        /// Steps over which the learning rate rises to its peak.
         warmup: u64,
         /// Steps over which it then falls to 0 along half a cosine, or 0 if it stays.
         decay_steps: u64,
-        /// The learning rate at its height.
+        /// The peak learning rate.
         learning_rate: f32,
         /// The largest norm that passes unclipped, which may be infinite.
         clip: f32,
-        /// AdamW's.
+        /// AdamW's betas, for the bias corrections.
         betas: [f32; 2],
     }
 }

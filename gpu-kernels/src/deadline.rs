@@ -1,4 +1,4 @@
-//! Deadlines. A wait that runs out records why and gives up, and every later wait of the rank gives up too.
+//! Deadlines. A wait that times out records why and gives up, and every later wait of the rank gives up too.
 
 /// Stands in for a peer when a block's own pipeline stalls.
 pub const NO_PEER: u32 = 0x7fff_ffff;

@@ -34,8 +34,8 @@ pub struct BlockShape {
     pub shared_bytes: u32,
     /// How many must fit on a multiprocessor, which bounds their registers.
     pub resident: u32,
-    /// On Hopper a kernel may start before the one ahead of it ends. Most wait for that first thing. The GEMMs
-    /// set themselves up first.
+    /// With programmatic dependent launch (PDL), a kernel may start before the one ahead of it ends. The entry point
+    /// waits for that first thing, unless the body sets itself up first and then calls `griddep_wait`.
     pub calls_griddep_wait: bool,
 }
 

@@ -51,40 +51,43 @@ pub mod table {
     use crate::{control, journal, norm, optimizer, peer, permute, pointwise, random, reduce};
     #[cfg(target_arch = "nvptx64")]
     use crate::{
-        gemm::mma::device::gemm as mma_gemm, gemm::wgmma::device::gemm as hopper_gemm,
-        operands::device::per_thread, pointwise::Function,
+        gemm::mma::device::gemm as mma_gemm,
+        gemm::wgmma::device::gemm as wgmma_gemm,
+        gemm::{K_MAJOR, MN_MAJOR},
+        operands::device::per_thread,
+        pointwise::Function,
     };
 
     table! {
         Sm90a {
-            wgmma_forward_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, false, false, _>;
-            wgmma_forward_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, false, false, _>;
-            wgmma_forward_128x64(WgmmaArgs), HOPPER, hopper_gemm::<64, false, false, _>;
-            wgmma_dgrad_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, false, true, _>;
-            wgmma_dgrad_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, false, true, _>;
-            wgmma_dgrad_128x64(WgmmaArgs), HOPPER, hopper_gemm::<64, false, true, _>;
-            wgmma_wgrad_128x256(WgmmaArgs), HOPPER, hopper_gemm::<256, true, true, _>;
-            wgmma_wgrad_128x128(WgmmaArgs), HOPPER, hopper_gemm::<128, true, true, _>;
+            wgmma_forward_128x256(WgmmaArgs), HOPPER, wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>;
+            wgmma_forward_128x128(WgmmaArgs), HOPPER, wgmma_gemm::<128, K_MAJOR, K_MAJOR, _>;
+            wgmma_forward_128x64(WgmmaArgs), HOPPER, wgmma_gemm::<64, K_MAJOR, K_MAJOR, _>;
+            wgmma_dgrad_128x256(WgmmaArgs), HOPPER, wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>;
+            wgmma_dgrad_128x128(WgmmaArgs), HOPPER, wgmma_gemm::<128, K_MAJOR, MN_MAJOR, _>;
+            wgmma_dgrad_128x64(WgmmaArgs), HOPPER, wgmma_gemm::<64, K_MAJOR, MN_MAJOR, _>;
+            wgmma_wgrad_128x256(WgmmaArgs), HOPPER, wgmma_gemm::<256, MN_MAJOR, MN_MAJOR, _>;
+            wgmma_wgrad_128x128(WgmmaArgs), HOPPER, wgmma_gemm::<128, MN_MAJOR, MN_MAJOR, _>;
 
-            all_gather_forward(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, false, _>(Gather(args));
-            all_gather_dgrad(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, true, _>(Gather(args));
-            forward_reduce_scatter(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, false, _>(Scatter(args));
-            dgrad_reduce_scatter(FusedArgs), HOPPER, |args| hopper_gemm::<256, false, true, _>(Scatter(args));
+            all_gather_forward(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Gather(args));
+            all_gather_dgrad(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Gather(args));
+            forward_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Scatter(args));
+            dgrad_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Scatter(args));
             pace_flags(pacer::Pacer), BlockShape { threads: pacer::THREADS, shared_bytes: 32, ..ONE_WARP }, pacer::pacer;
         }
         Sm80 {
-            mma_bf16_forward_128x128(GemmArgs), mma_block(0), mma_gemm::<0, false, false>;
-            mma_bf16_dgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, false, true>;
-            mma_bf16_wgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, true, true>;
-            mma_f32_forward_128x128(GemmArgs), mma_block(1), mma_gemm::<1, false, false>;
-            mma_f32_dgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, false, true>;
-            mma_f32_wgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, true, true>;
-            mma_f32_forward_64x64(GemmArgs), mma_block(2), mma_gemm::<2, false, false>;
-            mma_f32_dgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, false, true>;
-            mma_f32_wgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, true, true>;
-            mma_f32_forward_32x32(GemmArgs), mma_block(3), mma_gemm::<3, false, false>;
-            mma_f32_dgrad_32x32(GemmArgs), mma_block(3), mma_gemm::<3, false, true>;
-            mma_f32_wgrad_64x32(GemmArgs), mma_block(4), mma_gemm::<4, true, true>;
+            mma_bf16_forward_128x128(GemmArgs), mma_block(0), mma_gemm::<0, K_MAJOR, K_MAJOR>;
+            mma_bf16_dgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, K_MAJOR, MN_MAJOR>;
+            mma_bf16_wgrad_128x128(GemmArgs), mma_block(0), mma_gemm::<0, MN_MAJOR, MN_MAJOR>;
+            mma_f32_forward_128x128(GemmArgs), mma_block(1), mma_gemm::<1, K_MAJOR, K_MAJOR>;
+            mma_f32_dgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, K_MAJOR, MN_MAJOR>;
+            mma_f32_wgrad_128x128(GemmArgs), mma_block(1), mma_gemm::<1, MN_MAJOR, MN_MAJOR>;
+            mma_f32_forward_64x64(GemmArgs), mma_block(2), mma_gemm::<2, K_MAJOR, K_MAJOR>;
+            mma_f32_dgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, K_MAJOR, MN_MAJOR>;
+            mma_f32_wgrad_64x64(GemmArgs), mma_block(2), mma_gemm::<2, MN_MAJOR, MN_MAJOR>;
+            mma_f32_forward_32x32(GemmArgs), mma_block(3), mma_gemm::<3, K_MAJOR, K_MAJOR>;
+            mma_f32_dgrad_32x32(GemmArgs), mma_block(3), mma_gemm::<3, K_MAJOR, MN_MAJOR>;
+            mma_f32_wgrad_64x32(GemmArgs), mma_block(4), mma_gemm::<4, MN_MAJOR, MN_MAJOR>;
             f32_forward_few_rows(thin::ThinArgs), THIN, thin::device::few_rows;
             f32_wgrad_short_sums(thin::ThinArgs), THIN, thin::device::short_sums;
 

@@ -1,4 +1,4 @@
-//! Scalar types and strided matrices, as kernels receive them.
+//! Element types and strided matrices, as kernels receive them.
 
 /// The type of a matrix's elements.
 #[repr(u32)]

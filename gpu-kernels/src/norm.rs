@@ -7,15 +7,15 @@ operands! {
     /// The operands of `rms_norm`.
     Norm
     reads {
-        /// `x`.
+        /// `x`, `[tokens, width]`.
         input,
         /// One row, of the input's type.
         gain,
     }
     writes {
-        /// `y`.
+        /// `y`, shaped like `x`.
         out,
-        /// An f32 for each row.
+        /// `[tokens, 1]` in f32: each token's reciprocal RMS, which the backward pass reads.
         scales,
     }
     with {
@@ -28,15 +28,15 @@ operands! {
     /// The operands of `rms_norm_dgrad`.
     NormInputGradient
     reads {
-        /// As in the forward pass.
+        /// `x`, `[tokens, width]`, kept from the forward pass.
         input,
-        /// Likewise.
+        /// `[1, width]`, of the input's type.
         gain,
-        /// Likewise.
+        /// `[tokens, 1]` in f32: each token's reciprocal RMS, from the forward pass.
         scales,
         /// The gradient of `y`.
         gradient,
-        /// The gradient that reaches `x` round the block, to be added.
+        /// The gradient that reaches `x` along the residual connection, to be added.
         residual,
     }
     writes {
@@ -49,9 +49,9 @@ operands! {
     /// The operands of `rms_norm_wgrad`.
     NormWeightGradient
     reads {
-        /// As in the forward pass.
+        /// `x`, `[tokens, width]`, kept from the forward pass.
         input,
-        /// Likewise.
+        /// `[tokens, 1]` in f32: each token's reciprocal RMS, from the forward pass.
         scales,
         /// The gradient of `y`.
         gradient,

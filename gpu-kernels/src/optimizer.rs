@@ -11,7 +11,7 @@ use crate::sweep::{Sweep, THREADS};
 /// Vectors that a thread takes.
 pub const DEPTH: usize = 2;
 
-/// The argument of the `sgd` kernel: `master -= learning rate * scale * gradient`. See [`descend`].
+/// The argument of the `sgd` kernel: `master -= learning_rate * scale * gradient`. See [`descend`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct SgdArgs {
@@ -41,7 +41,7 @@ operands! {
     /// The operands of `adamw`, all in f32.
     AdamWOperands
     reads {
-        /// Not yet clipped.
+        /// The gradient, not yet clipped.
         gradient,
         /// See [`update_param`].
         update_params,
@@ -51,7 +51,7 @@ operands! {
         master,
         /// The running mean of the gradient.
         first_moment,
-        /// That of its square.
+        /// The running mean of the gradient's square.
         second_moment,
     }
     with {
@@ -59,7 +59,7 @@ operands! {
         betas: [f32; 2],
         /// Added to the root of the second moment.
         epsilon: f32,
-        /// A factor of the learning rate.
+        /// Each step scales the weights by `1 - learning_rate * weight_decay`.
         weight_decay: f32,
     }
 }
@@ -107,11 +107,11 @@ impl AdamWOperands {
 pub struct AdamWArgs {
     /// What it works on.
     pub operands: AdamWOperands,
-    /// As for [`SgdArgs`].
+    /// Takes the new weights in bf16, if it is present.
     pub rounded: Mat,
-    /// Likewise.
+    /// After a wait has timed out the gradient is not to be trusted, and the update is skipped.
     pub deadline: Deadline,
-    /// Likewise.
+    /// Over the weights, in vectors of four elements or one.
     pub sweep: Sweep,
     /// The address of its [`AdamWOperands::partial_sums`], or 0.
     pub squares: u64,

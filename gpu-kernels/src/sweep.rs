@@ -1,4 +1,4 @@
-//! How the threads of a memory-bound kernel share out a matrix.
+//! How the threads of a memory-bound kernel divide a matrix among them.
 
 /// Threads in a block of a memory-bound kernel.
 pub const THREADS: u32 = 256;

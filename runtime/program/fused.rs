@@ -70,12 +70,12 @@ impl Fused<Mat> {
         Kernel::from(self.gemm.clone()).validate()?;
         let Gemm { layout, a, parts, counts, .. } = &self.gemm;
         let (own, all, each) = self.rows();
-        let joined = if self.gathers() {
+        let same_matrix = if self.gathers() {
             *a == all
         } else {
             matches!(&parts[..], [(_, epilogue)] if *epilogue == Epilogue::store(all))
         };
-        require!(joined && !each.is_empty(), "the GEMM and the collective do not share a matrix");
+        require!(same_matrix && !each.is_empty(), "the GEMM and the collective do not share a matrix");
         require!(
             *layout != Layout::WeightGradient && counts.is_none(),
             "the GEMM's rows must be the ranks' rows"

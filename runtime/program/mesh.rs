@@ -11,7 +11,7 @@ pub enum Axis {
     Pp,
     /// Replicas.
     Dp,
-    /// Neighbouring replicas that share the experts out among them.
+    /// Neighbouring replicas that divide the experts among them.
     Ep,
     /// The replicas that hold the same experts.
     ExpertDp,

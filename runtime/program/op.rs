@@ -91,7 +91,7 @@ pub struct Op {
     pub tag: Tag,
     /// Whether a collective runs on the compute stream.
     pub on_compute_stream: bool,
-    /// How many of the model's collectives it does at once. They are of one size, and the log has a row for each.
+    /// How many of the model's collectives it does at once, in one message. They are of one size, and the log has a row for each.
     pub stands_for: usize,
 }
 

@@ -15,13 +15,13 @@ on_both!(
     unaligned_operands_and_empty_sides_are_exact,
     more_tiles_than_multiprocessors_are_exact,
     epilogues_match_float64_and_the_separate_kernels_bits,
-    thin_products_are_exact_with_every_epilogue,
+    thin_gemms_are_exact_with_every_epilogue,
     several_weights_share_an_input,
-    a_gate_and_its_other_half_share_a_launch,
+    gate_and_up_share_a_launch,
     groups_may_be_empty_and_ignore_what_follows_them,
-    each_groups_gate_lies_above_its_other_half,
+    each_groups_gate_lies_above_its_up,
     gradients_accumulate_in_f32,
-    f32_products_are_f32_accurate,
+    f32_gemms_are_f32_accurate,
     repeats_are_bit_identical,
 );
 
@@ -68,7 +68,7 @@ fn for_each_variant(rig: &mut Rig, layouts: &[Layout], mut case: impl FnMut(&mut
     }
 }
 
-fn exact_product(rig: &Rig, layout: Layout, a: View, b: View) -> Vec<f64> {
+fn exact_gemm(rig: &Rig, layout: Layout, a: View, b: View) -> Vec<f64> {
     let rows: Vec<u64> = (0..if layout.a_transposed() { a.mat.cols } else { a.mat.rows }).collect();
     gemm(layout, rig.host(a), rig.host(b), &rows)
 }
@@ -76,7 +76,7 @@ fn exact_product(rig: &Rig, layout: Layout, a: View, b: View) -> Vec<f64> {
 #[track_caller]
 fn assert_exact(rig: &Rig, layout: Layout, a: View, b: View, out: View) {
     let expected: Vec<f64> =
-        exact_product(rig, layout, a, b).iter().map(|&v| round(out.mat.dtype, v as f32).into()).collect();
+        exact_gemm(rig, layout, a, b).iter().map(|&v| round(out.mat.dtype, v as f32).into()).collect();
     assert_close(
         &format!("{:?} by {:?}, {}", a.mat, b.mat, rig.context()),
         &rig.read(out),
@@ -123,12 +123,12 @@ fn every_depth_of_the_pipeline_is_exact(rig: &mut Rig) {
 }
 
 fn unaligned_operands_and_empty_sides_are_exact(rig: &mut Rig) {
-    for (placing, dtype) in [Placing::Crooked, Placing::Dense]
+    for (placing, dtype) in [Placing::Unaligned, Placing::Dense]
         .into_iter()
         .flat_map(|placing| FLOATS.map(|dtype| (placing, dtype)))
     {
         rig.placing = placing;
-        // A crooked matrix of 64 columns has a leading dimension of 65.
+        // An unaligned matrix of 64 columns has a leading dimension of 65.
         for size in [
             [64, 64, 64],
             [37, 165, 200],
@@ -162,16 +162,16 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
         for function in FUNCTIONS {
             turn += 1;
             rig.clear();
-            rig.placing = if turn % 11 == 0 { Placing::Crooked } else { Placing::Padded };
+            rig.placing = if turn % 11 == 0 { Placing::Unaligned } else { Placing::Padded };
             let layout = LAYOUTS[turn % 5 % 3];
             let shape = [290, 328];
             let [a, b] = operand_shapes(layout, [290, 328, 200]).map(|shape| rig.integers(dtype, shape));
             // Sixteenths keep the sums exact, and inside GELU's curve.
             rig.set(b, &rig.read(b).iter().map(|&value| value as f32 / 16.0).collect::<Vec<_>>());
             let epilogue = rig.epilogue(function, dtype, shape, turn % 7 < 4);
-            let values = exact_product(rig, layout, a, b);
+            let values = exact_gemm(rig, layout, a, b);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
-            rig.check_sink(&epilogue, &values);
+            rig.check_epilogue(&epilogue, &values);
 
             let fused = rig.read(epilogue.out);
             let input = rig.given(dtype, shape, &values.iter().map(|&v| v as f32).collect::<Vec<_>>());
@@ -182,7 +182,7 @@ fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
     });
 }
 
-fn thin_products_are_exact_with_every_epilogue(rig: &mut Rig) {
+fn thin_gemms_are_exact_with_every_epilogue(rig: &mut Rig) {
     rig.placing = Placing::Padded;
     let few_rows = [[1, 4, 4], [5, 204, 332], [8, 64, 2048]].map(|size| (Layout::Forward, size));
     let short_sums = [[4, 4, 1], [36, 204, 11], [64, 256, 16]].map(|size| (Layout::WeightGradient, size));
@@ -192,7 +192,7 @@ fn thin_products_are_exact_with_every_epilogue(rig: &mut Rig) {
         for function in FUNCTIONS {
             let epilogue = rig.epilogue(function, DType::F32, [size[0], size[1]], turn % 2 == 0);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
-            rig.check_sink(&epilogue, &exact_product(rig, layout, a, b));
+            rig.check_epilogue(&epilogue, &exact_gemm(rig, layout, a, b));
         }
     }
     if rig.device.is_some() {
@@ -215,7 +215,7 @@ fn several_weights_share_an_input(rig: &mut Rig) {
     });
 }
 
-fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
+fn gate_and_up_share_a_launch(rig: &mut Rig) {
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
         let a = rig.integers(dtype, [150, 200]);
         let weights = rig.integers(dtype, [656, 200]);
@@ -234,7 +234,7 @@ fn a_gate_and_its_other_half_share_a_launch(rig: &mut Rig) {
             gap: 0,
         }));
         assert_exact(rig, layout, a, weights, kept);
-        rig.check_sink(&gated, &rig.read(up));
+        rig.check_epilogue(&gated, &rig.read(up));
     });
 }
 
@@ -297,7 +297,7 @@ fn groups_may_be_empty_and_ignore_what_follows_them(rig: &mut Rig) {
     }
 }
 
-fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
+fn each_groups_gate_lies_above_its_up(rig: &mut Rig) {
     let n = 72;
     let k = 136;
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, layout| {
@@ -315,7 +315,7 @@ fn each_groups_gate_lies_above_its_other_half(rig: &mut Rig) {
                 assert_exact(rig, layout, a.rows(first, count), weight, out.rows(first, count));
             }
         }
-        rig.check_sink(&gated, &rig.read(up));
+        rig.check_epilogue(&gated, &rig.read(up));
     });
 }
 
@@ -336,14 +336,14 @@ fn gradients_accumulate_in_f32(rig: &mut Rig) {
     });
 }
 
-fn f32_products_are_f32_accurate(rig: &mut Rig) {
+fn f32_gemms_are_f32_accurate(rig: &mut Rig) {
     for_each_variant(rig, &LAYOUTS, |rig, dtype, layout| {
         if dtype == DType::F32 {
             let [a, b] = operand_shapes(layout, [70, 90, 4000]).map(|shape| rig.reals(dtype, shape, 1.0));
             let out = rig.blank(dtype, [70, 90]);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, Epilogue::store(out))));
             // Plain TF32 is at 3e-4, and leaving the sum to the tensor cores' truncation at 3e-5.
-            let error = relative_error(&rig.read(out), &exact_product(rig, layout, a, b));
+            let error = relative_error(&rig.read(out), &exact_gemm(rig, layout, a, b));
             assert!(error < 1e-6, "{error:e} {}", rig.context());
         }
     });

@@ -10,13 +10,13 @@ on_both!(
     sgd_updates_the_master_and_its_copy,
     adamw_matches_float64,
     adamw_sums_the_gradients_squares_on_its_way,
-    the_rate_warms_up_and_decays,
+    the_learning_rate_warms_up_and_decays,
     a_stop_makes_its_update_and_a_non_finite_step_does_not,
 );
 
 const BETAS: [f32; 2] = [0.9, 0.999];
 
-/// Decides on the step after `done`, at a rate of 1/8 with clipping at 1.
+/// Decides on the step after `done`, at a learning rate of 1/8 with clipping at 1.
 fn decide(rig: &mut Rig, done: u64, totals: [f32; 4], [warmup, decay_steps]: [u64; 2]) -> StepControl<View> {
     let kernel = StepControl {
         totals: rig.given(DType::F32, [1, 4], &totals),
@@ -105,7 +105,7 @@ fn adamw_sums_the_gradients_squares_on_its_way(rig: &mut Rig) {
     }
 }
 
-fn the_rate_warms_up_and_decays(rig: &mut Rig) {
+fn the_learning_rate_warms_up_and_decays(rig: &mut Rig) {
     let cosine = |past: f64| (1.0 + (past / 10.0 * std::f64::consts::PI).cos()) / 2.0;
     for (done, share) in
         [(0, 0.25), (3, 1.0), (4, 1.0), (7, cosine(3.0)), (13, cosine(9.0)), (14, 0.0), (1 << 32, 0.0)]

@@ -69,7 +69,7 @@ pub enum Placing {
     /// Rows are aligned, with NaN between them.
     Padded,
     /// The first element is one off, and the stride is odd.
-    Crooked,
+    Unaligned,
 }
 
 pub struct Rig {
@@ -129,7 +129,7 @@ impl Rig {
         let (address, stride) = match self.placing {
             Placing::Dense => (0, cols),
             Placing::Padded => (16, cols.next_multiple_of(8) + 8),
-            Placing::Crooked => (dtype.bytes(), (cols + 1) | 1),
+            Placing::Unaligned => (dtype.bytes(), (cols + 1) | 1),
         };
         let mat = Mat { address, rows, cols, stride, dtype };
         self.buffers.push(vec![0xff; (address + mat.extent()).next_multiple_of(4) as usize]);
@@ -160,7 +160,7 @@ impl Rig {
         view
     }
 
-    /// Whole numbers from -3 to 3, whose sums of GEMMs are exact.
+    /// Whole numbers from -3 to 3, whose sums of products are exact.
     pub fn integers(&mut self, dtype: DType, shape: [u64; 2]) -> View {
         let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| self.below(7) as f32 - 3.0).collect();
         self.given(dtype, shape, &values)
@@ -197,7 +197,7 @@ impl Rig {
     }
 
     /// Checks that an epilogue holds its function of `values`, to within its type's rounding.
-    pub fn check_sink(&self, epilogue: &Epilogue<View>, values: &[f64]) {
+    pub fn check_epilogue(&self, epilogue: &Epilogue<View>, values: &[f64]) {
         let dtype = epilogue.out.mat.dtype;
         let read = |view: Option<View>| view.map(|view| self.read(view));
         let bias = read(epilogue.bias);
@@ -281,7 +281,7 @@ impl Rig {
 
 /// Runs `case` for each type, placing and shape.
 pub fn for_each_shape(rig: &mut Rig, mut case: impl FnMut(&mut Rig, DType, [u64; 2])) {
-    for placing in [Placing::Dense, Placing::Padded, Placing::Crooked] {
+    for placing in [Placing::Dense, Placing::Padded, Placing::Unaligned] {
         for shape in [[1, 1], [37, 165], [38, 200], [3, 9000], [2100, 24], [0, 8], [8, 0]] {
             for dtype in FLOATS {
                 rig.placing = placing;

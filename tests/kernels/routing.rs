@@ -48,7 +48,7 @@ fn routed(scores: &[f64], expert_load: &[f64], chosen: &[usize]) -> Vec<f64> {
 }
 
 fn routing_and_its_backward_match_float64(rig: &mut Rig) {
-    rig.placing = Placing::Crooked;
+    rig.placing = Placing::Unaligned;
     for [tokens, experts, k] in [[1, 1, 1], [300, 5, 1], [300, 8, 2], [37, 3, 3], [3, 256, 16], [0, 4, 2]] {
         let scores = rig.reals(DType::F32, [tokens, experts], 3.0);
         let Route { expert_load, choices, weights, balance, coefficient, .. } = route(rig, scores, k);

@@ -60,7 +60,7 @@ fn functions_and_casts_match_float64(rig: &mut Rig) {
                 let input = rig.reals(dtype, shape, 6.0);
                 let epilogue = rig.epilogue(function, out_dtype, shape, extras);
                 rig.run(Kernel::Pointwise(Pointwise { input, epilogue: epilogue.clone() }));
-                rig.check_sink(&epilogue, &rig.read(input));
+                rig.check_epilogue(&epilogue, &rig.read(input));
                 if (function, extras) == (Function::Store, false) {
                     assert_rounded(rig, epilogue.out, rig.read(input));
                 }

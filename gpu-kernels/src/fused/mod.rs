@@ -106,7 +106,7 @@ pub struct FusedArgs {
     pub copy_warps: u32,
     /// 0 skips the waits for other ranks. The result is then wrong, and the time shows what they cost.
     pub waits: u32,
-    /// 0 skips moving the data, likewise.
+    /// 0 skips moving the data. The result is then wrong, and the time shows what the copies cost.
     pub copies: u32,
 }
 

@@ -104,7 +104,7 @@ impl Scatter {
         !warp_any(!admitted)
     }
 
-    /// Where a member's rows are in this rank's GEMM.
+    /// Where a member's rows are in this rank's partial result.
     #[inline(always)]
     unsafe fn partials(self, member: u32) -> u64 {
         Bf16::at(&self.0.read().core.gemm.parts[0].output.out, self.0.member(member).first_row.into(), 0)

@@ -1,5 +1,6 @@
 //! GEMMs, in three parts: the [`schedule`] of tiles, a main loop for each instruction family
-//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::EpilogueArgs`]. The [`thin`]nest f32 GEMMs need no tiles.
+//! ([`wgmma`] and [`mma`]), and the epilogue, which is a [`crate::pointwise::EpilogueArgs`].
+//! The [`thin`] f32 GEMMs need no tiles.
 
 pub mod mma;
 pub mod schedule;
@@ -14,6 +15,11 @@ use schedule::TileSchedule;
 
 /// The most weights that one launch multiplies an input by.
 pub const MAX_PARTS: usize = 4;
+
+/// As a kernel's `TRANSPOSED` parameter: `k` runs along the operand's rows, so it is contiguous in memory.
+pub const K_MAJOR: bool = false;
+/// As a kernel's `TRANSPOSED` parameter: `k` runs down the operand's columns, and `m` or `n` is contiguous.
+pub const MN_MAJOR: bool = true;
 
 /// How the operands of `C[m, n] = sum over k of A B` are stored. Weights are `[out, in]`, as in PyTorch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +44,7 @@ impl Layout {
     }
 }
 
-/// One B and what becomes of its GEMM.
+/// One B and the epilogue of its result.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GemmPart {

@@ -1,7 +1,7 @@
 //! The order of tiles.
 //!
 //! Work is a list of units, and worker `w` of `W` takes units `w`, `w + W` and so on. The first units are whole
-//! tiles. The tiles that would leave the last wave part empty are each split along `k` into equal K-splits.
+//! tiles. The tiles that would leave the last wave part empty are each cut into equal parts along `k` (split-K).
 
 /// Each group's rows start at a multiple of this, and the rows between groups are zeros.
 pub const GROUP_ALIGNMENT: u32 = 64;
@@ -31,7 +31,7 @@ pub struct TileSchedule {
     pub groups: u32,
     /// Rows of the GEMM. No group reaches past them, whatever the counts say.
     pub m: u32,
-    /// The length of the sums. Likewise.
+    /// The length of the sums. No group reaches past it either.
     pub k: u32,
     /// Rows in a tile.
     pub tile_rows: u32,
@@ -39,11 +39,11 @@ pub struct TileSchedule {
     pub columns: u32,
     /// How far one step of the main loop moves along `k`.
     pub step: u32,
-    /// Tiles go down bands this many tiles high, so that those that run together K-split operands in L2.
+    /// The tile order's swizzle: tiles go down bands this many tiles high, so that those that run together share operands in L2.
     pub band: u32,
     /// How many of the last tiles are split. Grouped GEMMs split none.
     pub split_tiles: u32,
-    /// Into how many K-splits, no more than there are steps.
+    /// The number of parts that each of those is split into, at most one for each step.
     pub k_splits: u32,
 }
 
@@ -64,7 +64,7 @@ pub struct Tile {
     pub k_start: u32,
     /// Where they end.
     pub k_end: u32,
-    /// For a split tile: which of the split tiles it is, and which of the K-splits.
+    /// For a split tile: which of the split tiles it is, and which part along `k`.
     pub k_split: Option<(u32, u32)>,
 }
 
@@ -108,7 +108,7 @@ impl TileSchedule {
             let index = unit - cursor.first_unit;
             let units = whole + self.split_tiles * self.k_splits;
             if index < units {
-                // Units that run together take the same K-split, and so read the same part of `k`.
+                // Units that run together take the same part of `k`, so they read the same operands.
                 let split = self.split_tiles.max(1);
                 let k_split = index.checked_sub(whole).map(|past| (past % split, past / split));
                 let (down, column) =

@@ -1,4 +1,4 @@
-//! f32 products with so few rows, or such short sums, that tiles do not pay.
+//! f32 GEMMs with so few rows, or such short sums, that tiles do not pay.
 //!
 //! Threads read their operands straight through L1 and use plain multiply-adds. Every matrix splits into vectors of four.
 
@@ -40,7 +40,7 @@ pub(crate) mod device {
         F32::widen(load_if(inside, F32::at(mat, row.into(), col.into())))
     }
 
-    /// A forward product. A warp's lanes share out `k`.
+    /// A forward GEMM. A warp's lanes divide `k` among them.
     #[inline(always)]
     pub unsafe fn few_rows(args: KernelParam<ThinArgs>) {
         const ROWS: usize = MAX_ROWS as usize;

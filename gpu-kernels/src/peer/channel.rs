@@ -87,13 +87,13 @@ impl Channel {
         load_shared_u32(shared() + 8 * member)
     }
 
-    /// Likewise those received from it.
+    /// Chunks received from a member in earlier launches.
     #[inline(always)]
     pub unsafe fn received_before(&self, member: u32) -> u32 {
         load_shared_u32(shared() + 8 * member + 4)
     }
 
-    /// Loads the counters. Thread `m` minds those of member `m`.
+    /// Loads the counters. Thread `m` keeps those of member `m`.
     #[inline(always)]
     pub unsafe fn open(&self) -> PeerCounters {
         let Exchange { channels, me, deadline, .. } = self.args;

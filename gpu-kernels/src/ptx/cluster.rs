@@ -2,7 +2,7 @@
 
 use core::arch::asm;
 
-/// Waits for all the threads of the cluster. It update parameters no memory, so it does not wait for stores to drain.
+/// Waits for all the threads of the cluster. It orders no memory, so it does not wait for stores to drain.
 #[inline(always)]
 pub unsafe fn cluster_sync() {
     asm!("barrier.cluster.arrive.relaxed; barrier.cluster.wait;");

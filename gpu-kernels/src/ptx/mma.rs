@@ -22,19 +22,27 @@ pub unsafe fn cp_async_wait<const PENDING: u32>() {
     asm!("cp.async.wait_group {};", const PENDING);
 }
 
-/// Loads four blocks of 8 rows of 16 bytes. Lane `8 q + r` names row `r` of block `q`. The whole warp calls it.
-#[inline(always)]
-pub unsafe fn ldmatrix(address: u32, transpose: bool) -> Raw {
-    let mut r = [0; 4];
-    if transpose {
-        asm!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {{{}, {}, {}, {}}}, [{}];",
-            out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg32) address);
-    } else {
-        asm!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{}, {}, {}, {}}}, [{}];",
-            out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg32) address);
-    }
-    r
+macro_rules! ldmatrix {
+    ($(#[$doc:meta])* $name:ident = $shape:literal) => {
+        $(#[$doc])*
+        #[inline(always)]
+        pub unsafe fn $name(address: u32) -> Raw {
+            let mut r = [0; 4];
+            asm!(concat!("ldmatrix.sync.aligned.", $shape, ".shared.b16 {{{}, {}, {}, {}}}, [{}];"),
+                out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg32) address);
+            r
+        }
+    };
 }
+
+ldmatrix!(
+    /// Loads four blocks of 8 rows of 16 bytes. Lane `8 q + r` names row `r` of block `q`. The whole warp calls it.
+    ldmatrix = "m8n8.x4"
+);
+ldmatrix!(
+    /// [`ldmatrix`], with each block transposed.
+    ldmatrix_trans = "m8n8.x4.trans"
+);
 
 macro_rules! mma {
     ($(#[$doc:meta])* $name:ident = $shape:literal) => {

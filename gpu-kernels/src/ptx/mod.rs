@@ -1,4 +1,4 @@
-//! One small wrapper for each PTX instruction that the kernels use.
+//! One small wrapper for each PTX instruction that the kernels use, named after it.
 //!
 //! Global addresses are `u64` and shared-memory addresses are `u32`.
 

@@ -1,4 +1,4 @@
-//! Who a thread is, and how the threads of a block meet.
+//! Thread indices, warp shuffles and votes, block barriers and clocks.
 
 use core::arch::{asm, global_asm};
 

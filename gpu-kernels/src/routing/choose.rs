@@ -14,7 +14,7 @@ operands! {
     reads {
         /// `[tokens, experts]`, in f32.
         scores,
-        /// A row of f32: each expert's share of the choices in the step before.
+        /// A row of f32: each expert's load, which is its fraction of all choices in the step before.
         expert_load,
     }
     writes {
@@ -22,11 +22,11 @@ operands! {
         choices,
         /// `[tokens, k]`, in f32.
         weights,
-        /// An f32 for each token: `coefficient * sum(share * probability)`.
+        /// An f32 for each token: `coefficient * sum(load * probability)`.
         balance,
     }
     with {
-        /// Of the load-balancing loss.
+        /// The load-balancing loss's factor.
         coefficient: f32,
     }
 }
@@ -35,15 +35,15 @@ operands! {
     /// The argument of `route_backward`.
     RouteBackward
     reads {
-        /// As in the forward pass.
+        /// `[tokens, experts]` in f32: the router's scores, kept from the forward pass.
         scores,
-        /// Likewise.
+        /// `[1, experts]` in f32: the load that the forward pass read.
         expert_load,
-        /// Likewise.
+        /// `[tokens, k]`: the experts that the forward pass chose.
         choices,
-        /// Likewise.
+        /// `[tokens, k]` in f32: the weights that the forward pass gave them.
         weights,
-        /// That of the weights, in f32.
+        /// `[tokens, k]` in f32: the weights' gradient.
         gradient,
     }
     writes {
@@ -51,7 +51,7 @@ operands! {
         out,
     }
     with {
-        /// As in the forward pass.
+        /// The load-balancing loss's factor, as in [`Route`].
         coefficient: f32,
     }
 }

@@ -1,4 +1,4 @@
-//! Where experts are shared out among ranks: which rows go to whom, and where those that arrive belong.
+//! Where experts are divided among ranks: which rows go to whom, and where those that arrive belong.
 //!
 //! Rows *arrive* by sender, and within that by expert. The GEMMs need them by expert, each expert's padded.
 

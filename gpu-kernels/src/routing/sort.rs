@@ -18,13 +18,13 @@ operands! {
     writes {
         /// A row with each expert's number of choices.
         counts,
-        /// The same in f32.
+        /// The same counts in f32, to be summed over microbatches and ranks.
         totals,
-        /// `[tokens, k]`.
+        /// `[tokens, k]`: each choice's row.
         row_of_choice,
         /// A column, with room for every choice and each expert's padding. The rest is [`super::NONE`].
         choice_of_row,
-        /// Likewise.
+        /// A column as long as `choice_of_row`, with each row's token or [`super::NONE`].
         token_of_row,
     }
     with {

@@ -12,7 +12,7 @@ operands! {
         choice_of_row,
         /// `[tokens, k]`, dense, in f32.
         weights,
-        /// That of the tokens.
+        /// `[tokens, width]`: the gradient of the unpacked tokens.
         gradient,
     }
     writes {

@@ -22,7 +22,7 @@ pub struct Tuning {
     /// The tile's width.
     pub width: Option<u32>,
     pub multicast: Option<Multicast>,
-    /// How many K-splits the last wave's tiles are split into.
+    /// Split-K: into how many parts the last wave's tiles are cut.
     pub k_splits: Option<u32>,
     pub band: Option<u32>,
     /// See [`WgmmaArgs::piece_interval_mask`].
@@ -42,7 +42,7 @@ impl Tuning {
     }
 }
 
-/// The bytes of B that stay in L2. A rank with a share of the multiprocessors has a like share of the cache.
+/// The bytes of B that stay in L2. A rank with a part of the multiprocessors counts on the same part of the cache.
 pub(super) fn l2_room(multiprocessors: u32) -> u64 {
     (12 << 20) * u64::from(multiprocessors.min(128)) / 128
 }
@@ -61,7 +61,7 @@ pub(super) struct Problem {
     /// Each part's columns.
     pub widths: Vec<u32>,
     /// Whether the second of two parts reads what the first stores.
-    pub gated: bool,
+    pub swiglu_pair: bool,
     /// The multiprocessors that it may take.
     pub budget: u32,
     pub tuning: Tuning,
@@ -87,7 +87,7 @@ struct Candidate {
     unit_cycles: f64,
     /// What the launch costs beside its units.
     fixed_cycles: f64,
-    /// Scratch counters that a split tile takes, and copies of itself for each share.
+    /// Scratch counters that a split tile takes, and copies of itself for each K-split.
     counters: u32,
     copies: u32,
     /// Multiprocessors in a worker.
@@ -208,7 +208,7 @@ impl Problem {
         // A gate and its other half must be in one tile.
         let kernels = HOPPER_GEMMS
             .into_iter()
-            .filter(|&(layout, width, _)| layout == self.layout && (width > BOX || !self.gated));
+            .filter(|&(layout, width, _)| layout == self.layout && (width > BOX || !self.swiglu_pair));
         self.best(kernels.flat_map(|(_, width, entry)| {
             multicasts.clone().map(move |multicast| option(width, entry, multicast))
         }))

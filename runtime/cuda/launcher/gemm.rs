@@ -26,8 +26,8 @@ pub(super) fn prepare(
     }
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, epilogue)| !epilogue.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
-    let gated = wanted.iter().any(|(_, epilogue)| epilogue.function == Function::SwiGlu);
-    let each = if gated && wanted.len() > 2 { 1 } else { MAX_PARTS };
+    let swiglu_pair = wanted.iter().any(|(_, epilogue)| epilogue.function == Function::SwiGlu);
+    let each = if swiglu_pair && wanted.len() > 2 { 1 } else { MAX_PARTS };
     let runs = wanted.chunk_by(|(_, a), (_, b)| a.out.dtype == b.out.dtype).flat_map(|run| run.chunks(each));
     runs.map(|parts| GemmLaunch::new(launcher, gemm, parts, op, budget, tuning).launch()).collect()
 }
@@ -117,7 +117,7 @@ impl<'a> GemmLaunch<'a> {
                 ..TileSchedule::default()
             },
             widths: parts.iter().map(|(_, epilogue)| epilogue.out.cols as u32).collect(),
-            gated: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
+            swiglu_pair: matches!(parts, [(_, gate), (_, up)] if up.function == Function::SwiGlu && gate.out.cols == up.out.cols),
             budget: budget.clamp(1, launcher.multiprocessors),
             tuning,
         };
@@ -166,11 +166,15 @@ impl<'a> GemmLaunch<'a> {
                 if grouping == Grouping::Rows { [groups.into(), part.spacing] } else { [1, part.b.rows] };
             *map = tensor_map(&part.b, stack, BOX)?;
         }
-        // Rows of a stage that are never loaded only feed rows of the GEMM that are never stored.
+        // Rows of a stage that are never loaded only feed rows of the result that are never stored.
         let a_rows =
             if self.gemm.layout.a_transposed() || m > BOX { TILE_ROWS } else { m.next_multiple_of(8) };
         let a_map = tensor_map(&gemm.a, [1, gemm.a.rows], a_rows.min(BOX))?;
-        let slabs = Slabs::new(&self.problem.widths, self.problem.gated);
+        let slabs = if self.problem.swiglu_pair {
+            Slabs::interleaved(self.problem.widths[0])
+        } else {
+            Slabs::in_order(&self.problem.widths)
+        };
         Ok(WgmmaArgs {
             a_map,
             b_maps,
@@ -207,8 +211,8 @@ impl<'a> GemmLaunch<'a> {
             argument,
         )?;
         // An early start would take the multiprocessors that a budget keeps free.
-        let starts_early = budget == self.launcher.multiprocessors;
-        Ok(Launch { tiling: Some((Some(multicast), plan.schedule)), cluster, starts_early, ..launch })
+        let uses_pdl = budget == self.launcher.multiprocessors;
+        Ok(Launch { tiling: Some((Some(multicast), plan.schedule)), cluster, uses_pdl, ..launch })
     }
 }
 

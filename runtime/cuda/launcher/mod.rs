@@ -34,15 +34,15 @@ pub struct Launch {
     blocks: u32,
     /// Blocks in a cluster.
     cluster: u32,
-    /// Whether it may set itself up while the stream's previous kernel is ending.
-    starts_early: bool,
+    /// Programmatic dependent launch (PDL): whether it may set itself up while the stream's previous kernel is ending.
+    uses_pdl: bool,
     argument: Box<dyn Any>,
 }
 
 impl Launch {
-    /// The same launch, which starts only when all that it depends on has ended.
+    /// The same launch without programmatic dependent launch: it starts only when all that it depends on has ended.
     pub fn without_pdl(self) -> Self {
-        Self { starts_early: false, ..self }
+        Self { uses_pdl: false, ..self }
     }
 
     /// # Safety
@@ -64,7 +64,7 @@ impl Launch {
                 size.z = 1;
                 count += 1;
             }
-            if self.starts_early {
+            if self.uses_pdl {
                 attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
                 attributes[count].value.programmaticStreamSerializationAllowed = 1;
                 count += 1;
@@ -150,14 +150,14 @@ impl Launcher {
     /// A launch of `blocks` blocks. With none, it does nothing.
     pub fn launch<A: 'static>(&self, entry: Entry<A>, blocks: u32, argument: A) -> Result<Launch> {
         let function = self.gpu.function(&entry.0, self.target())?;
-        let starts_early = self.target() == Target::Sm90a;
+        let uses_pdl = self.target() == Target::Sm90a;
         Ok(Launch {
             variant: entry.0,
             tiling: None,
             function,
             blocks,
             cluster: 1,
-            starts_early,
+            uses_pdl,
             argument: Box::new(argument),
         })
     }

@@ -6,14 +6,15 @@ use crate::program::{DType, Gemm, Layout, Mat};
 use gpu_kernels::gemm::thin::{FEW_ROWS_COLS, MAX_ROWS, SHORT_SUMS_TILE, ThinArgs};
 use gpu_kernels::table;
 
-/// The longest sums of `few_rows`, which cannot share one among warps.
+/// The longest sums of `few_rows`, which cannot split one among warps.
 const FEW_ROWS_DEPTH: u64 = 2048;
 /// The longest sums of `short_sums`. Beyond it the tensor cores win.
 const SHORT_SUMS_DEPTH: u64 = 16;
 
 /// The launch, if the GEMM is thin and the tuning asks for no tiles.
 pub(super) fn prepare(launcher: &Launcher, gemm: &Gemm<Mat>, tuning: Tuning) -> Option<Result<Launch>> {
-    let ([(b, epilogue)], (m, k)) = (&gemm.parts[..], gemm.m_k()) else { return None };
+    let [(b, epilogue)] = &gemm.parts[..] else { return None };
+    let (m, k) = gemm.m_k();
     let args = ThinArgs { a: gemm.a, b: *b, output: epilogue.args() };
     let n = epilogue.out.cols;
     let suits = |mat: &Mat| mat.dtype == DType::F32 && !mat.is_empty() && mat.splits_into(4);

@@ -2,7 +2,7 @@
 
 use super::TILINGS;
 use super::main_loop::main_loop;
-use super::operand::StagedOperand;
+use super::operand::{OPERAND_A, OPERAND_B, StagedOperand};
 use crate::element::{Bf16, F32, Scalar, add};
 use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::gemm::{GemmArgs, GemmPart};
@@ -31,8 +31,8 @@ pub unsafe fn gemm<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED:
             }
             let b = Mat { address: b.at(u64::from(tile.weight) * spacing, 0), ..b };
             let k = (tile.k_start, tile.k_end);
-            let a = StagedOperand::<T, false, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
-            let b = StagedOperand::<T, true, B_TRANSPOSED>::new(&b, (col, cols), k);
+            let a = StagedOperand::<T, OPERAND_A, A_TRANSPOSED>::new(&args.a, (tile.row, tile.rows), k);
+            let b = StagedOperand::<T, OPERAND_B, B_TRANSPOSED>::new(&b, (col, cols), k);
             main_loop(a, b, tile.k_end - tile.k_start);
             epilogue::<T>(&args, &tile, index, &parameter.part(opaque(index)).output, col);
             sync_block();

@@ -1,18 +1,18 @@
 //! One tile's pass along `k`. Copies run two steps ahead of the arithmetic.
 
-use super::multiply::{StageSource, Sums, multiply, open};
-use super::operand::StagedOperand;
+use super::multiply::{StageSource, Sums, first_fragments, multiply};
+use super::operand::{OPERAND_A, OPERAND_B, StagedOperand};
 use super::{STAGES, TILINGS};
 use crate::element::{F32, Scalar};
 use crate::ptx::*;
 
 /// A warp's view of the ring.
 struct CopyPipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool> {
-    a: StagedOperand<T, false, A_TRANSPOSED>,
-    b: StagedOperand<T, true, B_TRANSPOSED>,
+    a: StagedOperand<T, OPERAND_A, A_TRANSPOSED>,
+    b: StagedOperand<T, OPERAND_B, B_TRANSPOSED>,
     /// The current stage, the next, and the one that is being filled.
     stages: [u32; STAGES as usize],
-    /// Whether this step's copies run among its GEMMs.
+    /// Whether this step's copies run between its MMA instructions.
     whole: bool,
     /// Each operand's [`StagedOperand::origin`].
     origins: [u32; 2],
@@ -21,12 +21,12 @@ struct CopyPipeline<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED
 impl<const T: usize, const A: bool, const B: bool> StageSource for CopyPipeline<T, A, B> {
     #[inline(always)]
     unsafe fn a(&self, i: usize, slice: usize) -> Raw {
-        StagedOperand::<T, false, A>::fragment(self.stages[0] + self.origins[0], i as u32, slice as u32)
+        StagedOperand::<T, OPERAND_A, A>::fragment(self.stages[0] + self.origins[0], i as u32, slice as u32)
     }
 
     #[inline(always)]
     unsafe fn b(&self, j: usize, slice: usize) -> Raw {
-        StagedOperand::<T, true, B>::fragment(self.stages[0] + self.origins[1], j as u32, slice as u32)
+        StagedOperand::<T, OPERAND_B, B>::fragment(self.stages[0] + self.origins[1], j as u32, slice as u32)
     }
 
     #[inline(always)]
@@ -66,8 +66,8 @@ impl<const T: usize, const A: bool, const B: bool> CopyPipeline<T, A, B> {
 /// Leaves the sums of a tile in shared memory, one copy for each warp along `k`.
 #[inline(always)]
 pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    a: StagedOperand<T, false, A_TRANSPOSED>,
-    b: StagedOperand<T, true, B_TRANSPOSED>,
+    a: StagedOperand<T, OPERAND_A, A_TRANSPOSED>,
+    b: StagedOperand<T, OPERAND_B, B_TRANSPOSED>,
     depth: u32,
 ) {
     let tiling = const { TILINGS[T] };
@@ -80,8 +80,8 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
     let whole_steps = a.whole_steps().min(b.whole_steps());
     let stages = [0, 1, 2].map(|stage| shared() + stage * tiling.stage_bytes());
     let origins = [
-        StagedOperand::<T, false, A_TRANSPOSED>::origin(row, layer * tiling.slices),
-        StagedOperand::<T, true, B_TRANSPOSED>::origin(col, layer * tiling.slices),
+        StagedOperand::<T, OPERAND_A, A_TRANSPOSED>::origin(row, layer * tiling.slices),
+        StagedOperand::<T, OPERAND_B, B_TRANSPOSED>::origin(col, layer * tiling.slices),
     ];
     let mut pipeline = CopyPipeline { a, b, stages, whole: false, origins };
 
@@ -100,25 +100,26 @@ pub unsafe fn main_loop<const T: usize, const A_TRANSPOSED: bool, const B_TRANSP
     sync_block();
 
     let mut sums: Sums = [[[0.0; 4]; 8]; 4];
-    let mut opening = open::<T>(&pipeline);
+    let mut fragments = first_fragments::<T>(&pipeline);
     for ahead in STAGES - 1..steps + STAGES - 1 {
         pipeline.whole = ahead < whole_steps;
         if !pipeline.whole && ahead < steps {
             pipeline.copy_carefully();
         }
-        multiply::<T>(&mut sums, &mut opening, &mut pipeline);
+        multiply::<T>(&mut sums, &mut fragments, &mut pipeline);
     }
 
     sync_block();
-    park::<T, A_TRANSPOSED, B_TRANSPOSED>(&sums, layer * tiling.rows() + row, col);
+    stage_sums::<T, A_TRANSPOSED, B_TRANSPOSED>(&sums, layer * tiling.rows() + row, col);
     sync_block();
 }
 
 /// Stores a warp's sums in shared memory, from this row and column on.
 #[inline(always)]
-unsafe fn park<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u32, col: u32) {
+unsafe fn stage_sums<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u32, col: u32) {
     let tiling = const { TILINGS[T] };
-    let (rows_apart, halves_apart) = if StagedOperand::<T, false, A>::INTERLEAVED { (2, 1) } else { (1, 8) };
+    let (rows_apart, halves_apart) =
+        if StagedOperand::<T, OPERAND_A, A>::INTERLEAVED { (2, 1) } else { (1, 8) };
     let corner = shared() + (row + lane() / 4 * rows_apart) * tiling.sums_pitch() + col * 4;
     for i in 0..tiling.fragments[0] {
         for j in 0..tiling.fragments[1] {
@@ -128,7 +129,7 @@ unsafe fn park<const T: usize, const A: bool, const B: bool>(sums: &Sums, row: u
                     let sums = sums[i as usize][2 * j as usize + side];
                     [sums[2 * half as usize], sums[2 * half as usize + 1]]
                 });
-                if StagedOperand::<T, true, B>::INTERLEAVED {
+                if StagedOperand::<T, OPERAND_B, B>::INTERLEAVED {
                     store_shared(
                         address + lane() % 4 * 16,
                         16,

@@ -4,7 +4,11 @@ use super::{TILINGS, Tiling};
 use crate::matrix::Mat;
 use crate::ptx::*;
 
-/// A (`IS_B` false) or B under tiling `T`. Its *outer* dimension is the one that is not `k`.
+/// The values of [`StagedOperand`]'s `IS_B`.
+pub const OPERAND_A: bool = false;
+pub const OPERAND_B: bool = true;
+
+/// A or B under tiling `T`. Its *outer* dimension is the one that is not `k`.
 #[derive(Clone, Copy)]
 pub struct StagedOperand<const T: usize, const IS_B: bool, const TRANSPOSED: bool> {
     /// This thread's first chunk of the next step.
@@ -66,7 +70,7 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> StagedOperand<T, 
         if self.aligned && self.outer >= Self::OUTER { self.depth / Self::STEP } else { 0 }
     }
 
-    /// [`Self::copy`] for a whole step, if it is `wanted`. It has no branch, so it can run among the GEMMs.
+    /// [`Self::copy`] for a whole step, if it is `wanted`. It has no branch, so it can run between the MMA instructions.
     #[inline(always)]
     pub unsafe fn copy_whole(&self, stage: u32, wanted: bool) {
         let mut from = self.from;
@@ -149,8 +153,8 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> StagedOperand<T, 
                     .map(Self::halves)
                     .map(|(outer_half, k_half)| pairs[k_half as usize][outer_half as usize])
             }
-            (true, _) => ldmatrix(at(16 * slice, 2 * index), true),
-            (false, _) => ldmatrix(at(16 * index, 2 * slice), false),
+            (true, _) => ldmatrix_trans(at(16 * slice, 2 * index)),
+            (false, _) => ldmatrix(at(16 * index, 2 * slice)),
         }
     }
 }

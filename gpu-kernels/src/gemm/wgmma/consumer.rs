@@ -1,7 +1,8 @@
-//! The warps that multiply. Each holds 16 rows of the tile.
+//! The consumer warps: the main loop's `wgmma`, with the previous tile's epilogue between its steps. Each warp holds 16
+//! rows of the tile.
 
 use super::epilogue::{EpilogueStage, WarpRows};
-use super::ring::{Ring, TileInfo, WHOLE};
+use super::ring::{NOT_SPLIT, Ring, TileInfo};
 use super::{BOX_BYTES, CONSUMER_WARPS, Link};
 use crate::gemm::GemmArgs;
 use crate::matrix::DType;
@@ -34,9 +35,9 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         let arrived = ring.wait_until_full(&deadline);
         let info = ring.tile_info();
         let steps = if warp_any(!arrived) { 0 } else { info.steps };
-        let strip = WarpRows::of(&info, warp);
+        let warp_rows = WarpRows::of(&info, warp);
         if steps > 0 {
-            strip.prefetch_inputs(parameter.reload(), 0);
+            warp_rows.prefetch_inputs(parameter.reload(), 0);
             let mut previous = ring;
             for step in 0..steps {
                 ring.wait_until_full(&deadline);
@@ -55,9 +56,9 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
                 previous.empty().arrive_in_cluster(if step > 0 { blocks } else { 0 });
                 previous = ring;
                 ring.advance();
-                if !epilogue.is_empty()
-                    && step & args.piece_interval_mask == warp / 4 * args.piece_interval_mask.div_ceil(2)
-                {
+                let mask = args.piece_interval_mask;
+                // The second warpgroup's pieces fall half an interval after the first's.
+                if !epilogue.is_empty() && step & mask == warp / 4 * mask.div_ceil(2) {
                     epilogue.store_piece();
                     if epilogue.is_empty() {
                         link.stored(warp, tiles);
@@ -76,18 +77,18 @@ pub unsafe fn consume<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         }
 
         // A link's tiles are whole and in bf16, which spares its kernel these paths.
-        let is_split = !L::USES_IDLE_WARPS && info.split != WHOLE;
+        let is_split = !L::USES_IDLE_WARPS && info.split != NOT_SPLIT;
         let is_f32 = !L::USES_IDLE_WARPS && args.gemm.parts[0].output.out.dtype == DType::F32;
         let complete =
-            strip.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
+            warp_rows.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
         if complete && is_f32 {
-            strip.write_f32::<N>(parameter, &sums);
+            warp_rows.write_f32::<N>(parameter, &sums);
         }
-        epilogue.fill(strip, &sums, complete && !is_f32);
+        epilogue.fill(warp_rows, &sums, complete && !is_f32);
     }
 }
 
-/// Stores this warp's K-split of a split tile. The last warp to do so gets the whole sums, and `true`.
+/// Stores this warp's partial sums of a split-K tile. The last warp to do so gets the whole sums, and `true`.
 #[inline(always)]
 unsafe fn reduce_split_k<const N: u32>(
     gemm: &GemmArgs,
@@ -108,7 +109,7 @@ unsafe fn reduce_split_k<const N: u32>(
     if !gemm.scratch.warp_is_last(counter, k_splits) {
         return false;
     }
-    // Two K-splits add up alike in either order, so this warp's can stay where it is.
+    // Two partial sums add up alike in either order, so this warp's can stay where it is.
     if k_splits > 2 {
         *sums = [0.0; 128];
     }

@@ -1,6 +1,6 @@
 //! The epilogue of the Hopper loop.
 //!
-//! A warp rounds its finished strip to bf16 and parks it: two slabs in shared memory and the rest in registers.
+//! A warp rounds its finished rows to bf16 and stages them: two slabs in shared memory and the rest in registers.
 //! That frees the accumulators at once. Between the next tile's steps it reads back a piece of 4 x 64, now with
 //! 16 contiguous bytes in each thread, and finishes it. No other warp is involved.
 
@@ -79,11 +79,11 @@ impl WarpRows {
     }
 }
 
-/// A finished strip, `N` columns wide, on its way out.
+/// A warp's finished rows, `N` columns wide, on their way to global memory.
 pub struct EpilogueStage<const N: u32> {
     parameter: KernelParam<WgmmaArgs>,
     buffer: u32,
-    strip: WarpRows,
+    warp_rows: WarpRows,
     /// The next piece: four to a slab.
     piece: u32,
     /// The third and fourth slabs.
@@ -96,7 +96,7 @@ impl<const N: u32> EpilogueStage<N> {
     #[inline(always)]
     pub fn new(parameter: KernelParam<WgmmaArgs>, warp: u32) -> Self {
         let buffer = shared() + EPILOGUE_OFFSET + warp * EPILOGUE_BYTES;
-        Self { parameter, buffer, strip: WarpRows::default(), piece: Self::PIECES, held: [[0; 4]; 8] }
+        Self { parameter, buffer, warp_rows: WarpRows::default(), piece: Self::PIECES, held: [[0; 4]; 8] }
     }
 
     #[inline(always)]
@@ -104,32 +104,32 @@ impl<const N: u32> EpilogueStage<N> {
         self.piece == Self::PIECES
     }
 
-    /// The address of 16 bytes of a parked slab, swizzled so that neither side has bank conflicts.
+    /// The address of 16 bytes of a staged slab, swizzled so that neither side has bank conflicts.
     #[inline(always)]
     fn at(&self, slab: u32, row: u32, chunk: u32) -> u32 {
         self.buffer + slab % 2 * SLAB_BYTES + row * 128 + (chunk ^ (row % 8)) * 16
     }
 
-    /// Parks the `index`th block of 16 x 16.
+    /// Stages the `index`th block of 16 x 16.
     #[inline(always)]
-    unsafe fn park(&self, index: u32, block: Raw) {
+    unsafe fn stage(&self, index: u32, block: Raw) {
         stmatrix(self.at(index / 4, lane() % 16, index % 4 * 2 + lane() / 16), block);
     }
 
-    /// Takes a strip, and sends it if it is `wanted`. The epilogue must be empty.
+    /// Takes a warp's finished sums, to store them if they are `wanted`. The stage must be empty.
     #[inline(always)]
-    pub unsafe fn fill(&mut self, strip: WarpRows, sums: &Accumulators, wanted: bool) {
+    pub unsafe fn fill(&mut self, warp_rows: WarpRows, sums: &Accumulators, wanted: bool) {
         sync_warp();
         for index in 0..N as usize / 16 {
             let block = Bf16::narrow::<8>(core::array::from_fn(|i| sums[8 * index + i]));
             if index < 8 {
-                self.park(index as u32, block);
+                self.stage(index as u32, block);
             } else {
                 self.held[index - 8] = block;
             }
         }
         sync_warp();
-        self.strip = strip;
+        self.warp_rows = warp_rows;
         self.piece = if wanted { 0 } else { Self::PIECES };
     }
 
@@ -138,24 +138,24 @@ impl<const N: u32> EpilogueStage<N> {
     pub unsafe fn store_piece(&mut self) {
         let slab = self.piece / 4;
         let chunk = lane() % 8;
-        let (output, first_col) = self.strip.slab(self.parameter, slab);
+        let (output, first_col) = self.warp_rows.slab(self.parameter, slab);
         let row = self.piece % 4 * 4 + lane() / 8;
         let col = first_col + u64::from(8 * chunk);
-        let exists = |row: u32| row < self.strip.rows && col < output.out.cols;
+        let exists = |row: u32| row < self.warp_rows.rows && col < output.out.cols;
 
         if output.function == Function::Store && !output.bias.is_present() && !output.second.is_present() {
             let rows = [row, row + 4].map(|row| (row, load_shared(self.at(slab, row, chunk))));
             for (row, values) in rows {
-                store_if(exists(row), Bf16::at(&output.out, (self.strip.row + row).into(), col), values);
+                store_if(exists(row), Bf16::at(&output.out, (self.warp_rows.row + row).into(), col), values);
             }
             self.piece += 2;
         } else {
             if self.piece.is_multiple_of(4) && slab + 1 < N / BOX {
-                self.strip.prefetch_inputs(self.parameter, slab + 1);
+                self.warp_rows.prefetch_inputs(self.parameter, slab + 1);
             }
             if exists(row) {
                 let values = load_shared(self.at(slab, row, chunk));
-                let row = u64::from(self.strip.row + row);
+                let row = u64::from(self.warp_rows.row + row);
                 let bias = output.fetch_bias::<Bf16, 8>(col);
                 let inputs = output.fetch_inputs::<Bf16, 8>(row, col);
                 output.finish::<Bf16, 8>((row, col), Bf16::widen(values), bias, inputs);
@@ -167,7 +167,7 @@ impl<const N: u32> EpilogueStage<N> {
         self.piece = broadcast(self.piece);
         if N > 2 * BOX && self.piece == 8 {
             for index in 0..8 {
-                self.park(index, self.held[index as usize]);
+                self.stage(index, self.held[index as usize]);
             }
             sync_warp();
         }

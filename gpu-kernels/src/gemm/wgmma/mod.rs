@@ -2,7 +2,7 @@
 //!
 //! A block has three warpgroups. One warp of the first is the *producer*: it walks the schedule and loads
 //! operands, in boxes of 64 x 64. The other two are *consumers*, each with 64 of the tile's 128 rows. A finished
-//! tile goes to the warp's *epilogue*, and its epilogue runs piece by piece while the tensor cores work on the next.
+//! tile goes to the warp's `EpilogueStage`, and its epilogue runs piece by piece while the tensor cores work on the next.
 
 #[cfg(target_arch = "nvptx64")]
 mod consumer;
@@ -37,7 +37,7 @@ const EPILOGUE_BYTES: u32 = 2 * 16 * BOX * 2;
 const CONTROL_OFFSET: u32 = RING_BYTES + CONSUMER_WARPS * EPILOGUE_BYTES;
 /// Where a link has 32 words, which start as 0.
 pub const LINK_OFFSET: u32 = CONTROL_OFFSET + 512;
-/// Shared memory: the ring, the outboxes, each stage's barriers and work order, then the link's words.
+/// Shared memory: the ring, the epilogue stages, each stage's barriers and tile info, then the link's words.
 pub const SHARED_BYTES: u32 = CONTROL_OFFSET + 1024;
 const _: () = assert!(SHARED_BYTES <= 227 << 10);
 
@@ -51,15 +51,15 @@ pub const fn stages(width: u32) -> u32 {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TensorMap(pub [u64; 16]);
 
-/// Whether two blocks form a cluster and load their common operand once.
+/// Which operand, if any, a cluster of two blocks loads once for both (TMA multicast).
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Multicast {
     /// Each block works alone.
     None,
-    /// One tile above the other, sharing B.
+    /// The blocks' tiles lie one above the other, and B is multicast to both.
     B,
-    /// Side by side, sharing A.
+    /// The blocks' tiles lie side by side, and A is multicast to both.
     A,
 }
 
@@ -70,7 +70,7 @@ impl Multicast {
     }
 }
 
-/// The parts' columns as one run of slabs, so that a tile may span parts and only a part's last slab is ragged.
+/// The parts' columns as one run of *slabs* of 64 columns, so that a tile may span parts and only a part's last slab is ragged.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Slabs {
@@ -83,9 +83,14 @@ pub struct Slabs {
 }
 
 impl Slabs {
-    /// The slabs of parts this wide. To `alternate`, there must be two of one width.
-    pub fn new(widths: &[u32], alternate: bool) -> Self {
-        let mut slabs = Self { starts: [u32::MAX; MAX_PARTS - 1], alternate: alternate.into(), count: 0 };
+    /// The slabs of two parts this wide in turn, so that SwiGLU finds a column's gate and up in one thread.
+    pub fn interleaved(width: u32) -> Self {
+        Self { alternate: 1, ..Self::in_order(&[width; 2]) }
+    }
+
+    /// The slabs of parts this wide, one part after another.
+    pub fn in_order(widths: &[u32]) -> Self {
+        let mut slabs = Self { starts: [u32::MAX; MAX_PARTS - 1], alternate: 0, count: 0 };
         for (part, width) in widths.iter().enumerate() {
             if part > 0 {
                 slabs.starts[part - 1] = slabs.count;
@@ -129,8 +134,8 @@ pub struct WgmmaArgs {
     pub multicast: Multicast,
     /// Bytes of A in a stage: two boxes, or one short box where A has few rows.
     pub a_bytes: u32,
-    /// Steps between the epilogue's pieces: 0, 1 or 3. The warpgroups take their pieces at different steps, so while one
-    /// works on a piece the other keeps the tensor cores busy.
+    /// The epilogue stores a piece every 1, 2 or 4 steps of the next tile's main loop, and this is that number less 1.
+    /// The two warpgroups take different steps, so that one keeps the tensor cores busy while the other stores.
     pub piece_interval_mask: u32,
 }
 
@@ -204,7 +209,7 @@ mod tests {
     #[test]
     fn slabs_run_through_the_parts_in_order_or_in_turn() {
         let located = |slabs: Slabs| (0..=slabs.count).map(|slab| slabs.locate(slab)).collect::<Vec<_>>();
-        assert_eq!(located(Slabs::new(&[72, 8, 64], false)), [(0, 0), (0, 64), (1, 0), (2, 0), (2, 64)]);
-        assert_eq!(located(Slabs::new(&[72, 72], true)), [(0, 0), (1, 0), (0, 64), (1, 64), (0, 128)]);
+        assert_eq!(located(Slabs::in_order(&[72, 8, 64])), [(0, 0), (0, 64), (1, 0), (2, 0), (2, 64)]);
+        assert_eq!(located(Slabs::interleaved(72)), [(0, 0), (1, 0), (0, 64), (1, 64), (0, 128)]);
     }
 }

@@ -1,6 +1,6 @@
 //! The warp that walks the schedule and loads operands.
 
-use super::ring::{Ring, TileInfo, WHOLE};
+use super::ring::{NOT_SPLIT, Ring, TileInfo};
 use super::{BOX, BOX_BYTES, Link, Multicast, TILE_ROWS, WgmmaArgs};
 use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::ptx::*;
@@ -22,7 +22,7 @@ impl BlockTile {
         let column = if args.multicast == Multicast::A { 2 * tile.column + rank } else { tile.column };
         let (split, k_split) = tile
             .k_split
-            .map_or((WHOLE, 0), |(split, k_split)| (split * args.multicast.blocks() + rank, k_split));
+            .map_or((NOT_SPLIT, 0), |(split, k_split)| (split * args.multicast.blocks() + rank, k_split));
         let info = TileInfo {
             out_row: tile.out_row + down,
             rows: tile.rows.saturating_sub(down).min(TILE_ROWS),

@@ -5,7 +5,7 @@ use crate::deadline::{Deadline, NO_PEER};
 use crate::ptx::*;
 
 /// Marks a tile that is not split.
-pub const WHOLE: u32 = u32::MAX;
+pub const NOT_SPLIT: u32 = u32::MAX;
 
 /// What the consumers need to know of a tile. It travels with the tile's first stage.
 #[derive(Clone, Copy, Default)]
@@ -16,7 +16,7 @@ pub struct TileInfo {
     pub first_slab: u32,
     /// Stages in the tile; 0 after the last tile.
     pub steps: u32,
-    /// The block's place among the split tiles, or [`WHOLE`].
+    /// The block's place among the split tiles, or [`NOT_SPLIT`].
     pub split: u32,
     pub k_split: u32,
 }
