@@ -5,8 +5,7 @@ use crate::Result;
 use crate::error::error;
 use crate::files::Folder;
 use crate::tools::presets::WORLD;
-use crate::tools::suite::SuiteReport;
-use crate::tools::suite::{Nsys, Profile, Suite, Trainer};
+use crate::tools::suite::{Nsys, NsysProfile, Suite, SuiteReport, TrainCommand};
 use clap::Args;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -14,7 +13,7 @@ use std::time::SystemTime;
 /// Train seven configurations twice, check them, and write tables and an HTML report
 #[derive(Args)]
 pub struct Flags {
-    /// Results go to DIR/logs/ch32_multidim_parallel/ID
+    /// SuiteResults go to DIR/logs/ch32_multidim_parallel/ID
     #[arg(long, value_name = "DIR", default_value = ".")]
     root: PathBuf,
     /// The run's name [default: the time in UTC]
@@ -40,7 +39,7 @@ impl Flags {
         let root = std::path::absolute(&self.root).map_err(|cause| error!(Input, "--root: {cause}"))?;
         let executable = std::env::current_exe()
             .map_err(|cause| error!(Failed, "this program cannot be found: {cause}"))?;
-        let trainer = Trainer { executable, backend: job.backend, timeout: job.timeout };
+        let trainer = TrainCommand { executable, backend: job.backend, timeout: job.timeout };
         if !job.is_origin() {
             let scratch =
                 tempfile::tempdir().map_err(|cause| error!(Failed, "no folder for logs: {cause}"))?;
@@ -52,14 +51,14 @@ impl Flags {
         let profile = |folder: &Folder| match nsys {
             Ok(nsys) => {
                 say("profiling NCCL under nsys\n");
-                nsys.profile(&trainer, folder).map_or_else(Profile::Failed, Profile::Fingerprints)
+                nsys.profile(&trainer, folder).map_or_else(NsysProfile::Failed, NsysProfile::KernelCounts)
             }
-            Err(reason) => Profile::Skipped(reason),
+            Err(reason) => NsysProfile::Skipped(reason),
         };
         let results = suite.run(|run| trainer.train(run), profile, |line| say(line))?;
         let report = SuiteReport { run_id, placement: &placement, results: &results };
         report.write(&suite.folder)?;
         say(format_args!("\n{report}\nrun_dir={}\n", suite.folder.path("").components().as_path().display()));
-        results.verdict()
+        results.require_pass()
     }
 }

@@ -6,13 +6,12 @@ use std::time::Duration;
 use warpweave::files::Folder;
 use warpweave::launch::{Backend, Device, Placement, Transport};
 use warpweave::program::{Op, Operation, Phase, Work};
-use warpweave::tools::presets::Lowered;
-use warpweave::tools::presets::TrainingReport;
-use warpweave::tools::presets::{Settings, Training};
-use warpweave::tools::suite::SuiteReport;
-use warpweave::tools::suite::{CONFIGURATIONS, Profile, Run, Suite, Trainer, fingerprints};
+use warpweave::tools::presets::{Lowered, Settings, Training, TrainingReport};
+use warpweave::tools::suite::{
+    CONFIGURATIONS, NsysProfile, Run, Suite, SuiteReport, TrainCommand, kernel_counts,
+};
 
-fn the_suite_writes_the_courses_files(backend: Backend) {
+fn the_suite_writes_its_files(backend: Backend) {
     let _turn = turn(backend);
     let root = tempfile::tempdir().unwrap();
     let name = "<script>\"a,b\"&";
@@ -23,7 +22,7 @@ fn the_suite_writes_the_courses_files(backend: Backend) {
     assert!(order.len() == 14 && order.iter().eq(order.iter().rev()), "{printed}");
 
     let folder = root.path().join("logs/ch32_multidim_parallel").join(name);
-    // A sixth of the rows that the course published for six cycles.
+    // A sixth of the rows that the original PyTorch script writes for six cycles.
     let files = [
         (
             "iteration_measurements",
@@ -88,13 +87,13 @@ fn the_suite_writes_the_courses_files(backend: Backend) {
 
 #[test]
 fn the_suite_runs_on_the_cpu() {
-    the_suite_writes_the_courses_files(Backend::Cpu);
+    the_suite_writes_its_files(Backend::Cpu);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn the_suite_runs_on_the_gpu() {
-    the_suite_writes_the_courses_files(PEER);
+    the_suite_writes_its_files(PEER);
 }
 
 /// Trains in this process, with a fault in the collectives of three configurations.
@@ -133,10 +132,10 @@ fn broken_collectives_fail_every_check() {
     let root = tempfile::tempdir().unwrap();
     let placement = Placement::choose(Device::Cpu, Transport::Auto, 4).unwrap();
     let suite = Suite::open(root.path(), "broken", 1).unwrap();
-    let one_short = fingerprints(&CONFIGURATIONS[1], "GPU", &kernels(&[("AllReduce_Sum", 3)])).unwrap();
-    let profile = |_: &Folder| Profile::Fingerprints(one_short);
+    let one_short = kernel_counts(&CONFIGURATIONS[1], "GPU", &kernels(&[("AllReduce_Sum", 3)])).unwrap();
+    let profile = |_: &Folder| NsysProfile::KernelCounts(one_short);
     let results = suite.run(|run| train_wrongly(run, &placement), profile, |_| {}).unwrap();
-    assert!(results.verdict().is_err());
+    assert!(results.require_pass().is_err());
     SuiteReport { run_id: "broken", placement: &placement, results: &results }.write(&suite.folder).unwrap();
     let manifest = std::fs::read_to_string(suite.folder.path("manifest.txt")).unwrap();
     assert!(
@@ -146,12 +145,12 @@ fn broken_collectives_fail_every_check() {
 }
 
 #[test]
-fn a_run_that_fails_ends_the_suite_and_leaves_no_old_verdict() {
+fn a_run_that_fails_ends_the_suite_and_leaves_no_old_manifest() {
     let root = tempfile::tempdir().unwrap();
     let manifest = Suite::open(root.path(), "again", 1).unwrap().folder.path("manifest.txt");
     std::fs::write(&manifest, "correctness=PASS").unwrap();
     let trainer =
-        Trainer { executable: "false".into(), backend: Backend::Cpu, timeout: Duration::from_secs(1) };
+        TrainCommand { executable: "false".into(), backend: Backend::Cpu, timeout: Duration::from_secs(1) };
     let results = Suite::open(root.path(), "again", 1).unwrap().run(
         |run| trainer.train(run),
         |_| unreachable!(),
@@ -160,7 +159,7 @@ fn a_run_that_fails_ends_the_suite_and_leaves_no_old_verdict() {
     assert!(results.err().unwrap().to_string().contains("tp_ar_b32_r1.log") && !manifest.exists());
 }
 
-/// What `nsys stats` prints for four processes on one GPU that each launch these kernels of NCCL's.
+/// What `nsys stats` prints for four processes on one GPU that each launch these NCCL kernels.
 fn kernels(launches: &[(&str, usize)]) -> String {
     let mut text = String::from(
         "Generating SQLite file a,b.sqlite\nProcessing [a,b.sqlite] with [cuda_kern_exec_trace.py]...\n\
@@ -177,7 +176,7 @@ fn kernels(launches: &[(&str, usize)]) -> String {
 }
 
 #[test]
-fn a_fingerprint_is_an_exact_count_for_each_process() {
+fn nccl_kernels_are_counted_exactly_for_each_process() {
     let sum = "AllReduce_Sum_f32_RING_LL";
     let exchange = "SendRecv";
     let expected: [&[_]; 5] = [
@@ -188,7 +187,7 @@ fn a_fingerprint_is_an_exact_count_for_each_process() {
         &[(sum, 1), (exchange, 4)],
     ];
     for (configuration, launches) in CONFIGURATIONS.iter().filter(|c| c.profiled).zip(expected) {
-        let rows = fingerprints(configuration, "GPU", &kernels(launches)).unwrap();
+        let rows = kernel_counts(configuration, "GPU", &kernels(launches)).unwrap();
         assert!(
             rows.iter()
                 .map(|row| (row.text("process"), row.holds("pass")))
@@ -196,11 +195,11 @@ fn a_fingerprint_is_an_exact_count_for_each_process() {
         );
         assert_eq!(rows[0].number("allreduce_duration_us"), 1.5 * launches[0].1 as f64);
         let one_more = kernels(&[launches, &[(exchange, 1)]].concat());
-        assert!(!fingerprints(configuration, "GPU", &one_more).unwrap().iter().any(|row| row.holds("pass")));
+        assert!(!kernel_counts(configuration, "GPU", &one_more).unwrap().iter().any(|row| row.holds("pass")));
     }
     for output in ["", "SKIPPED: no CUDA kernel data", &kernels(&[])] {
         assert!(
-            fingerprints(&CONFIGURATIONS[1], "GPU", output)
+            kernel_counts(&CONFIGURATIONS[1], "GPU", output)
                 .unwrap_err()
                 .to_string()
                 .contains("in 0 processes")

@@ -19,32 +19,34 @@ fn a_trace_has_every_rank_on_one_clock(backend: Backend) {
     );
     let trace: Value = serde_json::from_slice(&std::fs::read(folder.path().join("t.json")).unwrap()).unwrap();
     assert_eq!(trace["otherData"]["config"], name);
-    // Stamping every op adds no row to the timeline.
+    // Timing every op adds no row to the timeline.
     let timeline = table(folder.path().join("rows/timeline_rank0.csv"));
     assert!(timeline.len() == 2 * 4 && timeline.iter().all(|row| row.text("config") == name));
 
-    let spans = |rank: usize, key: &str, value: Value| -> Vec<(&Value, f64, f64)> {
+    let spans = |rank: usize, key: &str, value: Value| -> Vec<&Value> {
         let events = trace["traceEvents"].as_array().unwrap().iter();
-        let spans = events.filter(|event| event["ph"] == "X" && event["pid"] == rank && event[key] == value);
-        spans.map(|span| (span, span["ts"].as_f64().unwrap(), span["dur"].as_f64().unwrap())).collect()
+        events.filter(|event| event["ph"] == "X" && event["pid"] == rank && event[key] == value).collect()
     };
+    let start = |span: &Value| span["ts"].as_f64().unwrap();
+    let end = |span: &Value| start(span) + span["dur"].as_f64().unwrap();
     for rank in 0..4 {
         let streams = [0, 1].map(|stream| spans(rank, "tid", stream.into()));
         assert!(
-            streams.iter().all(|stream| stream.is_sorted_by(|a, b| a.1 + a.2 <= b.1 + 1e-3)),
+            streams.iter().all(|stream| stream.is_sorted_by(|a, b| end(a) <= start(b) + 1e-3)),
             "rank {rank}"
         );
-        let collectives = streams.iter().flatten().filter(|span| span.0["args"]["computes"] == false);
+        let collectives = streams.iter().flatten().filter(|span| span["args"]["computes"] == false);
+        assert_eq!(collectives.count(), 2 * 5);
         // Over peer memory, collectives this small stay on the compute stream.
-        assert_eq!((collectives.count(), streams[1].len()), (2 * 5, if backend == PEER { 0 } else { 2 * 5 }));
+        assert_eq!(streams[1].len(), if backend == PEER { 0 } else { 2 * 5 });
     }
     // No message arrives before it is sent.
     let messages = |rank, name: &str| spans(rank, "name", name.into()).into_iter();
     let pairs: Vec<_> = messages(0, "Send in pp0").zip(messages(1, "Recv in pp0")).collect();
     assert_eq!(pairs.len(), 2 * 2);
-    for ((send, sent, _), (receive, start, duration)) in pairs {
+    for (send, receive) in pairs {
         assert!(
-            send["args"] == receive["args"] && send["cat"] == "forward" && sent <= start + duration + 1.0
+            send["args"] == receive["args"] && send["cat"] == "forward" && start(send) <= end(receive) + 1.0
         );
     }
 }

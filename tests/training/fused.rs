@@ -1,4 +1,4 @@
-//! The fused operations against the collective and the GEMM run apart, bit for bit.
+//! Compares the fused operations, bit for bit, with the collective and the GEMM run one after the other.
 
 use crate::ranks::{IPC, PEER, job, on_ranks, runtime, turn};
 use std::time::Duration;
@@ -13,32 +13,34 @@ use warpweave::{Communicator, ErrorKind, Matrix, MatrixMut, Pass, Result, bf16};
 everywhere!(uneven_rows_have_the_unfused_bits_in_both_layouts);
 
 /// A step that draws new data, runs fused ops and their unfused forms, and reports how far they are apart.
-struct Trial {
+struct Comparison {
     builder: Builder,
     seed: u64,
     fused_ops: usize,
 }
 
-/// The fused or the unfused form's matrices, and its second half.
-struct Form {
+/// The matrices of the fused or the unfused form, with the all-gather and the GEMM that follow its reduce-scatter.
+struct Operands {
+    /// This rank's GEMM result, before the sum over the ranks.
     partial: View,
-    own: View,
+    /// This rank's rows of the sum.
+    shard: View,
     gather: Operation<View>,
     gemm: Gemm<View>,
     results: [View; 3],
 }
 
-impl Trial {
+impl Comparison {
     fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
         Self { builder: Builder::new(mesh, rank.rank(), 2), seed: 1000 * rank.rank() as u64, fused_ops: 0 }
     }
 
-    fn blank(&mut self, rows: u64, cols: u64) -> View {
+    fn temporary(&mut self, rows: u64, cols: u64) -> View {
         self.builder.temporary(DType::Bf16, rows, cols)
     }
 
     fn random(&mut self, rows: u64, cols: u64) -> View {
-        let out = self.blank(rows, cols);
+        let out = self.temporary(rows, cols);
         let step = self.builder.step();
         self.seed += 1;
         self.builder.kernel(Normal { out, step, draw: Draw::each_step(self.seed) });
@@ -49,11 +51,11 @@ impl Trial {
         if layout == Layout::Forward { self.random(n, k) } else { self.random(k, n) }
     }
 
-    fn compare(&mut self, ours: View, theirs: View) {
-        for (metric, target) in [(0, Some(theirs)), (1, None)] {
+    fn compare(&mut self, fused: View, unfused: View) {
+        for (metric, target) in [(0, Some(unfused)), (1, None)] {
             let loss = self.builder.metric(metric);
             self.builder.kernel(SquaredError {
-                input: ours,
+                input: fused,
                 target,
                 scale: 1.0,
                 loss,
@@ -70,41 +72,45 @@ impl Trial {
         let x = self.random(total, 72);
         let w = self.weight(layout, cols, 72);
         let weights = [(self.weight(layout, 328, cols), 328), (self.weight(layout, 24, cols), 24)];
-        let [ours, theirs] = [(); 2].map(|()| {
-            let partial = self.blank(total, cols);
-            let own = self.blank(counts[me], cols);
-            let all = self.blank(total, cols);
-            let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.blank(total, n)));
+        let [fused, unfused] = [(); 2].map(|()| {
+            let partial = self.temporary(total, cols);
+            let shard = self.temporary(counts[me], cols);
+            let all = self.temporary(total, cols);
+            let [(w1, gelu), (w2, plain)] = weights.map(|(w, n)| (w, self.temporary(total, n)));
             let parts = vec![(w1, Epilogue::new(Function::Gelu, gelu, &[])), (w2, Epilogue::store(plain))];
-            let gather = Operation::AllGather { input: own, out: all, counts: counts.into() };
+            let gather = Operation::AllGather { input: shard, out: all, counts: counts.into() };
             let gemm = Gemm { layout, a: all, parts, counts: None, gap: 0 };
-            Form { partial, own, gather, gemm, results: [all, gelu, plain] }
+            Operands { partial, shard, gather, gemm, results: [all, gelu, plain] }
         });
 
-        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(ours.partial)));
+        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(fused.partial)));
         self.builder.collective(
             axis,
-            Operation::ReduceScatter { input: ours.partial, out: ours.own, counts: counts.into() },
+            Operation::ReduceScatter { input: fused.partial, out: fused.shard, counts: counts.into() },
         );
-        self.builder.collective(axis, ours.gather);
-        self.builder.kernel(ours.gemm);
+        self.builder.collective(axis, fused.gather);
+        self.builder.kernel(fused.gemm);
         self.fused_ops += 2;
 
-        // The sum is our own kernel's, since NCCL's rounds at every addition.
-        let stack = self.blank(counts.len() as u64 * counts[me], cols);
+        // The sum is our own kernel's, since NCCL's rounds after every addition.
+        let stack = self.temporary(counts.len() as u64 * counts[me], cols);
         let sends = (0..counts.len()).map(|peer| {
-            Transfer::whole(peer, theirs.partial.rows(counts[..peer].iter().sum(), counts[peer]))
+            Transfer::whole(peer, unfused.partial.rows(counts[..peer].iter().sum(), counts[peer]))
         });
         let receives = (0..counts.len())
             .map(|peer| Transfer::whole(peer, stack.rows(peer as u64 * counts[me], counts[me])));
-        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(theirs.partial)));
+        self.builder.kernel(Gemm::new(layout, x, w, Epilogue::store(unfused.partial)));
         self.builder
             .collective(axis, Operation::Exchange { sends: sends.collect(), receives: receives.collect() });
-        self.builder.kernel(SumRanks { input: stack, out: theirs.own });
-        self.builder.collective(axis, theirs.gather);
-        self.compare(ours.own, theirs.own);
-        self.builder.kernel(theirs.gemm);
-        ours.results.into_iter().zip(theirs.results).for_each(|(ours, theirs)| self.compare(ours, theirs));
+        self.builder.kernel(SumRanks { input: stack, out: unfused.shard });
+        self.builder.collective(axis, unfused.gather);
+        self.compare(fused.shard, unfused.shard);
+        self.builder.kernel(unfused.gemm);
+        fused
+            .results
+            .into_iter()
+            .zip(unfused.results)
+            .for_each(|(fused, unfused)| self.compare(fused, unfused));
     }
 
     /// Runs each batch of steps. Rank 1 is late for its set-up and for every batch.
@@ -131,16 +137,16 @@ impl Trial {
 }
 
 fn uneven_rows(rank: &dyn Rank, batches: &[u64]) -> Result<()> {
-    let mut trial = Trial::new(Mesh::new(3, 1, 1), rank);
-    for (turn, counts) in [[1; 3], [63; 3], [129, 0, 300], [4096; 3], [1; 3], [0, 7, 0]].iter().enumerate() {
-        trial.scatter_then_gather(
+    let mut comparison = Comparison::new(Mesh::new(3, 1, 1), rank);
+    for (index, counts) in [[1; 3], [63; 3], [129, 0, 300], [4096; 3], [1; 3], [0, 7, 0]].iter().enumerate() {
+        comparison.scatter_then_gather(
             Axis::Tp,
             counts,
-            [Layout::Forward, Layout::InputGradient][turn % 2],
-            [264, 200][turn / 3],
+            [Layout::Forward, Layout::InputGradient][index % 2],
+            [264, 200][index / 3],
         );
     }
-    trial.run(rank, batches)
+    comparison.run(rank, batches)
 }
 
 fn uneven_rows_have_the_unfused_bits_in_both_layouts(backend: Backend) {
@@ -159,11 +165,11 @@ fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
     let _turn = turn(PEER);
     for first_count in [(1 << 31) - 2, u32::MAX - 1] {
         let body = |rank: &dyn Rank| {
-            // Ranks 0 and 2 meet in the small group while rank 1 is late for the large one.
-            let mut trial = Trial::new(Mesh::new(2, 1, 2), rank);
-            trial.scatter_then_gather(Axis::Dp, &[130, 5], Layout::Forward, 136);
-            trial.scatter_then_gather(Axis::World, &[9, 140, 3, 1], Layout::InputGradient, 136);
-            trial.run(rank, &[1, 1, 5000])
+            // Ranks 0 and 2 run a collective in the small group while rank 1 is late for the large one.
+            let mut comparison = Comparison::new(Mesh::new(2, 1, 2), rank);
+            comparison.scatter_then_gather(Axis::Dp, &[130, 5], Layout::Forward, 136);
+            comparison.scatter_then_gather(Axis::World, &[9, 140, 3, 1], Layout::InputGradient, 136);
+            comparison.run(rank, &[1, 1, 5000])
         };
         Job { first_count, ..job(PEER, 4) }.run(body).unwrap();
     }
@@ -171,7 +177,7 @@ fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn any_budget_of_multiprocessors_gives_the_unfused_bits() {
+fn any_budget_of_sms_gives_the_unfused_bits() {
     let _turn = turn(PEER);
     for (set_up, budgets) in [(SetUp::Modelled, [78, 16]), (SetUp::Pcie, [78, 1]), (SetUp::Ranks, [16, 1])] {
         for (budget, step) in budgets.into_iter().flat_map(|budget| [(budget, Step::Ag), (budget, Step::Rs)])
@@ -184,9 +190,9 @@ fn any_budget_of_multiprocessors_gives_the_unfused_bits() {
     }
 }
 
-fn with_two_ranks(timeout: u64, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Result<()> {
+fn with_two_ranks(timeout_seconds: u64, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Result<()> {
     let _turn = turn(PEER);
-    Job { timeout: Duration::from_secs(timeout), ..job(PEER, 2) }
+    Job { timeout: Duration::from_secs(timeout_seconds), ..job(PEER, 2) }
         .run_on_gpus(|rank| Communicator::serve(rank, 2, true, &body))
         .map(drop)
 }

@@ -1,4 +1,4 @@
-//! What training runs wrote, read back, and the checks on it.
+//! Reads back the files that the training runs wrote, and checks them.
 
 use super::Run;
 use crate::Result;
@@ -14,7 +14,7 @@ const NUMERIC_BOUND: f64 = 2e-5;
 
 /// Every rank's rows, each with the replicate that it is from.
 #[derive(Default)]
-pub struct Logs {
+pub struct RunLogs {
     pub iterations: Vec<Row>,
     pub operations: Vec<Row>,
     pub timeline: Vec<Row>,
@@ -30,7 +30,7 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_slice(&read(path)?).map_err(|cause| error!(Failed, "{}: {cause}", path.display()))
 }
 
-impl Logs {
+impl RunLogs {
     pub(super) fn read(run: &Run, replicate: u64) -> Result<Self> {
         let mut logs = Self { expected_iterations: WORLD * run.cycles as usize, ..Self::default() };
         for rank in 0..WORLD {
@@ -59,18 +59,24 @@ impl Logs {
         self.expected_iterations += other.expected_iterations;
     }
 
-    /// Whether every step is there and correct, the replicas are equal, and the outputs match the unsharded model's.
-    pub(super) fn checks(&self) -> [bool; 3] {
-        [
-            self.iterations.len() == self.expected_iterations
-                && self.iterations.iter().all(|row| row.holds("correct")),
-            self.states.iter().all(|row| row.holds("replicas_equal")),
-            self.states.iter().all(|row| row.number("numeric_max_abs") <= NUMERIC_BOUND),
-        ]
+    /// Whether every step was logged, and logged as correct.
+    pub(super) fn steps_are_correct(&self) -> bool {
+        self.iterations.len() == self.expected_iterations
+            && self.iterations.iter().all(|row| row.holds("correct"))
+    }
+
+    /// Whether the data-parallel replicas ended with the same weights.
+    pub(super) fn replicas_are_equal(&self) -> bool {
+        self.states.iter().all(|row| row.holds("replicas_equal"))
+    }
+
+    /// Whether the outputs match the unsharded model's.
+    pub(super) fn outputs_match_reference(&self) -> bool {
+        self.states.iter().all(|row| row.number("numeric_max_abs") <= NUMERIC_BOUND)
     }
 
     /// Whether every step with experts sent the gradient back to its tokens, and found it finite there.
-    pub(super) fn gradient_returns(&self) -> bool {
+    pub(super) fn expert_gradients_return(&self) -> bool {
         let steps: Vec<&Row> =
             self.iterations.iter().filter(|row| row.text("mode").starts_with("ep_")).collect();
         let returns = self.operations.iter().filter(|row| row.text("phase") == "backward_dispatch");

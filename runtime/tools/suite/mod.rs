@@ -9,9 +9,9 @@ mod report;
 mod summaries;
 
 pub use configuration::{CONFIGURATIONS, Configuration};
-pub use logs::Logs;
-pub use nsys::{Nsys, fingerprints};
-pub use process::Trainer;
+pub use logs::RunLogs;
+pub use nsys::{Nsys, kernel_counts};
+pub use process::TrainCommand;
 pub use report::SuiteReport;
 
 use crate::error::{error, require};
@@ -39,87 +39,95 @@ pub struct Run {
     pub trace: Option<PathBuf>,
 }
 
-/// How a check came out.
+/// The result of one check.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    Holds(bool),
-    /// So many of so many.
-    Count(usize, usize),
+pub enum CheckResult {
+    Pass,
+    Fail,
+    /// A check of several rows, all of which must pass.
+    Count {
+        passed: usize,
+        total: usize,
+    },
     /// It did not run, for this reason.
     Skipped(String),
 }
 
-impl Verdict {
-    fn of(rows: &[Row]) -> Self {
-        Self::Count(rows.iter().filter(|row| row.holds("pass")).count(), rows.len())
+impl CheckResult {
+    fn pass_if(condition: bool) -> Self {
+        if condition { Self::Pass } else { Self::Fail }
+    }
+
+    fn of_rows(rows: &[Row]) -> Self {
+        Self::Count { passed: rows.iter().filter(|row| row.holds("pass")).count(), total: rows.len() }
     }
 
     pub fn failed(&self) -> bool {
         match *self {
-            Self::Holds(holds) => !holds,
-            Self::Count(passed, all) => passed < all || all == 0,
-            Self::Skipped(_) => false,
+            Self::Fail => true,
+            Self::Count { passed, total } => passed < total || total == 0,
+            Self::Pass | Self::Skipped(_) => false,
         }
     }
 }
 
-impl fmt::Display for Verdict {
+impl fmt::Display for CheckResult {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let word = if self.failed() { "FAIL" } else { "PASS" };
         match self {
-            Self::Holds(_) => f.write_str(word),
-            Self::Count(passed, all) => write!(f, "{passed}/{all} {word}"),
+            Self::Pass | Self::Fail => f.write_str(word),
+            Self::Count { passed, total } => write!(f, "{passed}/{total} {word}"),
             Self::Skipped(reason) => write!(f, "skipped ({reason})"),
         }
     }
 }
 
-/// What came of nsys. Its failure fails the suite, and does not cost it the other results.
-pub enum Profile {
-    /// NCCL's kernels in each process.
-    Fingerprints(Vec<Row>),
+/// The outcome of profiling under nsys. If that fails then the suite fails, but its other results are still written.
+pub enum NsysProfile {
+    /// The counts of NCCL's kernels, with a row for each process.
+    KernelCounts(Vec<Row>),
     /// It did not run, for this reason.
     Skipped(String),
     Failed(Error),
 }
 
-pub struct Results {
-    pub logs: Logs,
+pub struct SuiteResults {
+    pub logs: RunLogs,
     pub performance: Vec<Row>,
     pub traffic: Vec<Row>,
-    /// The traffic beside a closed formula's.
-    pub model: Vec<Row>,
+    /// The logged traffic beside what a closed formula predicts.
+    pub traffic_model: Vec<Row>,
     /// The pipelines' traces, by configuration.
     pub traces: Vec<(&'static str, Trace)>,
-    pub profile: Profile,
+    pub profile: NsysProfile,
 }
 
-impl Results {
+impl SuiteResults {
     /// Every check, by its key in the manifest.
-    pub fn verdicts(&self) -> [(&'static str, Verdict); 6] {
-        let [steps, replicas, reference] = self.logs.checks().map(Verdict::Holds);
+    pub fn checks(&self) -> [(&'static str, CheckResult); 6] {
+        let logs = &self.logs;
         let nsys = match &self.profile {
-            Profile::Fingerprints(rows) => Verdict::of(rows),
-            Profile::Skipped(reason) => Verdict::Skipped(reason.clone()),
-            Profile::Failed(_) => Verdict::Holds(false),
+            NsysProfile::KernelCounts(rows) => CheckResult::of_rows(rows),
+            NsysProfile::Skipped(reason) => CheckResult::Skipped(reason.clone()),
+            NsysProfile::Failed(_) => CheckResult::Fail,
         };
         [
-            ("correctness", steps),
-            ("replica_equality", replicas),
-            ("numeric_reference", reference),
-            ("ep_upstream_activation_gradient", Verdict::Holds(self.logs.gradient_returns())),
-            ("source_model", Verdict::of(&self.model)),
+            ("correctness", CheckResult::pass_if(logs.steps_are_correct())),
+            ("replica_equality", CheckResult::pass_if(logs.replicas_are_equal())),
+            ("numeric_reference", CheckResult::pass_if(logs.outputs_match_reference())),
+            ("ep_upstream_activation_gradient", CheckResult::pass_if(logs.expert_gradients_return())),
+            ("source_model", CheckResult::of_rows(&self.traffic_model)),
             ("nsys_paths", nsys),
         ]
     }
 
-    /// Fails if any check did.
-    pub fn verdict(&self) -> Result<()> {
-        if let Profile::Failed(error) = &self.profile {
+    /// Returns an error if any check failed.
+    pub fn require_pass(&self) -> Result<()> {
+        if let NsysProfile::Failed(error) = &self.profile {
             return Err(error!(Failed, "the profile failed (--skip-nsys leaves it out): {error}"));
         }
         let failed: Vec<&str> =
-            self.verdicts().iter().filter(|(_, verdict)| verdict.failed()).map(|(key, _)| *key).collect();
+            self.checks().iter().filter(|(_, result)| result.failed()).map(|(key, _)| *key).collect();
         if failed.is_empty() { Ok(()) } else { Err(error!(Failed, "a check failed: {}", failed.join(", "))) }
     }
 }
@@ -144,41 +152,46 @@ impl Suite {
         SuiteReport::clear(&folder).map(|()| Self { folder, cycles })
     }
 
-    /// Has `train` do every run, then calls `profile`. `progress` gets a line after each run.
+    /// Calls `train` for every run, and then `profile`. `progress` gets a line after each run.
     pub fn run(
         &self,
         train: impl Fn(&Run) -> Result<()>,
-        profile: impl FnOnce(&Folder) -> Profile,
+        profile: impl FnOnce(&Folder) -> NsysProfile,
         progress: impl Fn(fmt::Arguments),
-    ) -> Result<Results> {
-        let mut logs = Logs::default();
+    ) -> Result<SuiteResults> {
+        let mut logs = RunLogs::default();
         for (replicate, run) in self.measured_runs() {
             train(&run)?;
-            let own = Logs::read(&run, replicate)?;
-            let verdict = Verdict::Holds(own.checks() == [true; 3]);
-            progress(format_args!("[parallel] {} r={replicate} {verdict}\n", run.configuration.name));
-            logs.append(own);
+            let run_logs = RunLogs::read(&run, replicate)?;
+            let result = CheckResult::pass_if(
+                run_logs.steps_are_correct()
+                    && run_logs.replicas_are_equal()
+                    && run_logs.outputs_match_reference(),
+            );
+            progress(format_args!("[parallel] {} r={replicate} {result}\n", run.configuration.name));
+            logs.append(run_logs);
         }
         let trace = |(file, run): (PathBuf, Run)| {
             train(&run).and_then(|()| Ok((run.configuration.name, logs::read_json(&file)?)))
         };
-        Ok(Results {
+        Ok(SuiteResults {
             performance: summaries::performance(&logs.iterations),
             traffic: summaries::traffic(&logs.operations, self.cycles * REPLICATES),
-            model: summaries::model(&logs.operations, self.cycles * REPLICATES),
+            traffic_model: summaries::traffic_model(&logs.operations, self.cycles * REPLICATES),
             traces: self.traced_runs().map(trace).collect::<Result<_>>()?,
             profile: profile(&self.folder),
             logs,
         })
     }
 
-    /// The part of a launcher's ranks other than 0: the same runs in the same order, with no results.
+    /// Under a launcher, the ranks other than 0 call this. They join the same runs in the same order, and report nothing.
     pub fn follow(&self, train: impl Fn(&Run) -> Result<()>) -> Result<()> {
         let traced = self.traced_runs().map(|(_, run)| run);
         self.measured_runs().map(|(_, run)| run).chain(traced).try_for_each(|run| train(&run))
     }
 
-    /// With their replicate. The order turns round, so that a machine that drifts favours no configuration.
+    /// The timed runs, each with its replicate's number. Every other replicate runs in reverse order, so that a
+    /// machine whose speed drifts favours no configuration.
     fn measured_runs(&self) -> impl Iterator<Item = (u64, Run)> {
         (1..=REPLICATES).flat_map(move |replicate| {
             let mut order = CONFIGURATIONS;
@@ -195,7 +208,7 @@ impl Suite {
         Run { configuration, warmup: WARMUP, cycles: self.cycles, rows, log, trace: None }
     }
 
-    /// Stamps slow a step, so a pipeline's trace has a run of its own.
+    /// Recording a timestamp after each op slows a step, so a pipeline's trace comes from a separate run.
     fn traced_runs(&self) -> impl Iterator<Item = (PathBuf, Run)> {
         let pipelines =
             CONFIGURATIONS.into_iter().filter(|configuration| configuration.preset.mode == Mode::Pp);

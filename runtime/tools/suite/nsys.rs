@@ -1,6 +1,6 @@
-//! Fingerprints: the NCCL kernels that nsys sees in one step, against those that the model calls for.
+//! Counts the NCCL kernels that nsys sees in one step, and compares them with the collectives that the model needs.
 
-use super::{CONFIGURATIONS, Configuration, Run, Trainer, logs};
+use super::{CONFIGURATIONS, Configuration, Run, TrainCommand, logs};
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::Folder;
@@ -45,7 +45,7 @@ impl Nsys {
         Ok(std::env::split_paths(&folders).map(|folder| folder.join("nsys")).find(|path| is_executable(path)))
     }
 
-    /// nsys, or why there can be no profile.
+    /// Finds nsys. The inner error is the reason to skip the profile, and the outer one is a bad setting.
     pub fn find(suite: &Placement) -> Result<Result<Self, String>> {
         let located = Self::locate()?;
         if suite.backend == Backend::Cpu {
@@ -65,31 +65,31 @@ impl Nsys {
     }
 
     /// A row for each process of each profiled configuration.
-    pub fn profile(&self, trainer: &Trainer, folder: &Folder) -> Result<Vec<Row>> {
-        let trainer = Trainer { backend: self.placement.backend, ..trainer.clone() };
+    pub fn profile(&self, trainer: &TrainCommand, folder: &Folder) -> Result<Vec<Row>> {
+        let trainer = TrainCommand { backend: self.placement.backend, ..trainer.clone() };
         let mut rows = Vec::new();
-        // A report records the environment, so it stays apart from what may be published.
+        // An nsys report records the environment, so it is kept apart from the files that may be published.
         let private = Folder::open(&folder.path("private"))?;
         for configuration in CONFIGURATIONS.into_iter().filter(|configuration| configuration.profiled) {
             let name = configuration.name;
             let report = format!("nsys_{name}.nsys-rep");
             let kernels = private.path(&format!("{name}_gpu.csv"));
-            let own = private.path(&format!("rows_{name}"));
+            let rows_folder = private.path(&format!("rows_{name}"));
             let log = folder.path(&format!("raw/nsys/{name}.log"));
-            let run = Run { configuration, warmup: 2, cycles: 1, rows: own, log, trace: None };
+            let run = Run { configuration, warmup: 2, cycles: 1, rows: rows_folder, log, trace: None };
             private.remove(&report)?;
 
             // nsys expands `%` in the name of its output.
             let output = private.path(&format!("nsys_{name}")).to_string_lossy().replace('%', "%%");
             let mut command = Command::new(&self.executable);
             command.args(PROFILE.split(' ')).arg(output).arg(&trainer.executable);
-            trainer.finish(trainer.arguments(&mut command, &run).arg("--profile-capture"), &run.log)?;
-            trainer.finish(
+            trainer.run_logged(trainer.arguments(&mut command, &run).arg("--profile-capture"), &run.log)?;
+            trainer.run_logged(
                 Command::new(&self.executable).args(STATISTICS.split(' ')).arg(private.path(&report)),
                 &kernels,
             )?;
 
-            let found = fingerprints(
+            let found = kernel_counts(
                 &configuration,
                 &self.placement.device,
                 &String::from_utf8_lossy(&logs::read(&kernels)?),
@@ -102,7 +102,7 @@ impl Nsys {
 }
 
 /// A row for each process in the output of `nsys stats`, which has messages before and after its table.
-pub fn fingerprints(configuration: &Configuration, gpu: &str, output: &str) -> Result<Vec<Row>> {
+pub fn kernel_counts(configuration: &Configuration, gpu: &str, output: &str) -> Result<Vec<Row>> {
     let table =
         output.lines().skip_while(|line| !line.contains("Kernel Name")).take_while(|line| line.contains(','));
     let kernels = Row::from_csv(table.collect::<Vec<_>>().join("\n").as_bytes())?;
@@ -118,7 +118,7 @@ pub fn fingerprints(configuration: &Configuration, gpu: &str, output: &str) -> R
     processes.sort_by_key(|launches| launches[0].number("PID") as u64);
 
     let traffic = configuration.expected_traffic();
-    let fingerprint = |launches: &Vec<&Row>| {
+    let count_kernels = |launches: &Vec<&Row>| {
         let device = format!("{gpu} ({})", launches[0].text("DevId"));
         let mut row = row! { config: configuration.name, device, profile_private: 1u8 };
         let mut pass = true;
@@ -139,5 +139,5 @@ pub fn fingerprints(configuration: &Configuration, gpu: &str, output: &str) -> R
         }
         row.with("process", launches[0].text("PID")).with("pass", u8::from(pass))
     };
-    Ok(processes.iter().map(fingerprint).collect())
+    Ok(processes.iter().map(count_kernels).collect())
 }

@@ -1,9 +1,8 @@
 //! The suite's HTML page. It has no script and loads nothing, and the template escapes every value.
 
-use super::SuiteReport;
+use super::{CheckResult, SuiteReport};
 use crate::tools::presets::WORLD;
 use crate::tools::row::Row;
-use crate::tools::suite::Verdict;
 use crate::train::{Span, Trace};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
@@ -22,18 +21,18 @@ pub fn render(report: &SuiteReport) -> String {
                 h1 { "Warpweave suite " (report.run_id) }
                 p { (report.placement.description) }
                 h2 { "Checks" }
-                table { @for (name, verdict) in results.verdicts() {
-                    tr { td { (name) } td class=(style(&verdict)) { (verdict.to_string()) } }
+                table { @for (name, result) in results.checks() {
+                    tr { td { (name) } td class=(style(&result)) { (result.to_string()) } }
                 } }
                 h2 { "Step times" }
                 p { (report.caveat()) }
                 (step_times(&results.performance))
-                h2 { "Traffic" }
+                h2 { "ExpectedTraffic" }
                 p { "What all ranks put into each collective in one step, and whether a closed formula agrees." }
-                (traffic(&results.model))
+                (traffic(&results.traffic_model))
                 h2 { "The pipeline's timeline" }
                 p {
-                    "The last step of a separate run that stamps every op. Numbers are microbatches. "
+                    "The last step of a separate run that times every op. Numbers are microbatches. "
                     "A collective's span includes its wait for the other rank."
                 }
                 p { @for kind in ["forward", "backward", "update", "message", "bubble"] {
@@ -48,18 +47,18 @@ pub fn render(report: &SuiteReport) -> String {
     page.into_string()
 }
 
-fn style(verdict: &Verdict) -> &'static str {
-    match verdict {
-        Verdict::Skipped(_) => "",
-        _ if verdict.failed() => "fail",
+fn style(result: &CheckResult) -> &'static str {
+    match result {
+        CheckResult::Skipped(_) => "",
+        _ if result.failed() => "fail",
         _ => "pass",
     }
 }
 
-/// A cell with a bar as long as a row's value is beside the largest.
+/// A cell with a bar whose length is the row's value as a fraction of the largest.
 fn bar(rows: &[Row], row: &Row, value: impl Fn(&Row) -> f64) -> Markup {
-    let share = value(row) / rows.iter().map(&value).fold(f64::MIN_POSITIVE, f64::max);
-    html! { td.chart { div.bar style=(format!("width:{:.2}%", 100.0 * share)) {} } }
+    let fraction = value(row) / rows.iter().map(&value).fold(f64::MIN_POSITIVE, f64::max);
+    html! { td.chart { div.bar style=(format!("width:{:.2}%", 100.0 * fraction)) {} } }
 }
 
 fn step_times(rows: &[Row]) -> Markup {
@@ -84,12 +83,12 @@ fn traffic(rows: &[Row]) -> Markup {
     html! { table {
         tr { th { "configuration" } th { "collective" } th.number { "calls" } th.number { "MiB" } th { "formula" } th {} }
         @for row in rows { tr {
-            @let verdict = Verdict::Holds(row.holds("pass"));
+            @let result = CheckResult::pass_if(row.holds("pass"));
             td { (row.text("config")) }
             td { (row.text("operation")) }
             td.number { (row.number("observed_calls") / row.number("steps")) }
             td.number { (format!("{:.2}", mib(row))) }
-            td class=(style(&verdict)) { (verdict.to_string()) }
+            td class=(style(&result)) { (result.to_string()) }
             (bar(rows, row, mib))
         } }
     } }
@@ -102,10 +101,10 @@ fn timeline(trace: &Trace) -> Markup {
     let origin = spans.iter().map(|span| span.start).fold(f64::INFINITY, f64::min);
     let length = spans.iter().map(|span| span.start + span.duration - origin).fold(0.0, f64::max);
     let percent = |us: f64| 100.0 * us / length;
-    let of = |rank: usize, computes: bool| -> Vec<&Span> {
-        spans.iter().copied().filter(|span| (span.rank, span.args.computes) == (rank, computes)).collect()
+    let kernels_and_collectives = |rank: usize| -> (Vec<&Span>, Vec<&Span>) {
+        spans.iter().copied().filter(|span| span.rank == rank).partition(|span| span.args.computes)
     };
-    // Ops that follow each other with no gap, as one box.
+    // Draws ops that follow each other with no gap as one box.
     let draw = |ops: &[&Span], kind: &str, label: Option<usize>| {
         let start = ops[0].start;
         let duration = ops.iter().map(|op| op.duration).sum::<f64>();
@@ -121,7 +120,7 @@ fn timeline(trace: &Trace) -> Markup {
     };
     html! {
         @for rank in 0..WORLD {
-            @let compute = of(rank, true);
+            @let (compute, collectives) = kernels_and_collectives(rank);
             div.stream.first {
                 span { "rank " (rank) ", stage " (rank % 2) ": compute" }
                 div.track.bubble { @for ops in compute.chunk_by(continues) { (draw(ops, &ops[0].phase, ops[0].args.microbatch)) } }
@@ -129,7 +128,7 @@ fn timeline(trace: &Trace) -> Markup {
             }
             div.stream {
                 span.number { "communication" }
-                div.track { @for op in of(rank, false) { (draw(&[op], "message", None)) } }
+                div.track { @for op in collectives { (draw(&[op], "message", None)) } }
             }
         }
         div.stream { span {} div.axis { @for quarter in 0..=4 { span { (format!("{:.0} µs", length * f64::from(quarter) / 4.0)) } } } }

@@ -1,4 +1,4 @@
-//! Training runs as processes of their own, since a process can hold only one job over NCCL.
+//! Starts each training run as a process of its own, since a process can run only one job over NCCL.
 
 use super::{Run, logs};
 use crate::error::error;
@@ -13,24 +13,24 @@ use std::time::Duration;
 use wait_timeout::ChildExt;
 
 /// How long a process may take, beyond the timeout that bounds each of its own waits.
-const PATIENCE: Duration = Duration::from_secs(900);
+const RUN_TIME_LIMIT: Duration = Duration::from_secs(900);
 /// How much of a failed process's log an error repeats.
 const LAST_LINES: usize = 12;
 
 /// Starts `runtime train`.
 #[derive(Clone)]
-pub struct Trainer {
+pub struct TrainCommand {
     pub executable: PathBuf,
     pub backend: Backend,
     pub timeout: Duration,
 }
 
-impl Trainer {
+impl TrainCommand {
     pub fn train(&self, run: &Run) -> Result<()> {
-        self.finish(self.arguments(&mut Command::new(&self.executable), run), &run.log)
+        self.run_logged(self.arguments(&mut Command::new(&self.executable), run), &run.log)
     }
 
-    /// Adds what follows the executable's name.
+    /// Adds the subcommand and the flags for a run.
     pub(super) fn arguments<'a>(&self, command: &'a mut Command, run: &Run) -> &'a mut Command {
         let Run { configuration, warmup, cycles, .. } = run;
         let timeout = self.timeout.as_secs_f64();
@@ -53,9 +53,9 @@ impl Trainer {
     }
 
     /// Runs a command to its end, with all its output in `log`.
-    pub(super) fn finish(&self, command: &mut Command, log: &Path) -> Result<()> {
+    pub(super) fn run_logged(&self, command: &mut Command, log: &Path) -> Result<()> {
         let program = command.get_program().display().to_string();
-        let limit = PATIENCE + self.timeout;
+        let limit = RUN_TIME_LIMIT + self.timeout;
         Folder::open_for(log)?;
         let mut wait = || {
             let file = File::create(log)?;

@@ -1,12 +1,11 @@
 //! The files of a suite's run folder.
 
-use super::page;
+use super::{CheckResult, EXPERIMENT, NsysProfile, SuiteResults, page};
 use crate::Result;
 use crate::cuda::{driver, nccl, ptx};
 use crate::files::Folder;
 use crate::launch::{Backend, Placement};
 use crate::tools::row::Row;
-use crate::tools::suite::{EXPERIMENT, Profile, Results, Verdict};
 use std::fmt;
 use std::time::SystemTime;
 
@@ -21,7 +20,7 @@ const TABLES: [&str; 8] = [
     "nsys_collective_summary.csv",
 ];
 const TEXTS: [&str; 3] = ["manifest.txt", "summary.md", "report.html"];
-/// The columns that the course's files do not have. They follow its own.
+/// The columns that the original PyTorch script's files do not have. They come after its columns.
 const ADDED: [&str; 6] = ["numeric_bound", "dtype", "placement", "device", "transport", "times_meaningful"];
 
 /// A finished suite. It prints as `summary.md`.
@@ -29,25 +28,32 @@ pub struct SuiteReport<'a> {
     /// The name that the user gave it.
     pub run_id: &'a str,
     pub placement: &'a Placement,
-    pub results: &'a Results,
+    pub results: &'a SuiteResults,
 }
 
 impl SuiteReport<'_> {
-    /// Removes what an earlier run of the same name concluded.
+    /// Removes the tables and reports of an earlier run of the same name.
     pub fn clear(folder: &Folder) -> Result<()> {
         TABLES.iter().chain(&TEXTS).try_for_each(|name| folder.remove(name))
     }
 
     pub fn write(&self, folder: &Folder) -> Result<()> {
-        let Results { logs, performance, traffic, model, profile, .. } = self.results;
+        let SuiteResults { logs, performance, traffic, traffic_model, profile, .. } = self.results;
         let [measured @ .., profiled] = TABLES;
-        let tables =
-            [&logs.iterations, &logs.operations, &logs.timeline, &logs.states, performance, traffic, model];
+        let tables = [
+            &logs.iterations,
+            &logs.operations,
+            &logs.timeline,
+            &logs.states,
+            performance,
+            traffic,
+            traffic_model,
+        ];
         for (name, rows) in measured.into_iter().zip(tables) {
             let rows: Vec<Row> = rows.iter().map(|row| row.clone().placed(self.placement)).collect();
             folder.write_rows(name, &rows, &ADDED)?;
         }
-        if let Profile::Fingerprints(rows) = profile {
+        if let NsysProfile::KernelCounts(rows) = profile {
             folder.write_rows(profiled, rows, &[])?;
         }
         let manifest = self.manifest().iter().map(|(key, value)| format!("{key}={value}\n")).collect();
@@ -62,7 +68,7 @@ impl SuiteReport<'_> {
         let Self { results, placement, .. } = self;
         let logs = &self.results.logs;
         let on_gpu = placement.backend != Backend::Cpu;
-        let profiled = !matches!(results.profile, Profile::Skipped(_));
+        let profiled = !matches!(results.profile, NsysProfile::Skipped(_));
         let version = |used: bool, of: fn() -> Result<String>| {
             used.then(of).and_then(Result::ok).unwrap_or("none".into())
         };
@@ -74,9 +80,9 @@ impl SuiteReport<'_> {
             ("iteration_rows", logs.iterations.len().to_string()),
             ("operation_rows", logs.operations.len().to_string()),
             ("pipeline_timeline_rows", logs.timeline.len().to_string()),
-            ("source_model_rows", results.model.len().to_string()),
+            ("source_model_rows", results.traffic_model.len().to_string()),
         ];
-        lines.extend(results.verdicts().into_iter().map(|(key, verdict)| (key, verdict.to_string())));
+        lines.extend(results.checks().into_iter().map(|(key, result)| (key, result.to_string())));
         lines.extend([
             ("private_nsys_reports", if profiled { "NOT_FOR_PUBLICATION" } else { "none" }.into()),
             ("warpweave_version", env!("CARGO_PKG_VERSION").into()),
@@ -91,7 +97,7 @@ impl SuiteReport<'_> {
         lines
     }
 
-    /// What to say beside the step times.
+    /// The sentence that says how to read the step times.
     pub(super) fn caveat(&self) -> &'static str {
         match self.placement.backend {
             Backend::Cpu => "There was no GPU, so both times are the host's.",
@@ -105,8 +111,8 @@ impl fmt::Display for SuiteReport<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let logs = &self.results.logs;
         let [steps, replicas, reference, gradient, model, nsys] =
-            self.results.verdicts().map(|(_, verdict)| verdict);
-        let both = Verdict::Holds(!replicas.failed() && !reference.failed());
+            self.results.checks().map(|(_, result)| result);
+        let both = CheckResult::pass_if(!replicas.failed() && !reference.failed());
         writeln!(f, "# Chapter 32 experiment summary\n")?;
         writeln!(f, "- Iteration rows: {}", logs.iterations.len())?;
         writeln!(f, "- Communication operation rows: {}", logs.operations.len())?;

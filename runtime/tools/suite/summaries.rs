@@ -48,8 +48,9 @@ pub fn traffic(operations: &[Row], steps: u64) -> Vec<Row> {
     sorted_groups(operations, &keys).into_iter().map(summarise).collect()
 }
 
-/// Totals over all ranks and steps. A collective that the formula does not name has a row too, and fails.
-pub fn model(operations: &[Row], steps: u64) -> Vec<Row> {
+/// Compares the logged traffic with the formula's, in totals over all ranks and steps.
+/// A collective that the formula does not name has a row too, and fails.
+pub fn traffic_model(operations: &[Row], steps: u64) -> Vec<Row> {
     let mut model = Vec::new();
     for configuration in CONFIGURATIONS {
         let config = configuration.name;
@@ -61,8 +62,8 @@ pub fn model(operations: &[Row], steps: u64) -> Vec<Row> {
         names.dedup();
         for operation in names {
             let expected = formula.iter().find(|traffic| traffic.operation == operation);
-            let (expected_calls, expected_bytes) = expected
-                .map_or((0, 0), |traffic| (steps * WORLD as u64 * traffic.calls, steps * traffic.bytes));
+            let expected_calls = expected.map_or(0, |traffic| steps * WORLD as u64 * traffic.calls);
+            let expected_bytes = expected.map_or(0, |traffic| steps * traffic.bytes);
             let rows: Vec<&Row> = logged().filter(|row| row.text("operation") == operation).collect();
             let observed_calls = rows.len() as u64;
             let observed_bytes = numbers(&rows, "payload_bytes").iter().sum::<f64>() as u64;
