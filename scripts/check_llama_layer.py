@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BOUND = 1e-5
-# One SGD step at this rate leaves the gradient in the export, to f32's precision.
-RATE = 2.0**30
-TEXT = "A feed-forward layer widens each token, gates it, and narrows it again. Its gradient is two more products. " * 4
+# One SGD step at this learning rate leaves the gradient in the export, to f32's precision.
+LEARNING_RATE = 2.0**30
+TEXT = "A feed-forward layer widens each token, gates it, and nartokens it again. Its gradient is two more GEMMs. " * 4
 
 
 def main() -> int:
@@ -33,7 +33,8 @@ def main() -> int:
         source = snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).model
-    layer, seen = model.layers[flags.layer].mlp, []
+    layer = model.layers[flags.layer].mlp
+    seen = []
     layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0].detach()))
     model(AutoTokenizer.from_pretrained(source)(TEXT, return_tensors="pt").input_ids)
     x = seen[0]
@@ -42,14 +43,14 @@ def main() -> int:
     torch.nn.functional.mse_loss(output, targets).backward()
 
     with tempfile.TemporaryDirectory() as scratch:
-        rows = Path(scratch, "rows.safetensors")
-        save_file({"x": x, "output": output.detach(), "targets": targets}, rows)
+        tokens = Path(scratch, "tokens.safetensors")
+        save_file({"x": x, "output": output.detach(), "targets": targets}, tokens)
 
         def step(targets: str) -> Path:
             folder = Path(scratch, targets)
             sizes = f"--d-model {x.shape[1]} --hidden {layer.intermediate_size} --batch {len(x)}"
-            line = f"train --model swiglu --bare --layers 1 {sizes} --optimizer sgd --lr {RATE} --steps 1"
-            files = ["--init", source, "--data", f"{rows}:x", "--targets", f"{rows}:{targets}", "--save", str(folder)]
+            line = f"train --model swiglu --bare --layers 1 {sizes} --optimizer sgd --lr {LEARNING_RATE} --steps 1"
+            files = ["--init", source, "--data", f"{tokens}:x", "--targets", f"{tokens}:{targets}", "--save", str(folder)]
             command = [flags.runtime, *line.split(), "--init-layer", str(flags.layer), *files, *layout]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             return folder
@@ -60,7 +61,7 @@ def main() -> int:
         errors = {"output (root mean square)": (loss / output.square().mean().item()) ** 0.5}
         after = load_file(step("targets") / "model.safetensors")
         for name, weight in layer.named_parameters():
-            gradient = (weight.double() - after[f"layers.0.{name}"].double()) / RATE
+            gradient = (weight.double() - after[f"layers.0.{name}"].double()) / LEARNING_RATE
             errors[f"{name} (largest)"] = ((gradient - weight.grad).abs().max() / weight.grad.abs().max()).item()
     for name, error in errors.items():
         print(f"{name}: relative error {error:.2e}")

@@ -11,15 +11,15 @@ use clap::Args;
 
 /// Check the driver, GPUs, NCCL and nsys, and run a kernel and a collective over each transport
 ///
-/// Under a launcher it checks that launcher's ranks. It exits with 1 if something that is there does not work, and
+/// Under a launcher it checks that launcher's ranks. It exits with 1 if something that is installed does not work, and
 /// with 2 if what --device, --transport or a launcher asks for is missing.
 #[derive(Args)]
-pub struct Flags {
+pub struct DoctorFlags {
     #[command(flatten)]
     placement: PlacementFlags,
 }
 
-impl Flags {
+impl DoctorFlags {
     pub fn run(self) -> Result<()> {
         let over_nccl = |world| {
             let (_, job) = PlacementFlags { transport: Transport::Nccl, ..self.placement }.choose(world)?;
@@ -45,8 +45,8 @@ impl Flags {
                 if transport != Transport::Nccl && !no_peer_memory {
                     report(doctor::on_threads(Backend::SharedGpu, timeout));
                 }
-                let fit = (0..gpu_count()?).all(|gpu| Properties::of(gpu).is_ok());
-                if transport != Transport::Peer && nccl::version().is_ok() && fit {
+                let gpus_are_supported = (0..gpu_count()?).all(|gpu| Properties::of(gpu).is_ok());
+                if transport != Transport::Peer && nccl::version().is_ok() && gpus_are_supported {
                     over_nccl(gpu_count()?.max(2))?;
                 }
             }

@@ -13,27 +13,27 @@ use serde_json::json;
 use std::path::PathBuf;
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Precision {
+enum FusedDType {
     #[value(alias = "bf16")]
     Bfloat16,
 }
 
 /// Time all-gather + linear or linear + reduce-scatter, fused and not
 #[derive(Args)]
-pub struct Flags {
+pub struct FusedFlags {
     #[arg(value_enum)]
     scenario: Scenario,
     #[arg(value_enum)]
     step: Step,
-    /// Ranks in the group; under a launcher, its ranks by default
+    /// The number of ranks. Under a launcher, the default is the number that it started
     #[arg(long, default_value_t = launched_or(8))]
     world_size: usize,
     #[arg(long, value_enum, default_value = "bfloat16")]
-    dtype: Precision,
+    dtype: FusedDType,
     /// Times that each method is measured, in shuffled order
     #[arg(long, default_value_t = 20, value_parser = value_parser!(u32).range(1..=10_000))]
     num_rounds: u32,
-    /// Iterations before each measurement
+    /// Warm-up iterations before each measurement
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u32).range(..=10_000))]
     num_warmup_iters: u32,
     /// Iterations in each measurement
@@ -42,18 +42,19 @@ pub struct Flags {
     /// Write a Chrome trace of the rounds, fusion_trace_RANK.json
     #[arg(long)]
     profile: bool,
-    /// What the other ranks are
+    /// Whether the other ranks really run, or are simulated
     #[arg(long, value_enum, default_value = "ranks")]
     set_up: SetUp,
-    /// Write fused.csv here, and the traces here and not in the current folder
+    /// Write fused.csv here. Traces go here too, instead of to the current folder
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     #[command(flatten)]
     placement: PlacementFlags,
 }
 
+/// A row of `fused.csv`.
 #[derive(Serialize)]
-struct Row<'a> {
+struct MethodRow<'a> {
     scenario: String,
     step: String,
     world_size: usize,
@@ -61,7 +62,7 @@ struct Row<'a> {
     method: &'static str,
     mean_ms: Option<f64>,
     stdev_ms: Option<f64>,
-    /// The share of the communication that it hid.
+    /// The fraction of the communication that it hid.
     hidden: Option<f64>,
     note: String,
     device: &'a str,
@@ -69,7 +70,7 @@ struct Row<'a> {
     times_meaningful: u8,
 }
 
-impl Flags {
+impl FusedFlags {
     pub fn run(self) -> Result<()> {
         let mut case = Case::new(self.scenario, self.step, self.set_up, self.world_size)?;
         let folder = self
@@ -103,12 +104,13 @@ impl Flags {
 
         print_agreement(&measured);
         let rows = self.rows(&placement, &measured);
-        for Row { method, mean_ms, stdev_ms, hidden, note, .. } in &rows {
+        for MethodRow { method, mean_ms, stdev_ms, hidden, note, .. } in &rows {
             let time = mean_ms
                 .zip(*stdev_ms)
                 .map_or("skipped".into(), |(mean, stdev)| format!("{mean:.4}ms (+/- {stdev:.4})"));
-            let hidden = hidden
-                .map_or(String::new(), |share| format!(", hid {:.0}% of the communication", 100.0 * share));
+            let hidden = hidden.map_or(String::new(), |fraction| {
+                format!(", hid {:.0}% of the communication", 100.0 * fraction)
+            });
             say(format_args!("{method} = {time}{hidden}{}{note}\n", if note.is_empty() { "" } else { "; " }));
         }
         let Some(folder) = folder else { return Ok(()) };
@@ -135,7 +137,7 @@ impl Flags {
         }
     }
 
-    fn rows<'a>(&self, placement: &'a Placement, measured: &Measured) -> Vec<Row<'a>> {
+    fn rows<'a>(&self, placement: &'a Placement, measured: &Measured) -> Vec<MethodRow<'a>> {
         use Method::*;
         let mean = |method| {
             Some(measured.times_us(method))
@@ -144,7 +146,7 @@ impl Flags {
         };
         let transport =
             if self.set_up == SetUp::Pcie { "the copy engine" } else { placement.backend.transport() };
-        let row = |(method, name_of_method): (Method, &'static str)| {
+        let row = |(method, method_name): (Method, &'static str)| {
             let times = measured.times_us(method);
             let us = mean(method);
             let variance = us.map(|us| {
@@ -165,12 +167,12 @@ impl Flags {
                 }
                 None => String::new(),
             };
-            Row {
+            MethodRow {
                 scenario: spelled(self.scenario),
                 step: spelled(self.step),
                 world_size: self.world_size,
                 set_up: self.set_up_name(placement),
-                method: name_of_method,
+                method: method_name,
                 mean_ms: us.map(|us| us / 1e3),
                 stdev_ms: variance.map(|variance| variance.sqrt() / 1e3),
                 hidden: us.zip(bounds).map(|(us, (compute, comms))| (compute + comms - us) / comms),
@@ -184,7 +186,8 @@ impl Flags {
     }
 }
 
-/// A result that did not have the unfused form's bits has already ended the run.
+/// Prints how the fused result compares with cuBLAS's. If it had differed from the unfused result, the run would
+/// already have failed.
 fn print_agreement(measured: &Measured) {
     let line = |of: &dyn Fn(&crate::tools::fused::Agreement) -> Option<String>| {
         measured

@@ -31,18 +31,18 @@ enum Command {
     Train(Box<train::Flags>),
     Verify(Box<verify::Flags>),
     Plan(Box<plan::Flags>),
-    Fused(fused::Flags),
+    Fused(fused::FusedFlags),
     #[command(subcommand)]
-    Probe(probe::Flags),
-    Suite(suite::Flags),
-    Doctor(doctor::Flags),
+    Probe(probe::ProbeCommand),
+    Suite(suite::SuiteFlags),
+    Doctor(doctor::DoctorFlags),
     /// Print a shell's completions
     Completions {
         shell: clap_complete::Shell,
     },
 }
 
-/// Prints to standard output. A reader that has gone away is no error.
+/// Prints to standard output. A closed pipe is not an error.
 fn say(text: impl std::fmt::Display) {
     let _ = write!(std::io::stdout(), "{text}");
 }
@@ -74,6 +74,7 @@ pub fn main() -> ExitCode {
     )
 }
 
+/// Parses a flag's value that must be a positive number of a sensible size.
 fn figure(text: &str) -> Result<f64, &'static str> {
     let figure = text.parse().ok().filter(|figure| (0.001..=1e6).contains(figure));
     figure.ok_or("it must be a number from 0.001 to 1000000")

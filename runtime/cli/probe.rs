@@ -14,15 +14,15 @@ use std::path::{Path, PathBuf};
 
 /// Measure collectives, and check every result
 #[derive(Subcommand)]
-pub enum Flags {
+pub enum ProbeCommand {
     Semantics(SemanticsFlags),
     Collectives(CollectivesFlags),
     Sweep(SweepFlags),
 }
 
 #[derive(Args)]
-struct Ranks {
-    /// The number of ranks; under a launcher, its ranks by default
+struct RankFlags {
+    /// The number of ranks. Under a launcher, the default is the number that it started
     #[arg(long, default_value_t = launched_or(4), value_parser = RangedU64ValueParser::<usize>::from(1..=MAX_WORLD as u64))]
     world_size: usize,
     #[command(flatten)]
@@ -30,10 +30,10 @@ struct Ranks {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Question {
-    /// What the host pays for a synchronous call, a wait on the handle, and a wait for the device
+enum SemanticsMode {
+    /// The host's time in a synchronous call, a wait on the handle, and a wait for the device
     Timing,
-    /// Which streams a wait holds
+    /// Which streams a wait blocks
     StreamScope,
 }
 
@@ -41,7 +41,7 @@ enum Question {
 #[derive(Args)]
 pub struct SemanticsFlags {
     #[arg(long, value_enum)]
-    mode: Question,
+    mode: SemanticsMode,
     /// Write each rank's CSV file here
     #[arg(long, value_name = "DIR")]
     output_dir: PathBuf,
@@ -51,7 +51,7 @@ pub struct SemanticsFlags {
     /// The size for `stream-scope`
     #[arg(long, default_value_t = 64)]
     bytes_mib: u64,
-    /// How long `stream-scope` delays the collective: the GPU's cycles, or nanoseconds on the CPU
+    /// How long `stream-scope` delays the collective: clock cycles on the GPU, or nanoseconds on the CPU
     #[arg(long, default_value_t = 200_000_000)]
     sleep_cycles: u64,
     /// Measurements of each case
@@ -61,7 +61,7 @@ pub struct SemanticsFlags {
     #[arg(long)]
     blocking_wait: bool,
     #[command(flatten)]
-    ranks: Ranks,
+    ranks: RankFlags,
 }
 
 /// Five experiments on all-reduce, with the contracts that they must keep
@@ -81,7 +81,7 @@ pub struct CollectivesFlags {
     /// Measurements of each case
     #[arg(long, default_value_t = 10)]
     cycles: u64,
-    /// Calls before those that `async` and `decomposition` measure
+    /// Warm-up calls in `async` and `decomposition`
     #[arg(long, default_value_t = 3)]
     warmups: u64,
     /// All-reduces for each decoded token
@@ -90,18 +90,18 @@ pub struct CollectivesFlags {
     /// A CPU for each rank [default: 0,2,4,6, wrapped round the CPUs that this process may use]
     #[arg(long, value_name = "CPUS", value_delimiter = ',')]
     cpu_affinity: Option<Vec<usize>>,
-    /// What `fragmentation` reduces in all
+    /// The total size that `fragmentation` reduces
     #[arg(long, default_value_t = 80)]
     fragmentation_mib: u64,
-    /// The numbers of calls that it does so in
+    /// The numbers of calls that `fragmentation` splits that size into
     #[arg(long, value_delimiter = ',', default_value = "1,10,40,160")]
     fragment_counts: Vec<u64>,
     #[command(flatten)]
-    ranks: Ranks,
+    ranks: RankFlags,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Element {
+enum SweepDType {
     F32,
     F16,
     Bf16,
@@ -123,27 +123,27 @@ pub struct SweepFlags {
     collectives: Vec<Pattern>,
     /// The type of the elements
     #[arg(long, value_enum, default_value = "f32")]
-    dtype: Element,
-    /// The first size, of a rank's larger buffer
+    dtype: SweepDType,
+    /// The first size. A size is the larger of a rank's input and output
     #[arg(long, default_value_t = 1 << 10)]
     min_bytes: u64,
-    /// No size is larger
+    /// The upper limit on the sizes
     #[arg(long, default_value_t = 64 << 20)]
     max_bytes: u64,
-    /// From one size to the next
+    /// Each size is this many times the one before
     #[arg(long, default_value_t = 4)]
     factor: u64,
     /// Calls to measure at each size
     #[arg(long, default_value_t = 20)]
     cycles: u64,
-    /// Calls before them
+    /// Warm-up calls at each size
     #[arg(long, default_value_t = 5)]
     warmups: u64,
     #[command(flatten)]
-    ranks: Ranks,
+    ranks: RankFlags,
 }
 
-impl Flags {
+impl ProbeCommand {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Semantics(flags) => flags.run(),
@@ -159,8 +159,10 @@ impl SemanticsFlags {
         let blocking_wait = self.blocking_wait
             || std::env::var_os("TORCH_NCCL_BLOCKING_WAIT").is_some_and(|value| value == "1");
         match mode {
-            Question::Timing => ranks.run(&Timing { sizes_kib, cycles, blocking_wait }, Some(&output_dir)),
-            Question::StreamScope => {
+            SemanticsMode::Timing => {
+                ranks.run(&Timing { sizes_kib, cycles, blocking_wait }, Some(&output_dir))
+            }
+            SemanticsMode::StreamScope => {
                 require!(
                     !blocking_wait,
                     "stream-scope needs a wait that lets the host go on: drop --blocking-wait and TORCH_NCCL_BLOCKING_WAIT"
@@ -194,16 +196,16 @@ impl SweepFlags {
     fn run(self) -> Result<()> {
         let Self { collectives: patterns, min_bytes, max_bytes, factor, cycles, warmups, .. } = self;
         let dtype = match self.dtype {
-            Element::F32 => DType::F32,
-            Element::F16 => DType::F16,
-            Element::Bf16 => DType::Bf16,
+            SweepDType::F32 => DType::F32,
+            SweepDType::F16 => DType::F16,
+            SweepDType::Bf16 => DType::Bf16,
         };
         let probe = Sweep { patterns, dtype, min_bytes, max_bytes, factor, cycles, warmups };
         self.ranks.run(&probe, self.output_dir.as_deref())
     }
 }
 
-impl Ranks {
+impl RankFlags {
     fn run(&self, probe: &impl Probe, output_dir: Option<&Path>) -> Result<()> {
         let (placement, job) = self.placement.choose(self.world_size)?;
         placement.check_memory(&vec![probe.needs(&job)?.bytes; job.world], 0)?;

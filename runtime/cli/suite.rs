@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 /// Train seven configurations twice, check them, and write tables and an HTML report
 #[derive(Args)]
-pub struct Flags {
+pub struct SuiteFlags {
     /// SuiteResults go to DIR/logs/ch32_multidim_parallel/ID
     #[arg(long, value_name = "DIR", default_value = ".")]
     root: PathBuf,
@@ -29,7 +29,7 @@ pub struct Flags {
     placement: PlacementFlags,
 }
 
-impl Flags {
+impl SuiteFlags {
     pub fn run(self) -> Result<()> {
         let now = || humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
         let run_id = &self.run_id.unwrap_or_else(now);

@@ -1,4 +1,4 @@
-//! cuBLAS, loaded at run time as the baseline that benchmarks race. No operation of ours calls it.
+//! cuBLAS, loaded at run time as the benchmarks' baseline. None of our operations calls it.
 
 use crate::Result;
 use crate::cuda::Gpu;
@@ -11,21 +11,21 @@ use cudarc::driver::sys::CUstream;
 use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
-type Handle = *mut c_void;
+type CublasHandle = *mut c_void;
 
 /// What NVIDIA recommends for Hopper, and what PyTorch gives it.
 const WORKSPACE_BYTES: u64 = 32 << 20;
 
 functions! {
     /// Device pointers are passed as `u64`.
-    struct Api {
-        fn cublasCreate_v2(*mut Handle) -> c_int;
-        fn cublasDestroy_v2(Handle) -> c_int;
-        fn cublasGetVersion_v2(Handle, *mut c_int) -> c_int;
-        fn cublasSetStream_v2(Handle, CUstream) -> c_int;
-        fn cublasSetWorkspace_v2(Handle, u64, usize) -> c_int;
-        fn cublasSetSmCountTarget(Handle, c_int) -> c_int;
-        fn cublasGemmEx(Handle, c_int, c_int, c_int, c_int, c_int, *const f32, u64, c_int, c_int, u64, c_int, c_int,
+    struct CublasApi {
+        fn cublasCreate_v2(*mut CublasHandle) -> c_int;
+        fn cublasDestroy_v2(CublasHandle) -> c_int;
+        fn cublasGetVersion_v2(CublasHandle, *mut c_int) -> c_int;
+        fn cublasSetStream_v2(CublasHandle, CUstream) -> c_int;
+        fn cublasSetWorkspace_v2(CublasHandle, u64, usize) -> c_int;
+        fn cublasSetSmCountTarget(CublasHandle, c_int) -> c_int;
+        fn cublasGemmEx(CublasHandle, c_int, c_int, c_int, c_int, c_int, *const f32, u64, c_int, c_int, u64, c_int, c_int,
             *const f32, u64, c_int, c_int, c_int, c_int) -> c_int;
     }
 }
@@ -34,15 +34,26 @@ fn check(call: &str, status: c_int) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(error!(Failed, "{call} failed with status {status}")) }
 }
 
-/// A handle on one stream.
+/// The `cudaDataType` of a GEMM's matrix.
+fn data_type(dtype: DType) -> Result<c_int> {
+    const CUDA_R_32F: c_int = 0;
+    const CUDA_R_16BF: c_int = 14;
+    match dtype {
+        DType::F32 => Ok(CUDA_R_32F),
+        DType::Bf16 => Ok(CUDA_R_16BF),
+        DType::F16 | DType::U32 => Err(error!(Input, "a GEMM takes f32 or bf16, not {}", dtype.name())),
+    }
+}
+
+/// A cuBLAS handle that is bound to one stream.
 pub struct Cublas {
-    api: &'static Api,
-    handle: Handle,
+    api: &'static CublasApi,
+    handle: CublasHandle,
     workspace: DeviceMemory,
 }
 
 impl Cublas {
-    /// `multiprocessors` is how many the stream can reach.
+    /// `multiprocessors` is the number of SMs that the stream's kernels can run on.
     pub fn new(gpu: &Arc<Gpu>, stream: &Stream, multiprocessors: u32) -> Result<Self> {
         const CUBLAS: Wanted = Wanted {
             name: "cuBLAS",
@@ -51,8 +62,8 @@ impl Cublas {
             wheel_folders: &["cu13/lib", "cublas/lib"],
             wheel: "nvidia-cublas",
         };
-        static API: OnceLock<Result<Api>> = OnceLock::new();
-        let api = API.get_or_init(|| Api::bind(&CUBLAS)).as_ref().map_err(Clone::clone)?;
+        static API: OnceLock<Result<CublasApi>> = OnceLock::new();
+        let api = API.get_or_init(|| CublasApi::bind(&CUBLAS)).as_ref().map_err(Clone::clone)?;
         let workspace = DeviceMemory::filled(gpu, stream, WORKSPACE_BYTES, 0)?;
         let mut handle = std::ptr::null_mut();
         // SAFETY: the handle is live from its creation, and the workspace lives as long.
@@ -74,7 +85,7 @@ impl Cublas {
         }
     }
 
-    /// Such as `13.1.0`.
+    /// The library's version, such as `13.1.0`.
     pub fn version(&self) -> Result<String> {
         let mut code = 0;
         // SAFETY: it writes one integer.
@@ -89,17 +100,19 @@ impl Cublas {
     pub unsafe fn gemm(&self, layout: Layout, a: &Mat, b: &Mat, out: &Mat) -> Result<()> {
         const COMPUTE_F32: c_int = 68;
         const DEFAULT_ALGORITHM: c_int = -1;
-        let kind = |mat: &Mat| if mat.dtype == DType::Bf16 { 14 } else { 0 };
+        let a_type = data_type(a.dtype)?;
+        let b_type = data_type(b.dtype)?;
+        let out_type = data_type(out.dtype)?;
         let k = if layout.a_transposed() { a.rows } else { a.cols };
-        // cuBLAS is column-major, so it is asked for the transpose: B's by A's.
+        // cuBLAS is column-major, so it computes the transposed result, with B as its first operand.
         // SAFETY: passed on to the caller.
         #[rustfmt::skip]
         let status = unsafe {
             (self.api.cublasGemmEx)(
                 self.handle, (!layout.b_transposed()).into(), layout.a_transposed().into(),
                 out.cols as c_int, out.rows as c_int, k as c_int,
-                &1.0, b.address, kind(b), b.stride as c_int, a.address, kind(a), a.stride as c_int,
-                &0.0, out.address, kind(out), out.stride as c_int, COMPUTE_F32, DEFAULT_ALGORITHM,
+                &1.0, b.address, b_type, b.stride as c_int, a.address, a_type, a.stride as c_int,
+                &0.0, out.address, out_type, out.stride as c_int, COMPUTE_F32, DEFAULT_ALGORITHM,
             )
         };
         check("cublasGemmEx", status)

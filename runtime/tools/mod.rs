@@ -1,4 +1,4 @@
-//! What the commands other than training a model do. Each tool writes its own report.
+//! The work behind every command except training a user's model. Each tool writes its own report.
 
 pub mod cublas;
 pub mod doctor;

@@ -1,4 +1,5 @@
-//! Rows of named cells, spelt as Python's `csv` module spells them, so that one analysis reads both.
+//! Rows of named cells. Values are formatted as Python's `csv` module formats them, so that the same analysis can read
+//! our files and those of the original PyTorch scripts.
 
 use crate::Result;
 use crate::error::error;
@@ -77,7 +78,7 @@ impl Row {
         self
     }
 
-    /// The same row, saying where it was measured.
+    /// The same row with the columns that say where it was measured.
     pub fn placed(self, placement: &Placement) -> Self {
         self.with("device", placement.device.as_str())
             .with("transport", placement.backend.transport())
@@ -88,12 +89,12 @@ impl Row {
         self.0.iter().map(|(name, _)| name.as_str())
     }
 
-    /// Empty if there is no such column.
+    /// A cell's text, which is empty if there is no such column.
     pub fn text(&self, name: &str) -> &str {
         self.0.iter().find(|(taken, _)| taken == name).map_or("", |(_, cell)| cell)
     }
 
-    /// NaN, which fails every check, if the cell is no number. `True` and `False` are 1 and 0.
+    /// A cell's number. `True` and `False` are 1 and 0. Any other text gives NaN, which fails every check.
     pub fn number(&self, name: &str) -> f64 {
         match self.text(name) {
             "True" => 1.0,
@@ -127,7 +128,7 @@ pub(super) fn columns(rows: &[Row]) -> Vec<&str> {
     })
 }
 
-/// The rows that agree in all of `keys`, in order of first appearance.
+/// Groups the rows that agree in all of `keys`. The groups are in order of first appearance.
 pub fn groups<'a>(rows: impl IntoIterator<Item = &'a Row>, keys: &[&str]) -> Vec<Vec<&'a Row>> {
     let mut places = std::collections::HashMap::new();
     let mut groups = Vec::new();

@@ -1,6 +1,6 @@
 //! Summaries of measurements.
 
-/// The value that a fraction `q` of the others lie below, interpolated. NaN if there are none.
+/// The `q` quantile, with linear interpolation. It is NaN if there are no values.
 pub fn quantile(values: &[f64], q: f64) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
@@ -13,7 +13,7 @@ pub fn geometric_mean(values: &[f64]) -> f64 {
     (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
 }
 
-/// The population's standard deviation over its mean.
+/// The coefficient of variation: the population's standard deviation over its mean.
 pub fn variation(values: &[f64]) -> f64 {
     let count = values.len() as f64;
     let mean = values.iter().sum::<f64>() / count;

@@ -18,7 +18,7 @@ fn table(path: impl AsRef<Path>) -> Vec<Row> {
     Row::from_csv(std::fs::File::open(path).unwrap()).unwrap()
 }
 
-/// Checks that a table starts with the course's columns, and says where it was measured.
+/// Checks that a table starts with the original PyTorch script's columns, and says where it was measured.
 #[track_caller]
 fn has_columns(rows: &[Row], columns: &str) {
     let names = rows[0].names().collect::<Vec<_>>().join(",");

@@ -1,4 +1,4 @@
-//! `runtime probe`, as a user meets it.
+//! `runtime probe`, run as a user would run it.
 
 use crate::ranks::{NCCL, flags, is_refused, runtime, succeeds, turn};
 use crate::{has_columns, table};
@@ -114,7 +114,7 @@ fn every_contract_holds(backend: Backend) {
 
 fn the_sweep_finds_no_wrong_element(backend: Backend) {
     for dtype in &["bf16", "f16", "f32"][..if backend == NCCL { 1 } else { 3 }] {
-        // Over NCCL a call is slow. Elsewhere there are enough for the host to have to wait for the queue.
+        // Over NCCL a call is slow. The other backends make enough calls that the host must wait for the device.
         let cycles = if backend == NCCL { 1 } else { 70 };
         let sizes = "--min-bytes 20 --max-bytes 500000 --factor 25000";
         let folder = probe(
@@ -131,7 +131,8 @@ fn the_sweep_finds_no_wrong_element(backend: Backend) {
                     (algorithm * time * 1e3 / size - 1.0).abs() < 1e-9
                         && (bus / algorithm - factor).abs() < 1e-9
                 );
-                assert_eq!((row.text("wrong"), size % 6.0), ("0", 0.0));
+                assert_eq!(row.text("wrong"), "0");
+                assert_eq!(size % 6.0, 0.0);
             }
         }
     }

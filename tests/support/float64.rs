@@ -1,5 +1,5 @@
 //! Float64 arithmetic to check kernels against. It shares no code with them.
-#![allow(dead_code)] // Each test and benchmark takes a part.
+#![allow(dead_code)] // Each test and benchmark uses only some of it.
 
 use warpweave::program::{Function, Layout, Mat};
 use warpweave::values::decode;
@@ -12,7 +12,7 @@ pub fn gelu_slope(x: f64) -> f64 {
     0.5 * libm::erfc(-x / 2f64.sqrt()) + x * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
 }
 
-/// A function's two results.
+/// An epilogue function's two results for the value `v` and the extra inputs `a` and `b`.
 pub fn apply(function: Function, v: f64, a: f64, b: f64) -> [f64; 2] {
     let sigmoid = 1.0 / (1.0 + (-a).exp());
     match function {
@@ -38,7 +38,7 @@ impl Host<'_> {
     }
 }
 
-/// These rows of a GEMM.
+/// Computes the given rows of a GEMM's result.
 pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
     const BLOCK: u64 = 256;
     let line =
@@ -59,8 +59,9 @@ pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
             let first = first as usize;
             let count = count as usize;
             let right = right.as_ptr();
-            let [k_, n_] = [k as isize, n as isize];
-            // SAFETY: the block is `count` of B's rows, which are terms of the sums or columns of the GEMM.
+            let k_stride = k as isize;
+            let n_stride = n as isize;
+            // SAFETY: the block is `count` of B's rows, which are terms of the sums or columns of the result.
             unsafe {
                 if layout.b_transposed() {
                     matrixmultiply::dgemm(
@@ -69,14 +70,14 @@ pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
                         n,
                         1.0,
                         left[first..].as_ptr(),
-                        k_,
+                        k_stride,
                         1,
                         right,
-                        n_,
+                        n_stride,
                         1,
                         1.0,
                         sums.as_mut_ptr(),
-                        n_,
+                        n_stride,
                         1,
                     );
                 } else {
@@ -86,14 +87,14 @@ pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
                         count,
                         1.0,
                         left.as_ptr(),
-                        k_,
+                        k_stride,
                         1,
                         right,
                         1,
-                        k_,
+                        k_stride,
                         1.0,
                         sums[first..].as_mut_ptr(),
-                        n_,
+                        n_stride,
                         1,
                     );
                 }

@@ -15,17 +15,20 @@ use crate::backend::Rank;
 use crate::launch::{Backend, Job};
 use serde::{Deserialize, Serialize};
 
-/// A way to get the result, or a part of one. The first six are xformers'.
+/// A way to compute the result, or a part of it. The first six are those of xformers' benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Method {
-    /// cuBLAS, and for a reduce-scatter a local sum.
+    /// The GEMM alone on cuBLAS, followed for a reduce-scatter by a local sum.
     ComputeLowerBound,
-    /// The collective.
+    /// The collective alone.
     CommsLowerBound,
     /// The collective and cuBLAS, one after the other.
     NcclReference,
+    /// Our fused kernel.
     Fused,
+    /// The fused kernel without its waits for peers. Its result is wrong.
     FusedNowait,
+    /// The fused kernel without its waits or its copies. Its result is wrong.
     FusedNowaitNomemcpy,
     /// Our fused operation in pieces, as it runs over NCCL.
     FusedNccl,
@@ -76,11 +79,11 @@ pub struct Sample {
 
 /// What a run found.
 pub struct Measured {
-    /// Rank 0's, for each weight.
+    /// How rank 0's result compares with the references, for each weight.
     pub agreement: Vec<Agreement>,
     /// Methods that could not run, and why.
     pub skipped: Vec<(Method, String)>,
-    /// By rank, in the order that they ran.
+    /// Each rank's samples, in the order that they ran.
     pub samples: Vec<Vec<Sample>>,
 }
 
@@ -115,7 +118,7 @@ pub fn measure(job: &Job, case: Case, rounds: Rounds) -> Result<Option<Measured>
     })
 }
 
-/// Every rank shuffles alike, so that all run the same method at the same time.
+/// Times the methods in shuffled order. Every rank uses the same seed, so all run the same method at the same time.
 fn in_rounds(
     rank: &dyn Rank,
     rounds: Rounds,

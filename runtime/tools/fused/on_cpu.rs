@@ -1,4 +1,4 @@
-//! The measurement with no GPU. A thread has one stream, so this shows the results and no overlap.
+//! The measurement with no GPU. A CPU rank runs one op at a time, so this checks the results but shows no overlap.
 
 use super::operands::{results, twice};
 use super::{Agreement, Case, Measured, Method, Rounds, in_rounds};
@@ -24,7 +24,9 @@ pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> 
         program.main_mut().ops = work.iter().map(|work| Op::new(work.clone(), tag)).collect();
         program
     };
-    let [collective, gemm] = if fused.gathers() { [0, 1] } else { [1, 0] };
+    // An all-gather comes before its GEMM, and a reduce-scatter after it.
+    let gemm = usize::from(fused.gathers());
+    let collective = 1 - gemm;
     let programs = [
         (Method::Fused, program(&[Work::Fused(fused.clone())])),
         (Method::Unfused, program(&apart)),

@@ -1,9 +1,9 @@
-//! A case as fused ops, on whatever kind of matrix its backend has.
+//! Builds a case's fused op, on either backend's type of matrix.
 
 use super::{Case, Step};
 use crate::program::{Axis, Collective, Epilogue, Fused, Gemm, Layout, Mesh, Operation};
 
-/// The same op twice: on the same inputs, with outputs of its own each time. `random` makes a matrix of random bf16.
+/// Two copies of the op, which share their inputs and have separate outputs. `random` makes a matrix of random bf16.
 pub fn twice<M: Copy>(case: &Case, rank: usize, mut random: impl FnMut(u64, u64) -> M) -> [Fused<M>; 2] {
     let group = Mesh::new(case.world, 1, 1).group(Axis::Tp, rank);
     let all = case.world as u64 * case.rows;

@@ -18,7 +18,7 @@ pub enum Scenario {
     LargeFeedForward,
 }
 
-/// Which end of the block.
+/// Which of the block's two fused operations is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Step {
     /// All-gather + linear
@@ -27,10 +27,10 @@ pub enum Step {
     Rs,
 }
 
-/// What the other ranks are.
+/// Whether the other ranks really run, or are simulated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum SetUp {
-    /// All ranks run: each on its own GPU if there are enough, and else on its share of one
+    /// All ranks run: each on its own GPU if there are enough, and otherwise on its part of one GPU's SMs
     #[value(alias = "shared")]
     Ranks,
     /// One rank runs, and the others' buffers are in pinned host memory
@@ -73,7 +73,7 @@ impl Case {
         })
     }
 
-    /// A sixteenth of each side, which a CPU gets through.
+    /// A case small enough for the CPU, with a 64th of the rows and a 16th of `n` and `k`.
     pub fn scaled_down(self) -> Self {
         let shrink = |side: u64| (side / 16).next_multiple_of(8);
         Self { rows: shrink(self.rows / 4), n: shrink(self.n), k: shrink(self.k), ..self }
@@ -84,12 +84,12 @@ impl Case {
         if self.set_up == SetUp::Ranks { self.world } else { 1 }
     }
 
-    /// The width of the rows that travel.
+    /// The width of the rows that are sent between ranks.
     pub fn cols(&self) -> u64 {
         if self.step == Step::Ag { self.k } else { self.n }
     }
 
-    /// What one rank receives.
+    /// The bytes that one rank receives.
     pub fn bytes(&self) -> u64 {
         2 * (self.world as u64 - 1) * self.rows * self.cols()
     }

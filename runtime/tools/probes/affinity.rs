@@ -1,4 +1,4 @@
-//! Which CPU each rank's host thread stays on, so that the scheduler's moves are not in its times.
+//! Pins each rank's host thread to a CPU, so that its times do not include moves between CPUs.
 
 use crate::Result;
 use crate::error::{error, require};
@@ -26,11 +26,13 @@ impl Affinity {
     /// Pins the calling thread.
     pub(super) fn pin(&self, rank: usize) -> Result<()> {
         let pinned = self.0.get(rank).is_some_and(|&id| core_affinity::set_for_current(CoreId { id }));
-        pinned.then_some(()).ok_or_else(|| error!(Failed, "it cannot be pinned to its CPU of {:?}", self.0))
+        pinned
+            .then_some(())
+            .ok_or_else(|| error!(Failed, "the thread cannot be pinned to its CPU in {:?}", self.0))
     }
 }
 
-/// Every other CPU, then those between, then round again.
+/// Takes every other CPU, then the ones in between, and starts again if there are more ranks than CPUs.
 fn spread(allowed: &[usize], world: usize) -> Vec<usize> {
     allowed.iter().step_by(2).chain(allowed.iter().skip(1).step_by(2)).copied().cycle().take(world).collect()
 }

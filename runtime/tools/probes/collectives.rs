@@ -1,12 +1,12 @@
 //! Five experiments on all-reduce, and the contracts that their results must keep.
 
-use super::rig::{Rig, microseconds, room};
+use super::harness::{Harness, microseconds, with_padding};
+use super::streams::{Call, Needs, Queue, Queues};
 use super::{Affinity, Findings, Probe, check_repeats, check_size, numerics};
 use crate::Result;
 use crate::error::require;
 use crate::launch::Job;
 use crate::program::DType;
-use crate::tools::probes::streams::{Call, Needs, Queue, Queues};
 use crate::tools::row::{Row, medians, row};
 use std::time::Instant;
 
@@ -39,7 +39,7 @@ impl Section {
         format!("{self:?}").to_lowercase()
     }
 
-    /// The columns that its summary is by, and those that it shows.
+    /// The columns that its summary is grouped by, and the columns whose medians it shows.
     fn summary_columns(self) -> (&'static [&'static str], &'static [&'static str]) {
         match self {
             Self::Async => (&["size_bytes"], &["host_enqueue_us", "host_wait_us", "gpu_dependency_us"]),
@@ -61,8 +61,8 @@ pub struct Collectives {
     pub fragment_counts: Vec<u64>,
 }
 
-/// What one rank has seen in one section.
-pub(super) struct Log {
+/// The rows and checks that one rank records in one section.
+pub(super) struct SectionLog {
     section: Section,
     /// The columns that every row starts with.
     prefix: Row,
@@ -70,18 +70,19 @@ pub(super) struct Log {
     contracts: Vec<Row>,
 }
 
-impl Log {
+impl SectionLog {
     pub fn row(&mut self, row: Row) {
         self.rows.push(self.prefix.clone().and(row));
     }
 
+    /// Records a check, which becomes a row of the contracts file.
     pub fn contract(&mut self, name: String, correct: bool, detail: &str) {
         self.contracts
             .push(self.prefix.clone().and(row! { section: self.section.name(), name, correct, detail }));
     }
 
-    /// A row whose `correct` is also a contract.
-    fn sum(&mut self, name: String, row: Row) {
+    /// Records a row, and also records its `correct` column as a contract.
+    fn checked_row(&mut self, name: String, row: Row) {
         self.contract(name, row.holds("correct"), IS_THE_SUM);
         self.row(row);
     }
@@ -92,33 +93,33 @@ impl Collectives {
         Section::ALL.into_iter().filter(|section| self.sections.contains(section))
     }
 
-    /// Each cycle's cases, reversed in every other one, so that none always follows the same neighbour.
+    /// The cases of every cycle. Odd cycles run in reverse, so that no case always follows the same one.
     fn alternating<'a, T>(&self, cases: &'a [T]) -> impl Iterator<Item = (u64, &'a T)> + use<'a, T> {
-        let place = |cycle: u64, turn: usize| if cycle % 2 == 1 { cases.len() - 1 - turn } else { turn };
+        let place = |cycle: u64, index: usize| if cycle % 2 == 1 { cases.len() - 1 - index } else { index };
         (0..self.cycles)
-            .flat_map(move |cycle| (0..cases.len()).map(move |turn| (cycle, &cases[place(cycle, turn)])))
+            .flat_map(move |cycle| (0..cases.len()).map(move |index| (cycle, &cases[place(cycle, index)])))
     }
 
-    fn asynchronous<Q: Queues>(&self, rig: &Rig<Q>, log: &mut Log) -> Result<()> {
-        let queues = rig.queues;
+    fn asynchronous<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
+        let queues = harness.queues;
         for size_bytes in ASYNC_BYTES {
-            let [data] = rig.place(DType::F32, [size_bytes / 4]);
-            let task = rig.all_reduce(data, data)?;
-            rig.run(&vec![&task; self.warmups as usize])?;
+            let [data] = harness.lay_out(DType::F32, [size_bytes / 4]);
+            let task = harness.all_reduce(data, data)?;
+            harness.run(&vec![&task; self.warmups as usize])?;
             let mut call = Call::new(queues, task)?;
             for cycle in 0..self.cycles {
-                rig.fill(data)?;
-                rig.align()?;
-                queues.record(Queue::COMPUTE, &rig.start)?;
+                harness.fill(data)?;
+                harness.synchronize_ranks()?;
+                queues.record(Queue::COMPUTE, &harness.start)?;
                 let called = Instant::now();
                 let handle = call.start()?;
                 let returned = Instant::now();
                 let work_completed_after_return = handle.is_complete()?;
                 handle.hold(Queue::COMPUTE)?;
                 let waited = Instant::now();
-                queues.record(Queue::COMPUTE, &rig.end)?;
-                let event_ready_after_wait = queues.has_passed(&rig.end)?;
-                queues.block(&rig.end)?;
+                queues.record(Queue::COMPUTE, &harness.end)?;
+                let event_ready_after_wait = queues.has_passed(&harness.end)?;
+                queues.block(&harness.end)?;
                 let completed = Instant::now();
                 let row = row! {
                     size_bytes,
@@ -126,62 +127,63 @@ impl Collectives {
                     host_enqueue_us: microseconds(called, returned),
                     host_wait_us: microseconds(returned, waited),
                     host_to_gpu_complete_us: microseconds(called, completed),
-                    gpu_dependency_us: queues.microseconds(&rig.start, &rig.end)?,
+                    gpu_dependency_us: queues.microseconds(&harness.start, &harness.end)?,
                     work_completed_after_return,
                     event_ready_after_wait,
-                    correct: rig.holds_sum(data)?,
+                    correct: harness.holds_sum(data)?,
                 };
-                log.sum(format!("size-{size_bytes}-cycle-{cycle}"), row);
+                log.checked_row(format!("size-{size_bytes}-cycle-{cycle}"), row);
             }
         }
         Ok(())
     }
 
-    fn decomposition<Q: Queues>(&self, rig: &Rig<Q>, log: &mut Log) -> Result<()> {
+    fn decomposition<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
         for size_bytes in DECOMPOSITION_BYTES {
             let length = size_bytes / 4;
             let [direct, input, shard, gathered] =
-                rig.place(DType::F32, [length, length, length / rig.world as u64, length]);
-            let whole = rig.all_reduce(direct, direct)?;
-            let scatter = rig.reduce_scatter(input, shard)?;
-            let gather = rig.all_gather(shard, gathered)?;
-            rig.fill(input)?;
-            rig.run(&[&whole, &scatter, &gather].repeat(self.warmups as usize))?;
+                harness.lay_out(DType::F32, [length, length, length / harness.world as u64, length]);
+            let whole = harness.all_reduce(direct, direct)?;
+            let scatter = harness.reduce_scatter(input, shard)?;
+            let gather = harness.all_gather(shard, gathered)?;
+            harness.fill(input)?;
+            harness.run(&[&whole, &scatter, &gather].repeat(self.warmups as usize))?;
             let ways = [("direct", vec![&whole], direct), ("rs_ag", vec![&scatter, &gather], gathered)];
             for (cycle, &(mode, ref tasks, out)) in self.alternating(&ways) {
                 if out == direct {
-                    rig.fill(direct)?;
+                    harness.fill(direct)?;
                 } else {
-                    rig.poison(shard)?;
-                    rig.poison(gathered)?;
+                    harness.fill_with_nan(shard)?;
+                    harness.fill_with_nan(gathered)?;
                 }
-                let row = row! { size_bytes, mode, cycle, duration_us: rig.time(0, tasks)?, correct: rig.holds_sum(out)? };
-                log.sum(format!("size-{size_bytes}-{mode}-cycle-{cycle}"), row);
+                let row = row! { size_bytes, mode, cycle, duration_us: harness.time(0, tasks)?, correct: harness.holds_sum(out)? };
+                log.checked_row(format!("size-{size_bytes}-{mode}-cycle-{cycle}"), row);
             }
-            let equal = rig.are_equal(direct, gathered)?;
+            let equal = harness.are_equal(direct, gathered)?;
             log.contract(format!("size-{size_bytes}-equivalence"), equal, "both ways give the same bits");
         }
         Ok(())
     }
 
-    /// Each call has a fragment of its own, so that one check covers them all.
-    fn fragmentation<Q: Queues>(&self, rig: &Rig<Q>, log: &mut Log) -> Result<()> {
+    /// Each call reduces its own fragment of one buffer, so one check of that buffer covers all calls.
+    fn fragmentation<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
         let total_bytes = self.fragmentation_mib << 20;
-        let [input, out] = rig.place(DType::F16, [total_bytes / 2; 2]);
-        let cut = |&count: &u64| {
+        let [input, out] = harness.lay_out(DType::F16, [total_bytes / 2; 2]);
+        let fragments = |&count: &u64| {
             let each = input.cols / count;
             let fragment = |index| {
-                rig.all_reduce(input.slice_cols(index * each, each), out.slice_cols(index * each, each))
+                harness.all_reduce(input.slice_cols(index * each, each), out.slice_cols(index * each, each))
             };
             (0..count).map(fragment).collect()
         };
-        let cuts: Vec<Vec<Q::Task>> = self.fragment_counts.iter().map(cut).collect::<Result<_>>()?;
-        rig.fill(input)?;
-        rig.run(&cuts.iter().map(|tasks| &tasks[0]).collect::<Vec<_>>())?;
-        for (cycle, tasks) in self.alternating(&cuts) {
-            rig.poison(out)?;
+        let fragmentations: Vec<Vec<Q::Task>> =
+            self.fragment_counts.iter().map(fragments).collect::<Result<_>>()?;
+        harness.fill(input)?;
+        harness.run(&fragmentations.iter().map(|tasks| &tasks[0]).collect::<Vec<_>>())?;
+        for (cycle, tasks) in self.alternating(&fragmentations) {
+            harness.fill_with_nan(out)?;
             let count = tasks.len() as u64;
-            let duration_us = rig.time(0, &tasks.iter().collect::<Vec<_>>())?;
+            let duration_us = harness.time(0, &tasks.iter().collect::<Vec<_>>())?;
             let row = row! {
                 total_bytes,
                 fragment_count: count,
@@ -190,30 +192,30 @@ impl Collectives {
                 duration_us,
                 per_collective_us: duration_us / count as f64,
                 logical_payload_GBs: total_bytes as f64 / duration_us / 1e3,
-                correct: rig.holds_sum(out)?,
+                correct: harness.holds_sum(out)?,
             };
-            log.sum(format!("count-{count}-cycle-{cycle}"), row);
+            log.checked_row(format!("count-{count}-cycle-{cycle}"), row);
         }
         Ok(())
     }
 
-    fn decode<Q: Queues>(&self, rig: &Rig<Q>, log: &mut Log) -> Result<()> {
+    fn decode<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
         let collectives = self.decode_collectives as usize;
         let mut cases = Vec::new();
-        let [input, out] = rig.place(DType::F16, [DECODE_TOKENS[3] * HIDDEN_SIZE; 2]);
-        rig.fill(input)?;
+        let [input, out] = harness.lay_out(DType::F16, [DECODE_TOKENS[3] * HIDDEN_SIZE; 2]);
+        harness.fill(input)?;
         for tokens in DECODE_TOKENS {
             let [input, out] = [input, out].map(|mat| mat.slice_cols(0, tokens * HIDDEN_SIZE));
-            let task = rig.all_reduce(input, out)?;
-            rig.run(&[&task])?;
-            let graph = rig.queues.graph(&vec![&task; collectives])?;
-            rig.run(graph.as_ref().as_slice())?;
+            let task = harness.all_reduce(input, out)?;
+            harness.run(&[&task])?;
+            let graph = harness.queues.graph(&vec![&task; collectives])?;
+            harness.run(graph.as_ref().as_slice())?;
             cases.push((tokens, out, task, graph));
         }
         for (cycle, &(tokens, out, ref task, ref graph)) in self.alternating(&cases) {
             let checked = |tasks: &[&Q::Task]| -> Result<(f64, bool)> {
-                rig.poison(out)?;
-                Ok((rig.time(0, tasks)?, rig.holds_sum(out)?))
+                harness.fill_with_nan(out)?;
+                Ok((harness.time(0, tasks)?, harness.holds_sum(out)?))
             };
             let (duration_us, correct) = checked(&vec![task; collectives])?;
             let (graph_duration_us, graph_correct) =
@@ -231,13 +233,13 @@ impl Collectives {
                 graph_duration_us,
                 graph_per_collective_us: graph_duration_us / collectives as f64,
             };
-            log.sum(format!("tokens-{tokens}-cycle-{cycle}"), row);
+            log.checked_row(format!("tokens-{tokens}-cycle-{cycle}"), row);
         }
         Ok(())
     }
 
-    /// The bytes that a section works in.
-    fn check(&self, section: Section, world: u64) -> Result<u64> {
+    /// Checks a section's flags, and returns the bytes of memory that it needs.
+    fn section_bytes(&self, section: Section, world: u64) -> Result<u64> {
         Ok(match section {
             Section::Async => ASYNC_BYTES[2],
             Section::Decomposition => {
@@ -279,25 +281,26 @@ impl Probe for Collectives {
     fn needs(&self, job: &Job) -> Result<Needs> {
         check_repeats("--cycles", self.cycles, 1)?;
         check_repeats("--warmups", self.warmups, 0)?;
-        let larger = |most: u64, section| self.check(section, job.world as u64).map(|bytes| most.max(bytes));
-        Ok(Needs { bytes: room(self.chosen().try_fold(0, larger)?), extra_queues: 0 })
+        let larger =
+            |most: u64, section| self.section_bytes(section, job.world as u64).map(|bytes| most.max(bytes));
+        Ok(Needs { bytes: with_padding(self.chosen().try_fold(0, larger)?), extra_queues: 0 })
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let rig = Rig::new(queues)?;
+        let harness = Harness::new(queues)?;
         let mut files = Vec::new();
         let mut contracts = Vec::new();
-        let rank = rig.rank;
+        let rank = harness.rank;
         self.affinity.pin(rank)?;
         for section in self.chosen() {
-            let prefix = row! { rank, world_size: rig.world };
-            let mut log = Log { section, prefix, rows: Vec::new(), contracts: Vec::new() };
+            let prefix = row! { rank, world_size: harness.world };
+            let mut log = SectionLog { section, prefix, rows: Vec::new(), contracts: Vec::new() };
             match section {
-                Section::Async => self.asynchronous(&rig, &mut log),
-                Section::Decomposition => self.decomposition(&rig, &mut log),
-                Section::Fragmentation => self.fragmentation(&rig, &mut log),
-                Section::Decode => self.decode(&rig, &mut log),
-                Section::Numerics => numerics::measure(&rig, &mut log),
+                Section::Async => self.asynchronous(&harness, &mut log),
+                Section::Decomposition => self.decomposition(&harness, &mut log),
+                Section::Fragmentation => self.fragmentation(&harness, &mut log),
+                Section::Decode => self.decode(&harness, &mut log),
+                Section::Numerics => numerics::measure(&harness, &mut log),
             }
             .map_err(|error| error.within(section.name()))?;
             files.push((format!("rank{rank}_{}.csv", section.name()), log.rows));

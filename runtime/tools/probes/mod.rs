@@ -2,8 +2,8 @@
 
 mod affinity;
 mod collectives;
+mod harness;
 mod numerics;
-mod rig;
 mod semantics;
 pub mod streams;
 mod sweep;
@@ -19,11 +19,9 @@ use crate::error::{error, require};
 use crate::files::Folder;
 use crate::launch::{Backend, Job, Placement};
 use crate::program::{Axis, Mesh};
-use crate::tools::probes::streams::CpuQueues;
-use crate::tools::probes::streams::CudaQueues;
-use crate::tools::probes::streams::{Needs, Queues};
 use crate::tools::row::Row;
 use serde::{Deserialize, Serialize};
+use streams::{CpuQueues, CudaQueues, Needs, Queues};
 
 /// Sums of this many ranks' data are still exact in bf16.
 pub const MAX_WORLD: usize = 64;
@@ -34,10 +32,10 @@ pub trait Probe: Sync {
     /// Refuses what cannot run in this job, and says what each rank needs.
     fn needs(&self, job: &Job) -> Result<Needs>;
 
-    /// One rank's part. A wrong result is a finding and no error, so that the ranks stay in step.
+    /// Runs one rank's part. A wrong result goes into the findings and is not an error, so that the ranks stay in step.
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings>;
 
-    /// What to print.
+    /// The text that the command prints.
     fn summary(&self, findings: &Findings) -> String;
 }
 
@@ -46,7 +44,7 @@ pub trait Probe: Sync {
 pub struct Findings(pub Vec<(String, Vec<Row>)>);
 
 impl Findings {
-    /// The rows of the files whose names end like this.
+    /// The rows of the files whose names have this ending.
     pub fn rows(&self, ending: &str) -> impl Iterator<Item = &Row> {
         self.0.iter().filter(move |(name, _)| name.ends_with(ending)).flat_map(|(_, rows)| rows)
     }
@@ -95,7 +93,7 @@ fn check_repeats(flag: &str, count: u64, least: u64) -> Result<()> {
     Ok(())
 }
 
-/// The bytes in `count` units.
+/// Checks a size flag, and returns the bytes in `count` units.
 fn check_size(flag: &str, count: u64, unit: u64) -> Result<u64> {
     let most = MAX_BYTES / unit;
     require!((1..=most).contains(&count), "{flag} is {count}, and must be from 1 to {most}");

@@ -1,10 +1,10 @@
-//! Sums that f16 gets right in some update_params only. The rows hold whatever the transport returned.
+//! Sums that f16 gets right only if it adds in certain orders. The rows hold whatever the transport returned.
 
-use super::collectives::Log;
-use super::rig::Rig;
+use super::collectives::SectionLog;
+use super::harness::Harness;
+use super::streams::Queues;
 use crate::Result;
 use crate::program::DType;
-use crate::tools::probes::streams::Queues;
 use crate::tools::row::row;
 use crate::values::{decode, encode};
 
@@ -18,35 +18,35 @@ const SCENARIOS: [(&str, [f32; RANKS]); 3] = [
     ("finite-overflow", [65504.0, 65504.0, -65504.0, -65504.0]),
 ];
 
-/// Every way to deal each scenario's values to the ranks, in lexicographic order.
+/// Every way to assign each scenario's values to the ranks, in lexicographic order.
 fn cases() -> Vec<(&'static str, [f32; RANKS])> {
-    let update_params = (0..256).map(|digits: usize| [6, 4, 2, 0].map(|shift| digits >> shift & 3));
-    let update_params = update_params.filter(|order| (0..RANKS).all(|place| order.contains(&place)));
-    let deal = |(name, values): (_, [f32; RANKS])| {
-        update_params.clone().map(move |order| (name, order.map(|at| values[at])))
+    let orders = (0..256).map(|digits: usize| [6, 4, 2, 0].map(|shift| digits >> shift & 3));
+    let orders = orders.filter(|order| (0..RANKS).all(|place| order.contains(&place)));
+    let assign = |(name, values): (_, [f32; RANKS])| {
+        orders.clone().map(move |order| (name, order.map(|at| values[at])))
     };
-    SCENARIOS.into_iter().flat_map(deal).collect()
+    SCENARIOS.into_iter().flat_map(assign).collect()
 }
 
-/// The sums, and whether every rank got the same.
-fn reduce<Q: Queues>(rig: &Rig<Q>, dtype: DType, own: &[f32]) -> Result<(Vec<f32>, bool)> {
+/// All-reduces this rank's values. Returns the sums, and whether every rank got the same ones.
+fn reduce<Q: Queues>(harness: &Harness<Q>, dtype: DType, own: &[f32]) -> Result<(Vec<f32>, bool)> {
     let length = own.len() as u64;
-    let [sums, copies] = rig.place(dtype, [length, length * RANKS as u64]);
-    rig.queues.write(sums.address, &encode(dtype, own))?;
-    rig.poison(copies)?;
-    rig.run(&[&rig.all_reduce(sums, sums)?, &rig.all_gather(sums, copies)?])?;
-    let [sums, copies] = [sums, copies].map(|mat| rig.queues.read(mat.address, mat.extent()));
+    let [sums, copies] = harness.lay_out(dtype, [length, length * RANKS as u64]);
+    harness.queues.write(sums.address, &encode(dtype, own))?;
+    harness.fill_with_nan(copies)?;
+    harness.run(&[&harness.all_reduce(sums, sums)?, &harness.all_gather(sums, copies)?])?;
+    let [sums, copies] = [sums, copies].map(|mat| harness.queues.read(mat.address, mat.extent()));
     let sums = decode(dtype, &sums?);
     let copies = decode(dtype, &copies?);
     let equal = copies.iter().zip(sums.iter().cycle()).all(|(a, b)| a == b || a.is_nan() && b.is_nan());
     Ok((sums, equal))
 }
 
-pub fn measure<Q: Queues>(rig: &Rig<Q>, log: &mut Log) -> Result<()> {
+pub fn measure<Q: Queues>(harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
     let cases = cases();
-    let own: Vec<f32> = cases.iter().map(|(_, values)| values[rig.rank]).collect();
-    let (halves, halves_equal) = reduce(rig, DType::F16, &own)?;
-    let (singles, singles_equal) = reduce(rig, DType::F32, &own)?;
+    let own: Vec<f32> = cases.iter().map(|(_, values)| values[harness.rank]).collect();
+    let (halves, halves_equal) = reduce(harness, DType::F16, &own)?;
+    let (singles, singles_equal) = reduce(harness, DType::F32, &own)?;
     log.contract("fp16-replicas-equal".into(), halves_equal, "every rank has the same f16 sums");
     log.contract("fp32-replicas-equal".into(), singles_equal, "every rank has the same f32 sums");
 

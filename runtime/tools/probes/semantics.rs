@@ -1,31 +1,31 @@
 //! When a collective is complete, for the host and for each stream.
 
-use super::rig::{Rig, microseconds, room};
+use super::harness::{Harness, microseconds, with_padding};
+use super::streams::{Call, Needs, Queue, Queues};
 use super::{Findings, Probe, check_repeats, check_size};
 use crate::Result;
 use crate::error::require;
 use crate::launch::{Backend, Job};
 use crate::program::{DType, Mat};
-use crate::tools::probes::streams::{Call, Needs, Queue, Queues};
 use crate::tools::row::{Row, medians, row};
 use std::time::{Duration, Instant};
 
-/// Each has four streams here, and a context has 32 hardware queues. Streams that share one wait for each other.
+/// Each rank has four streams here, and a context has 32 hardware queues. Streams that share a queue wait for each other.
 const MAX_SHARING_RANKS: usize = 8;
 
-/// An all-reduce in place, which has run once.
-fn warm_all_reduce<'a, Q: Queues>(rig: &Rig<'a, Q>, bytes: u64) -> Result<(Mat, Call<'a, Q>)> {
-    let [data] = rig.place(DType::F32, [bytes / 4]);
-    let task = rig.all_reduce(data, data)?;
-    rig.run(&[&task])?;
-    Ok((data, Call::new(rig.queues, task)?))
+/// Prepares an in-place all-reduce, and runs it once as a warm-up.
+fn warm_all_reduce<'a, Q: Queues>(harness: &Harness<'a, Q>, bytes: u64) -> Result<(Mat, Call<'a, Q>)> {
+    let [data] = harness.lay_out(DType::F32, [bytes / 4]);
+    let task = harness.all_reduce(data, data)?;
+    harness.run(&[&task])?;
+    Ok((data, Call::new(harness.queues, task)?))
 }
 
 fn findings(rank: usize, rows: Vec<Row>) -> Findings {
     Findings(vec![(format!("rank{rank}.csv"), rows)])
 }
 
-/// What the host pays for each of three ways to call an all-reduce.
+/// Measures the host's time in each of three ways to call an all-reduce.
 pub struct Timing {
     pub sizes_kib: Vec<u64>,
     pub cycles: u64,
@@ -34,7 +34,7 @@ pub struct Timing {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Style {
+enum CallStyle {
     /// Starting and waiting are one call.
     Synchronous,
     WaitOnHandle,
@@ -42,26 +42,33 @@ enum Style {
 }
 
 impl Timing {
-    const STYLES: [(Style, &str); 3] = [
-        (Style::Synchronous, "sync_api"),
-        (Style::WaitOnHandle, "async_wait"),
-        (Style::SynchronizeDevice, "async_device_sync"),
+    const STYLES: [(CallStyle, &str); 3] = [
+        (CallStyle::Synchronous, "sync_api"),
+        (CallStyle::WaitOnHandle, "async_wait"),
+        (CallStyle::SynchronizeDevice, "async_device_sync"),
     ];
 
     /// Adds one call's times to a row.
-    fn observe<Q: Queues>(&self, rig: &Rig<Q>, call: &mut Call<Q>, style: Style, row: Row) -> Result<Row> {
-        // The synchronous form gives its caller no handle to ask, and no moment between its halves.
-        let seen = |value: f64| if style == Style::Synchronous { f64::NAN } else { value };
-        rig.queues.record(Queue::COMPUTE, &rig.start)?;
+    fn observe<Q: Queues>(
+        &self,
+        harness: &Harness<Q>,
+        call: &mut Call<Q>,
+        style: CallStyle,
+        row: Row,
+    ) -> Result<Row> {
+        // A synchronous call has no handle to poll, and its enqueue and its wait cannot be timed apart.
+        let unless_synchronous = |value: f64| if style == CallStyle::Synchronous { f64::NAN } else { value };
+        harness.queues.record(Queue::COMPUTE, &harness.start)?;
         let called = Instant::now();
         let handle = call.start()?;
         let enqueued = Instant::now();
-        let ask =
-            || if style == Style::Synchronous { Ok(f64::NAN) } else { handle.is_complete().map(f64::from) };
-        let after_enqueue = ask()?;
+        let poll = || {
+            if style == CallStyle::Synchronous { Ok(f64::NAN) } else { handle.is_complete().map(f64::from) }
+        };
+        let after_enqueue = poll()?;
         let waiting = Instant::now();
-        if style == Style::SynchronizeDevice {
-            rig.queues.synchronize()?;
+        if style == CallStyle::SynchronizeDevice {
+            harness.queues.synchronize()?;
         } else {
             handle.hold(Queue::COMPUTE)?;
             if self.blocking_wait {
@@ -69,13 +76,13 @@ impl Timing {
             }
         }
         let waited = Instant::now();
-        let after_wait = ask()?;
+        let after_wait = poll()?;
         let returned = Instant::now();
-        let dependency_us = rig.stop(Queue::COMPUTE)?;
+        let dependency_us = harness.stop(Queue::COMPUTE)?;
         Ok(row
             .with("host_call_us", microseconds(called, returned))
-            .with("host_enqueue_us", seen(microseconds(called, enqueued)))
-            .with("host_wait_or_sync_us", seen(microseconds(waiting, waited)))
+            .with("host_enqueue_us", unless_synchronous(microseconds(called, enqueued)))
+            .with("host_wait_or_sync_us", unless_synchronous(microseconds(waiting, waited)))
             .with("stream_dependency_us", dependency_us)
             .with("completed_after_enqueue", after_enqueue)
             .with("completed_after_wait", after_wait))
@@ -87,27 +94,27 @@ impl Probe for Timing {
         check_repeats("--cycles", self.cycles, 1)?;
         let larger =
             |most: u64, &kib| check_size("a size in --sizes-kib", kib, 1 << 10).map(|bytes| most.max(bytes));
-        Ok(Needs { bytes: room(self.sizes_kib.iter().try_fold(0, larger)?), extra_queues: 0 })
+        Ok(Needs { bytes: with_padding(self.sizes_kib.iter().try_fold(0, larger)?), extra_queues: 0 })
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let rig = Rig::new(queues)?;
+        let harness = Harness::new(queues)?;
         let mut rows = Vec::new();
         for size_bytes in self.sizes_kib.iter().map(|kib| kib << 10) {
-            let (data, mut call) = warm_all_reduce(&rig, size_bytes)?;
+            let (data, mut call) = warm_all_reduce(&harness, size_bytes)?;
             for (style, mode) in Self::STYLES {
                 for cycle in 0..self.cycles {
-                    rig.fill(data)?;
-                    rig.align()?;
-                    let row =
-                        row! { rank: rig.rank, cycle, size_bytes, mode, blocking_wait: self.blocking_wait };
+                    harness.fill(data)?;
+                    harness.synchronize_ranks()?;
+                    let row = row! { rank: harness.rank, cycle, size_bytes, mode, blocking_wait: self.blocking_wait };
                     rows.push(
-                        self.observe(&rig, &mut call, style, row)?.with("correct", rig.holds_sum(data)?),
+                        self.observe(&harness, &mut call, style, row)?
+                            .with("correct", harness.holds_sum(data)?),
                     );
                 }
             }
         }
-        Ok(findings(rig.rank, rows))
+        Ok(findings(harness.rank, rows))
     }
 
     fn summary(&self, findings: &Findings) -> String {
@@ -116,7 +123,7 @@ impl Probe for Timing {
     }
 }
 
-/// A wait holds one stream only. A sleep delays the collective, so that there is time to see it.
+/// Shows that a wait blocks only one stream. A sleeping kernel delays the collective, so that there is time to see it.
 pub struct StreamScope {
     pub bytes_mib: u64,
     pub sleep_cycles: u64,
@@ -137,11 +144,14 @@ impl Probe for StreamScope {
             "{} ranks' streams do not fit in one GPU's hardware queues: the limit is {MAX_SHARING_RANKS} ranks",
             job.world
         );
-        Ok(Needs { bytes: room(check_size("--bytes-mib", self.bytes_mib, 1 << 20)?), extra_queues: 2 })
+        Ok(Needs {
+            bytes: with_padding(check_size("--bytes-mib", self.bytes_mib, 1 << 20)?),
+            extra_queues: 2,
+        })
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let rig = Rig::new(queues)?;
+        let harness = Harness::new(queues)?;
         let size_bytes = self.bytes_mib << 20;
         let mut rows = Vec::new();
         let waiting = Queue::extra(0);
@@ -152,13 +162,13 @@ impl Probe for StreamScope {
         // A stream's first use may allocate, which must not happen beside a kernel that waits for a peer.
         queues.record(waiting, &waiting_done)?;
         queues.record(free, &free_done)?;
-        let (data, mut call) = warm_all_reduce(&rig, size_bytes)?;
+        let (data, mut call) = warm_all_reduce(&harness, size_bytes)?;
         for cycle in 0..self.cycles {
-            rig.fill(data)?;
-            rig.align()?;
-            queues.record(Queue::COMPUTE, &rig.start)?;
+            harness.fill(data)?;
+            harness.synchronize_ranks()?;
+            queues.record(Queue::COMPUTE, &harness.start)?;
             queues.enqueue(Queue::COMPUTE, &sleep)?;
-            queues.record(Queue::COMPUTE, &rig.end)?;
+            queues.record(Queue::COMPUTE, &harness.end)?;
 
             let handle = call.start()?;
             let asked = Instant::now();
@@ -174,18 +184,18 @@ impl Probe for StreamScope {
             let wait_held = handle.is_complete()?;
             queues.synchronize()?;
             rows.push(row! {
-                rank: rig.rank,
+                rank: harness.rank,
                 cycle,
                 size_bytes,
                 sleep_cycles: self.sleep_cycles,
                 host_wait_us,
-                sleep_gpu_us: queues.microseconds(&rig.start, &rig.end)?,
+                sleep_gpu_us: queues.microseconds(&harness.start, &harness.end)?,
                 completed_after_wait,
                 free_stream_finished_before_wait_stream: free_first,
-                correct: rig.holds_sum(data)? && wait_held,
+                correct: harness.holds_sum(data)? && wait_held,
             });
         }
-        Ok(findings(rig.rank, rows))
+        Ok(findings(harness.rank, rows))
     }
 
     fn summary(&self, findings: &Findings) -> String {

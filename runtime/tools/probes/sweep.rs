@@ -1,16 +1,16 @@
 //! Each collective over a range of sizes, with the sizes and bandwidths that nccl-tests defines.
 
-use super::rig::{Data, Rig, room};
+use super::harness::{Harness, RankSum, with_padding};
+use super::streams::{Needs, Queues};
 use super::{Findings, Probe, check_repeats, check_size};
 use crate::Result;
 use crate::error::require;
 use crate::launch::Job;
 use crate::program::{DType, Mat, Operation, Transfer};
-use crate::tools::probes::streams::{Needs, Queues};
 use crate::tools::row::{medians, row};
 
 /// The parts of an output, and what each should hold.
-type Expected = Vec<(Mat, Data)>;
+type Expected = Vec<(Mat, RankSum)>;
 
 /// Who sends what to whom.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -25,7 +25,7 @@ pub enum Pattern {
 }
 
 impl Pattern {
-    /// Bus bandwidth over algorithm bandwidth: the bytes on each rank's link for a byte of the size.
+    /// Bus bandwidth over algorithm bandwidth: the bytes that cross each rank's link for each byte of the size.
     fn bus_factor(self, world: usize) -> f64 {
         let remote = (world - 1) as f64 / world as f64;
         match self {
@@ -35,35 +35,42 @@ impl Pattern {
         }
     }
 
-    /// Its task, on fresh data. `length` is that of the larger buffer.
-    fn prepare<Q: Queues>(self, rig: &Rig<Q>, dtype: DType, length: u64) -> Result<(Q::Task, Expected)> {
-        let rank = rig.rank;
-        let world = rig.world;
-        let share = length / rig.world as u64;
+    /// Fills its input and prepares its task. `length` is the number of elements in the larger buffer.
+    fn prepare<Q: Queues>(
+        self,
+        harness: &Harness<Q>,
+        dtype: DType,
+        length: u64,
+    ) -> Result<(Q::Task, Expected)> {
+        let rank = harness.rank;
+        let world = harness.world;
+        let shard_length = length / harness.world as u64;
         let lengths = match self {
-            Self::AllGather => [share, length],
-            Self::ReduceScatter => [length, share],
+            Self::AllGather => [shard_length, length],
+            Self::ReduceScatter => [length, shard_length],
             _ => [length; 2],
         };
-        let [input, out] = rig.place(dtype, lengths);
-        let mine = rank as u64 * share;
-        let part = |mat: Mat, member: usize| mat.slice_cols(member as u64 * share, share);
-        let from_each =
-            |first| (0..world).map(|from| (part(out, from), Data { first, ..Data::of(from) })).collect();
-        rig.fill(input)?;
-        rig.poison(out)?;
+        let [input, out] = harness.lay_out(dtype, lengths);
+        let shard_start = rank as u64 * shard_length;
+        let part = |mat: Mat, member: usize| mat.slice_cols(member as u64 * shard_length, shard_length);
+        let from_each = |first| {
+            (0..world).map(|from| (part(out, from), RankSum { first, ..RankSum::of(from) })).collect()
+        };
+        harness.fill(input)?;
+        harness.fill_with_nan(out)?;
         Ok(match self {
-            Self::AllReduce => (rig.all_reduce(input, out)?, vec![(out, rig.sum())]),
-            Self::AllGather => (rig.all_gather(input, out)?, from_each(0)),
-            Self::ReduceScatter => {
-                (rig.reduce_scatter(input, out)?, vec![(out, Data { first: mine, ..rig.sum() })])
-            }
+            Self::AllReduce => (harness.all_reduce(input, out)?, vec![(out, harness.sum())]),
+            Self::AllGather => (harness.all_gather(input, out)?, from_each(0)),
+            Self::ReduceScatter => (
+                harness.reduce_scatter(input, out)?,
+                vec![(out, RankSum { first: shard_start, ..harness.sum() })],
+            ),
             Self::AllToAll => {
                 let parts =
                     |mat| (0..world).map(|member| Transfer::whole(member, part(mat, member))).collect();
                 (
-                    rig.task(Operation::Exchange { sends: parts(input), receives: parts(out) })?,
-                    from_each(mine),
+                    harness.task(Operation::Exchange { sends: parts(input), receives: parts(out) })?,
+                    from_each(shard_start),
                 )
             }
             Self::SendRecv => {
@@ -71,7 +78,7 @@ impl Pattern {
                 let previous = (rank + world - 1) % world;
                 let sends = vec![Transfer::whole(next, input)];
                 let receives = vec![Transfer::whole(previous, out)];
-                (rig.task(Operation::Exchange { sends, receives })?, vec![(out, Data::of(previous))])
+                (harness.task(Operation::Exchange { sends, receives })?, vec![(out, RankSum::of(previous))])
             }
         })
     }
@@ -82,7 +89,7 @@ pub struct Sweep {
     pub dtype: DType,
     pub min_bytes: u64,
     pub max_bytes: u64,
-    /// From one size to the next.
+    /// Each size is this many times the one before.
     pub factor: u64,
     pub cycles: u64,
     pub warmups: u64,
@@ -109,20 +116,21 @@ impl Probe for Sweep {
             "--min-bytes {min_bytes} is less than an element for each rank ({least} bytes)"
         );
         require!(min_bytes <= max_bytes, "--min-bytes {min_bytes} is more than --max-bytes {max_bytes}");
-        Ok(Needs { bytes: room(2 * check_size("--max-bytes", max_bytes, 1)?), extra_queues: 0 })
+        Ok(Needs { bytes: with_padding(2 * check_size("--max-bytes", max_bytes, 1)?), extra_queues: 0 })
     }
 
     fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let rig = Rig::new(queues)?;
+        let harness = Harness::new(queues)?;
         let mut own = Vec::new();
-        let sizes = |pattern| self.lengths(rig.world as u64).map(move |length| (pattern, length));
+        let sizes = |pattern| self.lengths(harness.world as u64).map(move |length| (pattern, length));
         let cases = || self.patterns.iter().copied().flat_map(sizes);
         for (pattern, length) in cases() {
-            let (task, expected) = pattern.prepare(&rig, self.dtype, length)?;
-            // The warm-ups run straight into the timed calls, so they also take up the ranks' uneven start.
+            let (task, expected) = pattern.prepare(&harness, self.dtype, length)?;
+            // The warm-ups run straight into the timed calls, so they also absorb the ranks' uneven start.
             let total_us =
-                rig.time(self.warmups as usize, &vec![&task; (self.warmups + self.cycles) as usize])?;
-            let wrong: u64 = expected.iter().map(|(mat, data)| rig.wrong(*mat, data)).sum::<Result<_>>()?;
+                harness.time(self.warmups as usize, &vec![&task; (self.warmups + self.cycles) as usize])?;
+            let wrong: u64 =
+                expected.iter().map(|(mat, data)| harness.count_wrong(*mat, data)).sum::<Result<_>>()?;
             own.push((total_us / self.cycles as f64, wrong));
         }
 
@@ -134,19 +142,19 @@ impl Probe for Sweep {
             let bandwidth = size_bytes as f64 / time_us / 1e3;
             row! {
                 collective: format!("{pattern:?}"),
-                world_size: rig.world,
+                world_size: harness.world,
                 dtype: self.dtype.name(),
                 size_bytes,
                 cycles: self.cycles,
                 time_us,
                 algbw_GBs: bandwidth,
-                busbw_GBs: bandwidth * pattern.bus_factor(rig.world),
+                busbw_GBs: bandwidth * pattern.bus_factor(harness.world),
                 wrong,
                 correct: wrong == 0,
             }
         };
         let file = || ("sweep.csv".into(), cases().enumerate().map(row).collect());
-        Ok(Findings(Vec::from_iter((rig.rank == 0).then(file))))
+        Ok(Findings(Vec::from_iter((harness.rank == 0).then(file))))
     }
 
     fn summary(&self, findings: &Findings) -> String {

@@ -1,36 +1,37 @@
-//! What the probes share: data whose right result is known, and a stopwatch on the device.
+//! What the probes share: data whose right result is known, and timing with events on the device.
 
 use super::MAX_WORLD;
+use super::streams::{Queue, Queues};
 use crate::Result;
 use crate::program::{Collective, DType, Mat, Operation};
-use crate::tools::probes::streams::{Queue, Queues};
 use crate::values::encode;
 use std::ops::Range;
 use std::time::Instant;
 
 /// Each matrix starts on a multiple of this.
 const ALIGNMENT: u64 = 256;
-/// The data repeats at a prime, so that a piece in the wrong place shows.
+/// The data repeats after this many elements. It is a prime, so that a chunk in the wrong place is noticed.
 const PERIOD: u64 = 251;
-/// Elements that the host holds at once.
+/// The host writes and checks a matrix in blocks of this many elements.
 const BLOCK: u64 = PERIOD << 12;
 /// The host stays at most twice this many launches ahead. A full queue would block it inside the driver, where it
 /// could hold up the rank that the queue waits for.
-const AHEAD: usize = 32;
+const LAUNCHES_AHEAD: usize = 32;
 
-/// The memory for a few matrices of this many bytes in all.
-pub fn room(bytes: u64) -> u64 {
+/// The memory that up to eight aligned matrices need, if they have this many bytes in all.
+pub fn with_padding(bytes: u64) -> u64 {
     bytes + 8 * ALIGNMENT
 }
 
-/// The sum of some ranks' data, from an element on.
+/// Describes expected values: the sum of these ranks' test data, starting at the element `first`.
 #[derive(Clone)]
-pub struct Data {
+pub struct RankSum {
     pub ranks: Range<usize>,
     pub first: u64,
 }
 
-impl Data {
+impl RankSum {
+    /// One rank's own data.
     pub fn of(rank: usize) -> Self {
         Self { ranks: rank..rank + 1, first: 0 }
     }
@@ -41,7 +42,7 @@ impl Data {
         (1 + (mixed >> 40) % (256 / MAX_WORLD as u64)) as f32
     }
 
-    /// Enough whole periods for a block of `mat`.
+    /// The encoded values, in enough whole periods to fill one block of `mat`.
     fn block(&self, mat: &Mat) -> Vec<u8> {
         let sum = |index| self.ranks.clone().map(|rank| Self::element(rank, self.first + index)).sum();
         let period = encode(mat.dtype, &(0..PERIOD).map(sum).collect::<Vec<f32>>());
@@ -58,16 +59,18 @@ pub fn microseconds(from: Instant, to: Instant) -> f64 {
     to.duration_since(from).as_nanos() as f64 / 1e3
 }
 
-pub struct Rig<'a, Q: Queues> {
+/// One rank's means to prepare, time and check collectives.
+pub struct Harness<'a, Q: Queues> {
     pub queues: &'a Q,
     pub rank: usize,
     pub world: usize,
     pub start: Q::Event,
     pub end: Q::Event,
-    pace: [Q::Event; 2],
+    /// Recorded in turn, to keep the host from running too far ahead of the device.
+    throttle: [Q::Event; 2],
 }
 
-impl<'a, Q: Queues> Rig<'a, Q> {
+impl<'a, Q: Queues> Harness<'a, Q> {
     pub fn new(queues: &'a Q) -> Result<Self> {
         let group = queues.group();
         let event = || queues.event();
@@ -77,12 +80,12 @@ impl<'a, Q: Queues> Rig<'a, Q> {
             world: group.size,
             start: event()?,
             end: event()?,
-            pace: [event()?, event()?],
+            throttle: [event()?, event()?],
         })
     }
 
-    /// Rows of these lengths, one after another from the start of the rank's memory.
-    pub fn place<const N: usize>(&self, dtype: DType, lengths: [u64; N]) -> [Mat; N] {
+    /// Places single-row matrices of these lengths one after another, from the start of the rank's memory.
+    pub fn lay_out<const N: usize>(&self, dtype: DType, lengths: [u64; N]) -> [Mat; N] {
         let mut address = self.queues.address();
         lengths.map(|length| {
             let mat = Mat::dense(address, dtype, 1, length);
@@ -91,7 +94,7 @@ impl<'a, Q: Queues> Rig<'a, Q> {
         })
     }
 
-    /// A row as a row for each rank.
+    /// Reshapes a single row into one row for each rank.
     pub fn split(&self, mat: Mat) -> Mat {
         Mat::dense(mat.address, mat.dtype, self.world as u64, mat.cols / self.world as u64)
     }
@@ -113,17 +116,17 @@ impl<'a, Q: Queues> Rig<'a, Q> {
     }
 
     /// The sum of all ranks' data.
-    pub fn sum(&self) -> Data {
-        Data { ranks: 0..self.world, first: 0 }
+    pub fn sum(&self) -> RankSum {
+        RankSum { ranks: 0..self.world, first: 0 }
     }
 
     /// Fills a matrix with this rank's data.
     pub fn fill(&self, mat: Mat) -> Result<()> {
-        self.tile(mat, &Data::of(self.rank).block(&mat))
+        self.tile(mat, &RankSum::of(self.rank).block(&mat))
     }
 
     /// Fills a matrix with NaN, so that an earlier result cannot pass for the next.
-    pub fn poison(&self, mat: Mat) -> Result<()> {
+    pub fn fill_with_nan(&self, mat: Mat) -> Result<()> {
         self.tile(mat, &vec![0xff; mat.extent().min(BLOCK * mat.dtype.bytes()) as usize])
     }
 
@@ -132,7 +135,7 @@ impl<'a, Q: Queues> Rig<'a, Q> {
     }
 
     /// How many of a matrix's elements differ from `expected` in any bit.
-    pub fn wrong(&self, mat: Mat, expected: &Data) -> Result<u64> {
+    pub fn count_wrong(&self, mat: Mat, expected: &RankSum) -> Result<u64> {
         let expected = expected.block(&mat);
         let size = mat.dtype.bytes() as usize;
         let count = |block: Mat| {
@@ -145,7 +148,7 @@ impl<'a, Q: Queues> Rig<'a, Q> {
 
     /// Whether a matrix holds the sum of all ranks' data.
     pub fn holds_sum(&self, mat: Mat) -> Result<bool> {
-        Ok(self.wrong(mat, &self.sum())? == 0)
+        Ok(self.count_wrong(mat, &self.sum())? == 0)
     }
 
     pub fn are_equal(&self, a: Mat, b: Mat) -> Result<bool> {
@@ -153,38 +156,39 @@ impl<'a, Q: Queues> Rig<'a, Q> {
         blocks(a).zip(blocks(b)).try_fold(true, |equal, (a, b)| Ok(equal && read(a)? == read(b)?))
     }
 
-    /// Returns once every rank's queues are idle.
-    pub fn align(&self) -> Result<()> {
+    /// Returns once every rank's streams are idle.
+    pub fn synchronize_ranks(&self) -> Result<()> {
         self.queues.synchronize()?;
         self.queues.rank().barrier()
     }
 
-    /// Runs collectives back to back from an aligned start, and returns the device's time for all but the `untimed`.
+    /// Synchronizes the ranks and runs collectives back to back. Returns the device's time in microseconds for all but
+    /// the first `untimed` of them.
     pub fn time(&self, untimed: usize, tasks: &[&Q::Task]) -> Result<f64> {
         let queues = self.queues;
         let stream = Queue::COMMUNICATION;
-        self.align()?;
+        self.synchronize_ranks()?;
         for (index, task) in tasks.iter().enumerate() {
             if index == untimed {
                 queues.record(stream, &self.start)?;
             }
             queues.enqueue(stream, task)?;
-            if (index + 1) % AHEAD == 0 {
-                queues.record(stream, &self.pace[index / AHEAD % 2])?;
-                queues.block(&self.pace[1 - index / AHEAD % 2])?;
+            if (index + 1) % LAUNCHES_AHEAD == 0 {
+                queues.record(stream, &self.throttle[index / LAUNCHES_AHEAD % 2])?;
+                queues.block(&self.throttle[1 - index / LAUNCHES_AHEAD % 2])?;
             }
         }
         self.stop(stream)
     }
 
-    /// Waits for a queue, and returns the time since `start`.
+    /// Waits for a stream, and returns the microseconds since the event `start`.
     pub fn stop(&self, queue: Queue) -> Result<f64> {
         self.queues.record(queue, &self.end)?;
         self.queues.block(&self.end)?;
         self.queues.microseconds(&self.start, &self.end)
     }
 
-    /// Runs collectives for their effect: NCCL connects at first use.
+    /// Runs collectives without timing them. This also warms them up, since NCCL connects at first use.
     pub fn run(&self, tasks: &[&Q::Task]) -> Result<()> {
         if tasks.is_empty() { Ok(()) } else { self.time(0, tasks).map(drop) }
     }
