@@ -43,14 +43,14 @@ def main() -> int:
     torch.nn.functional.mse_loss(output, targets).backward()
 
     with tempfile.TemporaryDirectory() as scratch:
-        tokens = Path(scratch, "tokens.safetensors")
-        save_file({"x": x, "output": output.detach(), "targets": targets}, tokens)
+        data = Path(scratch, "data.safetensors")
+        save_file({"x": x, "output": output.detach(), "targets": targets}, data)
 
         def step(targets: str) -> Path:
             folder = Path(scratch, targets)
             sizes = f"--d-model {x.shape[1]} --hidden {layer.intermediate_size} --batch {len(x)}"
             line = f"train --model swiglu --bare --layers 1 {sizes} --optimizer sgd --lr {LEARNING_RATE} --steps 1"
-            files = ["--init", source, "--data", f"{tokens}:x", "--targets", f"{tokens}:{targets}", "--save", str(folder)]
+            files = ["--init", source, "--data", f"{data}:x", "--targets", f"{data}:{targets}", "--save", str(folder)]
             command = [flags.runtime, *line.split(), "--init-layer", str(flags.layer), *files, *layout]
             subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             return folder
