@@ -178,7 +178,7 @@ fn annotate(entry: &str, kernel: &KernelInfo) -> String {
 
 /// LLVM puts a function's place in its module into its labels, so one new kernel would change all later ones.
 fn without_function_number(ptx: &str) -> String {
-    ["$L__BB", "$L_brx_", "__local_depot"].into_iter().fold(ptx.into(), |text: String, label| {
+    ["$L__BB", "__local_depot"].into_iter().fold(ptx.into(), |text: String, label| {
         let mut pieces = text.split(label);
         let first = pieces.next().unwrap_or_default();
         let rest = pieces.flat_map(|piece| [label, piece.trim_start_matches(|c: char| c.is_ascii_digit())]);
