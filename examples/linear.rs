@@ -8,15 +8,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let stream = CudaContext::new(0)?.default_stream();
     let kernels = Kernels::new(&stream)?;
 
-    let rows = 256;
+    let tokens = 256;
     let inputs = 512;
     let outputs = 1024;
-    let x = stream.clone_htod(&vec![bf16::ONE; rows * inputs])?;
+    let x = stream.clone_htod(&vec![bf16::ONE; tokens * inputs])?;
     let w = stream.clone_htod(&vec![bf16::from_f32(1.0 / 512.0); outputs * inputs])?;
-    let mut y = stream.alloc_zeros::<bf16>(rows * outputs)?;
+    let mut y = stream.alloc_zeros::<bf16>(tokens * outputs)?;
 
-    let output = Output::gelu(MatrixMut::new(&mut y, rows, outputs)?, None);
-    kernels.linear(Matrix::new(&x, rows, inputs)?, Matrix::new(&w, outputs, inputs)?, output)?;
+    let output = Output::gelu(MatrixMut::new(&mut y, tokens, outputs)?, None);
+    kernels.linear(Matrix::new(&x, tokens, inputs)?, Matrix::new(&w, outputs, inputs)?, output)?;
     println!("gelu(1) = {}", stream.clone_dtoh(&y)?[0]);
     Ok(())
 }

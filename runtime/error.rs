@@ -28,7 +28,8 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    #[doc(hidden)]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into() }
     }
 
@@ -37,15 +38,20 @@ impl Error {
         self.kind
     }
 
-    /// 2 for what the user asked for, and 1 for what went wrong in doing it.
+    /// The exit code: 2 if what the user asked for is wrong or missing, and 1 for any other failure.
     pub(crate) fn exit_code(&self) -> u8 {
         if matches!(self.kind, ErrorKind::Input | ErrorKind::Unavailable) { 2 } else { 1 }
     }
 
-    /// The same error, said of `place`.
+    /// The same error, with `place` before its message.
     pub(crate) fn within(self, place: impl std::fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
+}
+
+/// Tells the user something that is neither a result nor an error, on standard error.
+pub(crate) fn note(text: impl std::fmt::Display) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("note: {text}\n").as_bytes());
 }
 
 /// An [`Error`] of a kind, with a formatted message.

@@ -9,6 +9,8 @@ mod error;
 pub use api::{
     Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Pending, Ranks,
 };
+#[doc(hidden)]
+pub use backend::Bootstrap;
 pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

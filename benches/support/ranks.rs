@@ -22,13 +22,13 @@ pub fn step_microseconds(executor: &mut dyn Executor, steps: u64) -> Result<f64>
     Ok(times[1..].iter().sum::<f64>() / steps as f64)
 }
 
-/// The ranks' end.
-pub struct Desk {
+/// What the ranks take the benchmark's requests from.
+pub struct RankServer {
     requests: Mutex<Receiver<Request>>,
     answers: Sender<f64>,
 }
 
-impl Desk {
+impl RankServer {
     /// Answers each request with the slowest rank's time, until the benchmark lets go.
     pub fn serve(&self, rank: &dyn Rank, mut time: impl FnMut(usize, u64) -> Result<f64>) -> Result<()> {
         let mut answer = 0.0;
@@ -45,13 +45,13 @@ impl Desk {
     /// The ranks meet every second, since a request may come long after their timeout: PyTorch compiles for a minute.
     fn next(&self, rank: &dyn Rank) -> Result<Option<Request>> {
         loop {
-            let news = (rank.rank() == 0).then(|| {
+            let received_by_rank_0 = (rank.rank() == 0).then(|| {
                 match self.requests.lock().unwrap().recv_timeout(Duration::from_secs(1)) {
                     Err(RecvTimeoutError::Timeout) => None,
                     received => Some(received.into_iter().collect::<Vec<Request>>()),
                 }
             });
-            if let Some(requests) = &rank.all_gather_value(&news.flatten())?[0] {
+            if let Some(requests) = &rank.all_gather_value(&received_by_rank_0.flatten())?[0] {
                 return Ok(requests.first().copied());
             }
         }
@@ -69,13 +69,14 @@ impl Crew {
     /// Starts ranks that share the GPU, and returns once they are serving.
     pub fn start(
         world: usize,
-        body: impl Fn(&CudaRank, &Desk) -> Result<()> + Send + Sync + 'static,
+        body: impl Fn(&CudaRank, &RankServer) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
         let (ask, requests) = channel();
         let (answers, answered) = channel();
         let job = Job::new(Backend::SharedGpu, world, Duration::from_secs(20));
-        let desk = Desk { requests: requests.into(), answers };
-        let thread = std::thread::spawn(move || job.run_on_gpus(|rank| body(rank, &desk)).map(drop).unwrap());
+        let server = RankServer { requests: requests.into(), answers };
+        let thread =
+            std::thread::spawn(move || job.run_on_gpus(|rank| body(rank, &server)).map(drop).unwrap());
         answered.recv().expect("the ranks have failed");
         Self { requests: Some(ask), answers: answered, thread: Some(thread) }
     }

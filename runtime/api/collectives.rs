@@ -2,9 +2,10 @@
 
 use super::{Communicator, Element};
 use crate::Result;
+use crate::cuda::action::PrepareOptions;
 use crate::cuda::stream::{Event, Stream};
 use crate::error::require;
-use crate::program::{Collective, Mat, Operation, StreamKind};
+use crate::program::{Collective, Mat, Operation, StreamKind, Work};
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut};
 use std::sync::Arc;
 
@@ -78,7 +79,7 @@ impl Communicator<'_> {
         Ok((all.slice_rows(counts[..me].iter().sum(), counts[me]), counts))
     }
 
-    /// cudarc update_params a buffer's uses only among the streams of one of its context objects.
+    /// cudarc orders a buffer's uses only among the streams of one of its context objects.
     fn require_own(&self, what: &str, stream: &CudaStream) -> Result<()> {
         let same = Arc::ptr_eq(stream.context(), self.stream().context());
         require!(same, "{what} must come from the context of this rank's stream");
@@ -91,22 +92,21 @@ impl Communicator<'_> {
         describe: impl FnOnce(Mat) -> Result<Operation<Mat>>,
     ) -> Result<Pending<'_, T>> {
         self.require_own("the buffer", buffer.stream())?;
-        let rank = self.rank;
+        let rank = &*self.rank;
         let length = buffer.len() as u64;
         let (address, _) = buffer.device_ptr_mut(self.stream());
         let operation = describe(Mat::dense(address, T::DTYPE, length, 1))?;
         let collective = Collective { group: self.group, operation };
-        let actions = rank.link(self.group)?.prepare(&rank.launcher, &collective, 0)?;
+        let name = collective.name();
+        let action = rank.prepare(&Work::Collective(collective), PrepareOptions::default())?.without_pdl();
 
-        // The fused operations use this stream too, which keeps all waits for peers in one chain.
+        // The fused operations use this stream too, so at most one collective is in flight.
         let stream = rank.stream();
         let done = Event::new()?;
         stream.follow(&self.kernels().raw, &done)?;
         let pending = Pending { communicator: self, done, buffer: Some(buffer) };
         // SAFETY: the handle keeps the buffer until `done`, which is recorded on every path, and so does leaking it.
-        let enqueued = rank.guarded(collective.name(), || unsafe {
-            actions.iter().try_for_each(|action| action.enqueue(stream))
-        });
+        let enqueued = unsafe { rank.enqueue(name, &action, stream) };
         enqueued.and(pending.done.record(stream)).map(|()| pending)
     }
 }
@@ -124,7 +124,7 @@ impl<T> Pending<'_, T> {
         self.communicator.require_own("the stream", stream)?;
         self.hold(stream)?;
         let mut buffer = self.take();
-        // To cudarc this is the write, so it update_params other streams' uses, and the buffer's release, after it.
+        // To cudarc this is the write, so it orders other streams' uses, and the buffer's release, after it.
         drop(buffer.device_ptr_mut(stream));
         Ok(buffer)
     }
@@ -145,7 +145,7 @@ impl<T> Pending<'_, T> {
     fn hold(&self, stream: &CudaStream) -> Result<()> {
         self.communicator.rank.partition.gpu.bind()?;
         // SAFETY: the stream outlives this call.
-        unsafe { Stream::from_raw(stream.cu_stream(), false) }.wait_for(&self.done)
+        unsafe { Stream::borrowed(stream.cu_stream()) }.wait_for(&self.done)
     }
 }
 

@@ -1,12 +1,13 @@
 //! The fused operations, for callers.
 
-use super::matrix::Call;
+use super::matrix::BufferUses;
 use super::{Communicator, Matrix, MatrixMut, Output};
 use crate::backend::Rank;
-use crate::cuda::fused;
+use crate::cuda::action::PrepareOptions;
+use crate::cuda::fused::Workspace;
 use crate::cuda::memory::DeviceMemory;
 use crate::error::require;
-use crate::program::{Collective, DType, Epilogue, Fused, Gemm, Layout, Mat, Operation};
+use crate::program::{Collective, DType, Epilogue, Fused, Gemm, Layout, Mat, Operation, Work};
 use crate::{Result, bf16};
 use std::rc::Rc;
 
@@ -22,7 +23,7 @@ pub enum Pass {
 /// All-gather + linear and linear + reduce-scatter, with the memory that they communicate through.
 ///
 /// Over peer memory on Hopper each is one kernel. Elsewhere, pieces move on a second stream while those that have
-/// arrived are multiplied. Both ways give the bits of the collective and the GEMM run apart, with sums over
+/// arrived are multiplied. Both forms give the bits of the collective and the GEMM run apart, with sums over
 /// ranks taken in `f32` and in rank order. A call only enqueues, and can be captured in a graph.
 ///
 /// Rank `r` has `rows[r]` rows, which may be 0, and every rank passes the same list. Matrices are `bf16`, and their
@@ -35,16 +36,19 @@ pub enum Pass {
 /// Ranks::new(2).run(|rank| {
 ///     let fused = rank.fused(256, 1024)?;
 ///     let zeros = |length| rank.stream().alloc_zeros::<bf16>(length);
-///     let (h, w, mut y) = (zeros(512 * 2048)?, zeros(1024 * 2048)?, zeros(256 * 1024)?);
-///     let (h, w) = (Matrix::new(&h, 512, 2048)?, Matrix::new(&w, 1024, 2048)?);
+///     let h = zeros(512 * 2048)?;
+///     let w = zeros(1024 * 2048)?;
+///     let mut y = zeros(256 * 1024)?;
+///     let h = Matrix::new(&h, 512, 2048)?;
+///     let w = Matrix::new(&w, 1024, 2048)?;
 ///     fused.linear_reduce_scatter(Pass::Forward, &[256, 256], h, w, MatrixMut::new(&mut y, 256, 1024)?)
 /// })?;
 /// # Ok::<(), warpweave::Error>(())
 /// ```
 pub struct FusedLinear<'c> {
     communicator: &'c Communicator<'c>,
-    workspace: Rc<fused::Workspace>,
-    /// This rank's GEMMs for all ranks' rows.
+    workspace: Rc<Workspace>,
+    /// This rank's partial sums for all ranks' rows.
     partials: Rc<DeviceMemory>,
 }
 
@@ -52,7 +56,7 @@ impl Communicator<'_> {
     /// Makes room for fused operations in which no rank gathers or keeps more than `rows` x `cols`. Every rank
     /// calls it with the same sizes. It takes two such matrices for each rank, until the ranks end.
     pub fn fused(&self, rows: usize, cols: usize) -> Result<FusedLinear<'_>> {
-        let rank = self.rank;
+        let rank = &*self.rank;
         let capacity = [rows as u64, cols as u64];
         self.synchronize()?;
         let all = (rank as &dyn Rank).all_gather_value(&capacity)?;
@@ -64,9 +68,9 @@ impl Communicator<'_> {
             all[other]
         );
 
-        let workspace = fused::Workspace::open(rank, self.group, capacity, !self.peer_memory)?;
+        let workspace = Workspace::open(rank, self.group, capacity)?;
         let bytes = 2 * capacity[0] * capacity[1] * self.world_size() as u64;
-        let partials = rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, 0)?);
+        let partials = rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, 0)?);
         rank.barrier()?;
         Ok(FusedLinear { communicator: self, workspace, partials })
     }
@@ -82,13 +86,13 @@ impl FusedLinear<'_> {
         gathered: MatrixMut<'a, bf16>,
         weights: impl IntoIterator<Item = (Matrix<'a, bf16>, Output<'a, bf16>)>,
     ) -> Result<()> {
-        self.run(pass, rows, |call, counts| {
+        self.run(pass, rows, |uses, counts| {
             let parts = weights
                 .into_iter()
-                .map(|(w, output)| Ok((w.bind(call)?, output.bind(call)?)))
+                .map(|(w, output)| Ok((w.bind(uses)?, output.bind(uses)?)))
                 .collect::<Result<_>>()?;
-            let out = gathered.bind(call)?;
-            Ok((Operation::AllGather { input: x.bind(call)?, out, counts }, out, parts))
+            let out = gathered.bind(uses)?;
+            Ok((Operation::AllGather { input: x.bind(uses)?, out, counts }, out, parts))
         })
     }
 
@@ -101,15 +105,15 @@ impl FusedLinear<'_> {
         w: Matrix<'a, bf16>,
         y: MatrixMut<'a, bf16>,
     ) -> Result<()> {
-        self.run(pass, rows, |call, counts| {
+        self.run(pass, rows, |uses, counts| {
             // Checking the counts against the workspace also keeps this inside its allocation.
-            let x = x.bind(call)?;
-            let out = y.bind(call)?;
+            let x = x.bind(uses)?;
+            let out = y.bind(uses)?;
             let input = Mat::dense(self.partials.address, DType::Bf16, x.rows, out.cols);
             Ok((
                 Operation::ReduceScatter { input, out, counts },
                 x,
-                vec![(w.bind(call)?, Epilogue::store(input))],
+                vec![(w.bind(uses)?, Epilogue::store(input))],
             ))
         })
     }
@@ -118,20 +122,25 @@ impl FusedLinear<'_> {
         &'a self,
         pass: Pass,
         rows: &[usize],
-        describe: impl FnOnce(&mut Call<'a>, Vec<u64>) -> Result<(Operation<Mat>, Mat, Vec<(Mat, Epilogue<Mat>)>)>,
+        describe: impl FnOnce(
+            &mut BufferUses<'a>,
+            Vec<u64>,
+        ) -> Result<(Operation<Mat>, Mat, Vec<(Mat, Epilogue<Mat>)>)>,
     ) -> Result<()> {
-        let rank = self.communicator.rank;
+        let rank = &*self.communicator.rank;
         let group = self.communicator.group;
         let layout = if pass == Pass::Forward { Layout::Forward } else { Layout::InputGradient };
-        self.communicator.in_order(|call, stream| {
-            let (operation, a, parts) = describe(call, rows.iter().map(|&count| count as u64).collect())?;
+        self.communicator.in_order(|uses, stream| {
+            let (operation, a, parts) = describe(uses, rows.iter().map(|&count| count as u64).collect())?;
             let op = Fused {
                 collective: Collective { group, operation },
                 gemm: Gemm { layout, a, parts, counts: None, gap: 0 },
             };
-            let action = self.workspace.prepare(rank, &op, 0, u32::MAX)?.without_pdl();
+            let name = op.name();
+            let options = PrepareOptions { workspace: Some(&self.workspace), ..PrepareOptions::default() };
+            let action = rank.prepare(&Work::Fused(op), options)?.without_pdl();
             // SAFETY: the views lie inside buffers that cudarc frees only after the caller's stream has passed this.
-            rank.guarded(op.name(), || unsafe { action.enqueue(stream()?) })
+            unsafe { rank.enqueue(name, &action, stream()?) }
         })
     }
 }

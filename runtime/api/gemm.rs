@@ -4,7 +4,7 @@ use super::{Float, Kernels, Matrix, MatrixMut, Output};
 use crate::Result;
 use crate::program::{Epilogue, Function, Gemm, Kernel, Layout};
 
-/// Products take any shape and alignment, and choose their own tiles. `f32` GEMMs have `f32` accuracy and an
+/// GEMMs take any shape and alignment, and choose their own tiles. `f32` GEMMs have `f32` accuracy and an
 /// `f32` output. `bf16` GEMMs have either type of output.
 impl Kernels {
     fn gemm<'a, T: Float, O: Float>(
@@ -14,13 +14,13 @@ impl Kernels {
         parts: impl IntoIterator<Item = (Matrix<'a, T>, Output<'a, O>)>,
         counts: Option<Matrix<'a, u32>>,
     ) -> Result<()> {
-        self.run(|call| {
+        self.run(|uses| {
             let parts = parts
                 .into_iter()
-                .map(|(b, output)| Ok((b.bind(call)?, output.bind(call)?)))
+                .map(|(b, output)| Ok((b.bind(uses)?, output.bind(uses)?)))
                 .collect::<Result<_>>()?;
-            let counts = counts.map(|counts| counts.bind(call)).transpose()?;
-            Ok(Kernel::Gemm(Gemm { layout, a: a.bind(call)?, parts, counts, gap: 0 }))
+            let counts = counts.map(|counts| counts.bind(uses)).transpose()?;
+            Ok(Kernel::Gemm(Gemm { layout, a: a.bind(uses)?, parts, counts, gap: 0 }))
         })
     }
 
@@ -72,14 +72,14 @@ impl Kernels {
         [gate, up]: [MatrixMut<'a, T>; 2],
         y: MatrixMut<'a, T>,
     ) -> Result<()> {
-        self.run(|call| {
-            let gate = gate.bind(call)?;
+        self.run(|uses| {
+            let gate = gate.bind(uses)?;
             let gated = Epilogue {
-                second: Some(up.bind(call)?),
-                ..Epilogue::new(Function::SwiGlu, y.bind(call)?, &[gate])
+                second: Some(up.bind(uses)?),
+                ..Epilogue::new(Function::SwiGlu, y.bind(uses)?, &[gate])
             };
-            let parts = vec![(w_gate.bind(call)?, Epilogue::store(gate)), (w_up.bind(call)?, gated)];
-            Ok(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x.bind(call)?, parts, counts: None, gap: 0 }))
+            let parts = vec![(w_gate.bind(uses)?, Epilogue::store(gate)), (w_up.bind(uses)?, gated)];
+            Ok(Kernel::Gemm(Gemm { layout: Layout::Forward, a: x.bind(uses)?, parts, counts: None, gap: 0 }))
         })
     }
 

@@ -114,11 +114,11 @@ macro_rules! view {
             }
 
             /// Its address, for use on a call's stream.
-            pub(super) fn bind(self, call: &mut Call<'a>) -> Result<Mat> {
-                let same = self.buffer.stream().context().cu_ctx() == call.stream.context().cu_ctx();
+            pub(super) fn bind(self, uses: &mut BufferUses<'a>) -> Result<Mat> {
+                let same = self.buffer.stream().context().cu_ctx() == uses.stream.context().cu_ctx();
                 require!(same, "a matrix belongs to another CUDA context than the stream");
-                let (address, guard) = self.buffer.$pointer(call.stream);
-                call.guards.push(guard);
+                let (address, guard) = self.buffer.$pointer(uses.stream);
+                uses.guards.push(guard);
                 Ok(Mat { address: address + self.shape.0.address, ..self.shape.0 })
             }
         }
@@ -135,12 +135,12 @@ view!(Matrix, &'a impl DevicePtr<T>, device_ptr);
 view!(MatrixMut, &'a mut impl DevicePtrMut<T>, device_ptr_mut);
 
 /// The buffers of one call. Dropping it, after the launch, tells cudarc's event tracking that they were used.
-pub(super) struct Call<'a> {
+pub(super) struct BufferUses<'a> {
     stream: &'a CudaStream,
     guards: Vec<SyncOnDrop<'a>>,
 }
 
-impl<'a> Call<'a> {
+impl<'a> BufferUses<'a> {
     pub fn new(stream: &'a CudaStream) -> Self {
         Self { stream, guards: Vec::new() }
     }

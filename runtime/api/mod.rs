@@ -1,6 +1,7 @@
 //! The public API: safe calls of the kernels on a caller's stream.
 
 mod collectives;
+mod communicator;
 mod fused;
 mod gemm;
 mod matrix;
@@ -9,10 +10,11 @@ mod ranks;
 mod streaming;
 
 pub use collectives::Pending;
+pub use communicator::Communicator;
 pub use fused::{FusedLinear, Pass};
 pub use matrix::{Element, Float, Matrix, MatrixMut};
 pub use output::Output;
-pub use ranks::{Communicator, Ranks};
+pub use ranks::Ranks;
 
 use crate::Result;
 use crate::cuda::Gpu;
@@ -21,7 +23,7 @@ use crate::cuda::stream::Stream;
 use crate::error::{error, require};
 use crate::program::{Kernel, Mat};
 use cudarc::driver::CudaStream;
-use matrix::Call;
+use matrix::BufferUses;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -37,7 +39,8 @@ use std::time::Duration;
 ///
 /// let stream = CudaContext::new(0)?.default_stream();
 /// let kernels = Kernels::new(&stream)?;
-/// let (x, w) = (stream.clone_htod(&[1f32, 2.0])?, stream.clone_htod(&[3f32, 4.0])?);
+/// let x = stream.clone_htod(&[1f32, 2.0])?;
+/// let w = stream.clone_htod(&[3f32, 4.0])?;
 /// let mut y = stream.alloc_zeros::<f32>(1)?;
 /// kernels.linear(Matrix::new(&x, 1, 2)?, Matrix::new(&w, 1, 2)?, MatrixMut::new(&mut y, 1, 1)?)?;
 /// assert_eq!(stream.clone_dtoh(&y)?, [11.0]);
@@ -65,7 +68,7 @@ impl Kernels {
     fn on(gpu: &Arc<Gpu>, stream: &Arc<CudaStream>) -> Result<Self> {
         gpu.bind()?;
         // SAFETY: the stream is kept beside it.
-        let raw = unsafe { Stream::from_raw(stream.cu_stream(), false) };
+        let raw = unsafe { Stream::borrowed(stream.cu_stream()) };
         let budget = gpu.properties.multiprocessors;
         let launcher = Launcher::new(gpu, &raw, budget, Duration::from_secs(60))?;
         Ok(Self { launcher, budget, raw, stream: stream.clone() })
@@ -99,10 +102,10 @@ impl Kernels {
     }
 
     /// Binds a call's matrices and enqueues the kernel that `describe` makes of them.
-    fn run<'a>(&'a self, describe: impl FnOnce(&mut Call<'a>) -> Result<Kernel<Mat>>) -> Result<()> {
+    fn run<'a>(&'a self, describe: impl FnOnce(&mut BufferUses<'a>) -> Result<Kernel<Mat>>) -> Result<()> {
         self.launcher.gpu.bind()?;
-        let mut call = Call::new(&self.stream);
-        let launches = self.launcher.prepare(&describe(&mut call)?, 0, self.budget)?;
+        let mut uses = BufferUses::new(&self.stream);
+        let launches = self.launcher.prepare(&describe(&mut uses)?, 0, self.budget)?;
         // SAFETY: every view lies inside its buffer, and cudarc frees a buffer only after the work that used it.
         launches.iter().try_for_each(|launch| unsafe { launch.enqueue(&self.raw) })
     }

@@ -1,6 +1,6 @@
 //! What becomes of a kernel's values.
 
-use super::matrix::Call;
+use super::matrix::BufferUses;
 use super::{Float, Matrix, MatrixMut};
 use crate::Result;
 use crate::program::{Epilogue, Function, Mat};
@@ -16,8 +16,11 @@ use crate::program::{Epilogue, Function, Mat};
 /// # let stream = CudaContext::new(0)?.default_stream();
 /// # let kernels = Kernels::new(&stream)?;
 /// # let zeros = |length| stream.alloc_zeros::<bf16>(length);
-/// let (x, w, bias) = (zeros(128 * 512)?, zeros(1024 * 512)?, zeros(1024)?);
-/// let (mut y, mut before) = (zeros(128 * 1024)?, zeros(128 * 1024)?);
+/// let x = zeros(128 * 512)?;
+/// let w = zeros(1024 * 512)?;
+/// let bias = zeros(1024)?;
+/// let mut y = zeros(128 * 1024)?;
+/// let mut before = zeros(128 * 1024)?;
 ///
 /// // y = gelu(x w^T + bias), keeping gelu's argument for the backward pass.
 /// let output = Output::gelu(MatrixMut::new(&mut y, 128, 1024)?, Some(MatrixMut::new(&mut before, 128, 1024)?))
@@ -92,12 +95,12 @@ impl<'a, T: Float> Output<'a, T> {
         Self { bias: Some(bias), ..self }
     }
 
-    pub(super) fn bind(self, call: &mut Call<'a>) -> Result<Epilogue<Mat>> {
-        let [a, b, bias] =
-            [self.inputs[0], self.inputs[1], self.bias].map(|m| m.map(|m| m.bind(call)).transpose());
-        let out = self.out.bind(call)?;
-        let second = self.second.map(|m| m.bind(call)).transpose()?;
+    pub(super) fn bind(self, uses: &mut BufferUses<'a>) -> Result<Epilogue<Mat>> {
+        let [a, b] = self.inputs.map(|input| input.map(|input| input.bind(uses)).transpose());
+        let bias = self.bias.map(|bias| bias.bind(uses)).transpose()?;
+        let out = self.out.bind(uses)?;
+        let second = self.second.map(|m| m.bind(uses)).transpose()?;
         let a = a?.or((self.function == Function::Add).then_some(out));
-        Ok(Epilogue { function: self.function, out, second, inputs: [a, b?], bias: bias? })
+        Ok(Epilogue { function: self.function, out, second, inputs: [a, b?], bias })
     }
 }

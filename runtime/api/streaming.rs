@@ -14,8 +14,8 @@ impl Kernels {
         x: Matrix<'a, T>,
         y: impl Into<Output<'a, O>>,
     ) -> Result<()> {
-        self.run(|call| {
-            Ok(Kernel::Pointwise(Pointwise { input: x.bind(call)?, epilogue: y.into().bind(call)? }))
+        self.run(|uses| {
+            Ok(Kernel::Pointwise(Pointwise { input: x.bind(uses)?, epilogue: y.into().bind(uses)? }))
         })
     }
 
@@ -25,8 +25,8 @@ impl Kernels {
         x: Matrix<'a, T>,
         sums: MatrixMut<'a, f32>,
     ) -> Result<()> {
-        self.run(|call| {
-            Ok(Kernel::Sum(Sum { input: x.bind(call)?, over, out: sums.bind(call)?, accumulate: false }))
+        self.run(|uses| {
+            Ok(Kernel::Sum(Sum { input: x.bind(uses)?, over, out: sums.bind(uses)?, accumulate: false }))
         })
     }
 
@@ -54,11 +54,11 @@ impl Kernels {
         loss: MatrixMut<'a, f32>,
         gradient: Option<MatrixMut<'a, T>>,
     ) -> Result<()> {
-        self.run(|call| {
-            let input = y.bind(call)?;
-            let loss = loss.bind(call)?;
-            let target = target.map(|m| m.bind(call)).transpose()?;
-            let gradient = gradient.map(|m| m.bind(call)).transpose()?;
+        self.run(|uses| {
+            let input = y.bind(uses)?;
+            let loss = loss.bind(uses)?;
+            let target = target.map(|m| m.bind(uses)).transpose()?;
+            let gradient = gradient.map(|m| m.bind(uses)).transpose()?;
             let scale = (1.0 / (input.rows * input.cols).max(1) as f64) as f32;
             Ok(Kernel::SquaredError(SquaredError { input, target, scale, loss, accumulate: false, gradient }))
         })
@@ -71,12 +71,12 @@ impl Kernels {
         index: Matrix<'a, u32>,
         packed: MatrixMut<'a, T>,
     ) -> Result<()> {
-        self.run(|call| {
+        self.run(|uses| {
             Ok(Kernel::Pack(Pack {
-                input: x.bind(call)?,
-                index: index.bind(call)?,
+                input: x.bind(uses)?,
+                index: index.bind(uses)?,
                 limit: None,
-                out: packed.bind(call)?,
+                out: packed.bind(uses)?,
             }))
         })
     }
@@ -90,36 +90,36 @@ impl Kernels {
         weights: Option<Matrix<'a, f32>>,
         y: MatrixMut<'a, T>,
     ) -> Result<()> {
-        self.run(|call| {
-            let weights = weights.map(|m| m.bind(call)).transpose()?;
+        self.run(|uses| {
+            let weights = weights.map(|m| m.bind(uses)).transpose()?;
             Ok(Kernel::Unpack(Unpack {
-                input: packed.bind(call)?,
-                index: index.bind(call)?,
+                input: packed.bind(uses)?,
+                index: index.bind(uses)?,
                 weights,
                 addend: None,
-                out: y.bind(call)?,
+                out: y.bind(uses)?,
             }))
         })
     }
 
-    /// `w -= rate * gradient`, with a `bf16` copy of the result in `rounded`. The rate is a 1 x 1 matrix, so that
-    /// it can change between replays of a graph.
+    /// `w -= learning_rate * gradient`, with a `bf16` copy of the result in `rounded`. The learning rate is a 1 x 1
+    /// matrix, so that it can change between replays of a graph.
     pub fn sgd<'a>(
         &'a self,
         w: MatrixMut<'a, f32>,
         gradient: Matrix<'a, f32>,
-        rate: Matrix<'a, f32>,
+        learning_rate: Matrix<'a, f32>,
         rounded: Option<MatrixMut<'a, bf16>>,
     ) -> Result<()> {
-        self.run(|call| {
-            let master = w.bind(call)?;
-            let gradient = gradient.bind(call)?;
-            let rate = rate.bind(call)?;
+        self.run(|uses| {
+            let master = w.bind(uses)?;
+            let gradient = gradient.bind(uses)?;
+            let learning_rate = learning_rate.bind(uses)?;
             Ok(Kernel::Sgd(Sgd {
                 master,
                 gradient,
-                rounded: rounded.map(|m| m.bind(call)).transpose()?,
-                learning_rate: rate,
+                rounded: rounded.map(|m| m.bind(uses)).transpose()?,
+                learning_rate,
                 scale: 1.0,
             }))
         })

@@ -1,5 +1,6 @@
 //! Messages between ranks that are threads of one process.
 
+use super::Bootstrap;
 use crate::Result;
 use crate::error::error;
 use std::collections::HashMap;
@@ -15,9 +16,9 @@ struct Inbox {
 }
 
 struct Mailboxes {
-    post: Mutex<Inbox>,
-    /// One for each rank.
-    bells: Vec<Condvar>,
+    inbox: Mutex<Inbox>,
+    /// By rank, the condition variable that it waits on.
+    wakeups: Vec<Condvar>,
     timeout: Duration,
 }
 
@@ -32,56 +33,50 @@ impl Mailbox {
     /// One for each rank.
     pub fn for_world(world: usize, timeout: Duration) -> Vec<Self> {
         let mailboxes = Arc::new(Mailboxes {
-            post: Mutex::default(),
-            bells: (0..world).map(|_| Condvar::new()).collect(),
+            inbox: Mutex::default(),
+            wakeups: (0..world).map(|_| Condvar::new()).collect(),
             timeout,
         });
         (0..world).map(|rank| Self { rank, mailboxes: mailboxes.clone() }).collect()
     }
 
     fn lock(&self) -> MutexGuard<'_, Inbox> {
-        self.mailboxes.post.lock().unwrap_or_else(PoisonError::into_inner)
+        self.mailboxes.inbox.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Sends to some ranks and receives from some. It returns once its own messages have been taken too.
     pub fn exchange(&self, sends: Vec<(usize, Vec<u8>)>, sources: &[usize]) -> Result<Vec<Vec<u8>>> {
         let me = self.rank;
-        let Mailboxes { bells, timeout, .. } = &*self.mailboxes;
-        let mut post = self.lock();
+        let Mailboxes { wakeups, timeout, .. } = &*self.mailboxes;
+        let mut inbox = self.lock();
         let mut untaken = Vec::new();
         for (to, message) in sends {
-            post.messages.insert((me, to), message);
-            bells[to].notify_one();
+            inbox.messages.insert((me, to), message);
+            wakeups[to].notify_one();
             untaken.push(to);
         }
         let mut received: Vec<Option<Vec<u8>>> = vec![None; sources.len()];
         let mut waited_for = None;
-        let pending = |post: &mut Inbox| {
+        let pending = |inbox: &mut Inbox| {
             for (slot, &from) in received.iter_mut().zip(sources).filter(|(slot, _)| slot.is_none()) {
-                *slot = post.messages.remove(&(from, me)).inspect(|_| bells[from].notify_one());
+                *slot = inbox.messages.remove(&(from, me)).inspect(|_| wakeups[from].notify_one());
             }
-            untaken.retain(|&to| post.messages.contains_key(&(me, to)));
+            untaken.retain(|&to| inbox.messages.contains_key(&(me, to)));
             let missing = received.iter().position(Option::is_none).map(|index| sources[index]);
             waited_for = missing.or(untaken.first().copied());
-            waited_for.is_some() && !post.cancelled
+            waited_for.is_some() && !inbox.cancelled
         };
-        drop(bells[me].wait_timeout_while(post, *timeout, pending));
+        drop(wakeups[me].wait_timeout_while(inbox, *timeout, pending));
         match waited_for {
             None => Ok(received.into_iter().flatten().collect()),
             Some(rank) => self.check().and(Err(error!(Timeout, "waited {timeout:?} for rank {rank}"))),
         }
     }
 
-    /// Gives every rank all ranks' bytes.
-    pub fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let everyone: Vec<usize> = (0..self.mailboxes.bells.len()).collect();
-        self.exchange(everyone.iter().map(|&rank| (rank, bytes.clone())).collect(), &everyone)
-    }
-
     /// Makes every rank's waits give up.
     pub fn cancel(&self) {
         self.lock().cancelled = true;
-        self.mailboxes.bells.iter().for_each(Condvar::notify_one);
+        self.mailboxes.wakeups.iter().for_each(Condvar::notify_one);
     }
 
     /// Fails if any rank has.
@@ -94,5 +89,24 @@ impl Mailbox {
         catch_unwind(AssertUnwindSafe(work))
             .unwrap_or_else(|_| Err(error!(Failed, "it panicked")))
             .inspect_err(|_| self.cancel())
+    }
+}
+
+impl Bootstrap for Mailbox {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.mailboxes.wakeups.len()
+    }
+
+    fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let everyone: Vec<usize> = (0..self.size()).collect();
+        self.exchange(everyone.iter().map(|&rank| (rank, bytes.clone())).collect(), &everyone)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.mailboxes.timeout
     }
 }

@@ -1,7 +1,9 @@
-//! What the training loop asks of a backend.
+//! What the training loop asks of a backend, and what a backend needs in order to find its other ranks.
 
+mod bootstrap;
 mod mailbox;
 
+pub use bootstrap::{Bootstrap, DEFAULT_TIMEOUT};
 pub use mailbox::Mailbox;
 
 use crate::Result;

@@ -28,13 +28,13 @@ pub struct CpuExecutor<'a> {
 }
 
 /// A fused op runs as its pieces, with their inbox after the arena.
-fn perform(memory: &mut HostMemory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64) -> Result<()> {
+fn run_work(memory: &mut HostMemory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64) -> Result<()> {
     match work {
         Work::Kernel(kernel) => kernel.run_on_cpu(memory),
         Work::Collective(collective) => run_collective(memory, mailbox, collective),
         Work::Fused(fused) => {
             fused.validate()?;
-            fused.pieces(inbox).iter().try_for_each(|(piece, _)| perform(memory, mailbox, piece, inbox))
+            fused.pieces(inbox).iter().try_for_each(|(piece, _)| run_work(memory, mailbox, piece, inbox))
         }
     }
 }
@@ -81,7 +81,7 @@ impl<'a> CpuExecutor<'a> {
         let elapsed_us = || start.elapsed().as_secs_f64() * 1e6;
         let mut op_ends_us = Vec::new();
         for (op, loaded) in routine.ops.iter().zip(&self.routines[id.0]) {
-            perform(&mut self.memory, self.mailbox, &loaded.work, self.arena.bytes)
+            run_work(&mut self.memory, self.mailbox, &loaded.work, self.arena.bytes)
                 .map_err(|error| error.within(op))?;
             op_ends_us.extend(loaded.timed.then(elapsed_us));
             for &buffer in &loaded.last_used {

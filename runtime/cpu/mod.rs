@@ -6,7 +6,7 @@ mod executor;
 pub use collectives::run as run_collective;
 
 use crate::Result;
-use crate::backend::{Executor, Mailbox, Rank};
+use crate::backend::{Bootstrap, Executor, Mailbox, Rank};
 use crate::program::Program;
 use executor::CpuExecutor;
 
@@ -23,7 +23,7 @@ impl Rank for CpuRank {
     }
 
     fn barrier(&self) -> Result<()> {
-        self.all_gather_bytes(Vec::new()).map(drop)
+        self.0.barrier()
     }
 
     fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>> {

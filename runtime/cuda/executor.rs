@@ -4,7 +4,7 @@ use super::CudaRank;
 use super::driver::cu;
 use super::fused::Workspace;
 use super::memory::DeviceMemory;
-use super::routine::{LoadedRoutine, Mode};
+use super::routine::{LaunchMode, LoadedRoutine};
 use crate::Result;
 use crate::backend::{Driver, Executor, Rank, Reporter, Step};
 use crate::error::require;
@@ -29,7 +29,7 @@ impl<'a> CudaExecutor<'a> {
         let arena = Arena::new(program, &orders);
         // NaN everywhere, so that reading what nothing wrote shows.
         let memory =
-            rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), arena.bytes, u32::MAX)?);
+            rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), arena.bytes, u32::MAX)?);
         let resolve = |view| arena.resolve(memory.address, view);
         let mut routines = Vec::new();
         for (index, (routine, order)) in program.routines.iter().zip(&orders).enumerate() {
@@ -54,7 +54,13 @@ impl<'a> CudaExecutor<'a> {
         Ok(this)
     }
 
-    fn run_steps(&mut self, id: RoutineId, steps: u64, mode: Mode, driver: &mut dyn Driver) -> Result<()> {
+    fn run_steps(
+        &mut self,
+        id: RoutineId,
+        steps: u64,
+        mode: LaunchMode,
+        driver: &mut dyn Driver,
+    ) -> Result<()> {
         let first_step = bytemuck::pod_read_unaligned(&self.read(self.program.routines[id.0].step)?);
         self.routines[id.0].run(first_step, steps, mode, driver)
     }
@@ -74,15 +80,15 @@ fn open_groups(rank: &CudaRank, program: &Program) -> Result<BTreeMap<Axis, Rc<W
     });
     let everyone = (rank as &dyn Rank).all_gather_value(&needs)?;
     let mut workspaces = BTreeMap::new();
-    rank.free_retired();
+    rank.free_unused();
     for (index, axis) in Axis::ALL.into_iter().enumerate() {
         let Some(capacity) = everyone.iter().filter_map(|needs| needs[index]).reduce(larger) else {
             continue;
         };
         let group = program.mesh.group(axis, program.rank);
-        rank.link(group)?;
+        rank.transport(group)?;
         if capacity != [0; 2] {
-            workspaces.insert(axis, Workspace::open(rank, group, capacity, false)?);
+            workspaces.insert(axis, Workspace::open(rank, group, capacity)?);
         }
     }
     Ok(workspaces)
@@ -103,7 +109,7 @@ impl Executor for CudaExecutor<'_> {
     }
 
     fn drive(&mut self, routine: RoutineId, steps: u64, driver: &mut dyn Driver) -> Result<()> {
-        self.run_steps(routine, steps, Mode::Graph, driver)
+        self.run_steps(routine, steps, LaunchMode::Graph, driver)
     }
 
     /// One rank's stop may end the capture for all, so they meet round the start and before the stop.
@@ -112,7 +118,7 @@ impl Executor for CudaExecutor<'_> {
         // SAFETY: neither call takes an argument.
         unsafe { cu!(cuProfilerStart())? };
         self.rank.barrier()?;
-        self.run_steps(RoutineId::MAIN, 1, Mode::OpByOp, &mut Reporter(report))?;
+        self.run_steps(RoutineId::MAIN, 1, LaunchMode::OpByOp, &mut Reporter(report))?;
         self.rank.barrier()?;
         unsafe { cu!(cuProfilerStop())? };
         self.rank.barrier()

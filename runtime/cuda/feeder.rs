@@ -2,21 +2,21 @@
 
 use super::CudaRank;
 use super::driver::cu;
-use super::journal::AHEAD;
 use super::memory::{DeviceMemory, PinnedMemory};
+use super::step_reports::MAX_QUEUED_STEPS;
 use super::stream::{Event, Stream};
 use crate::Result;
 use crate::backend::Driver;
 use crate::program::Mat;
 
 pub struct Feeder {
-    data: Option<Data>,
+    data: Option<FeedBuffers>,
     stop: Option<Mat>,
 }
 
 /// Data goes through pinned memory to a staging copy on the device, and from there into place between two steps.
-struct Data {
-    place: Mat,
+struct FeedBuffers {
+    destination: Mat,
     /// One for each step that may be queued.
     slots: Vec<PinnedMemory>,
     staging: DeviceMemory,
@@ -26,13 +26,13 @@ struct Data {
 
 impl Feeder {
     pub fn new(rank: &CudaRank, feed: Option<Mat>, stop: Option<Mat>) -> Result<Self> {
-        let data = |place: Mat| -> Result<Data> {
+        let data = |destination: Mat| -> Result<FeedBuffers> {
             let gpu = &rank.partition.gpu;
-            let words = place.extent().div_ceil(8).max(1) as usize;
-            Ok(Data {
-                place,
-                slots: (0..AHEAD).map(|_| PinnedMemory::new(gpu, words)).collect::<Result<_>>()?,
-                staging: DeviceMemory::filled(gpu, rank.stream(), place.extent(), 0)?,
+            let words = destination.extent().div_ceil(8).max(1) as usize;
+            Ok(FeedBuffers {
+                destination,
+                slots: (0..MAX_QUEUED_STEPS).map(|_| PinnedMemory::new(gpu, words)).collect::<Result<_>>()?,
+                staging: DeviceMemory::filled(gpu, rank.stream(), destination.extent(), 0)?,
                 staged: Event::new()?,
                 taken: Event::new()?,
             })
@@ -40,12 +40,12 @@ impl Feeder {
         Ok(Self { data: feed.map(data).transpose()?, stop })
     }
 
-    /// Comes before a step's launch. The step [`AHEAD`] before it must have ended.
+    /// Comes before a step's launch. The step [`MAX_QUEUED_STEPS`] before it must have ended.
     pub fn feed(&self, rank: &CudaRank, step: u64, driver: &mut dyn Driver) -> Result<()> {
         let [compute, communication] = &rank.partition.streams;
         if let Some(data) = &self.data {
-            let slot = &data.slots[(step % AHEAD) as usize];
-            let bytes = data.place.extent() as usize;
+            let slot = &data.slots[(step % MAX_QUEUED_STEPS) as usize];
+            let bytes = data.destination.extent() as usize;
             // SAFETY: the slot is that long, and the copy that last read it belonged to a step that has ended.
             driver.feed(step, unsafe { std::slice::from_raw_parts_mut(slot.address as *mut u8, bytes) })?;
             let copy = |to: u64, from: u64, stream: &Stream| {
@@ -55,7 +55,7 @@ impl Feeder {
             communication.wait_for(&data.taken)?;
             copy(data.staging.address, slot.address, communication)?;
             compute.follow(communication, &data.staged)?;
-            copy(data.place.address, data.staging.address, compute)?;
+            copy(data.destination.address, data.staging.address, compute)?;
             data.taken.record(compute)?;
         }
         if let Some(stop) = self.stop.filter(|_| driver.wants_stop()) {

@@ -1,16 +1,17 @@
 //! The two ways to run a fused op: one kernel over peer memory, or pieces on two streams over any transport.
 
+use super::action::{Action, PrepareOptions};
 use super::driver::cu;
 use super::launcher::{Launch, Launcher};
 use super::memory::DeviceMemory;
 use super::stream::{Event, Stream};
-use super::transport::{Action, Link};
+use super::transport::GroupTransport;
 use super::window::Window;
 use super::{CudaRank, SmPartition};
 use crate::Result;
 use crate::backend::Rank;
-use crate::error::{error, require};
-use crate::program::{Fused, Group, Kernel, Layout, Mat, Piece, StreamKind, Work};
+use crate::error::require;
+use crate::program::{Fused, Group, Layout, Mat, Piece, StreamKind, Work};
 use gpu_kernels::fused::{FusedArgs, RankRows, TILE_COLS, UNLIMITED, WindowLayout};
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::peer::MAX_MEMBERS;
@@ -54,15 +55,16 @@ impl FusedWindows {
         let stream = &partition.streams[0];
         let next = addresses[(me + 1) % addresses.len()];
         let counters = DeviceMemory::filled(&partition.gpu, stream, plan.counter_bytes(), 0)?;
-        let [from, to] = [next, addresses[me]].map(|window| window + plan.slot(0));
+        let from = next + plan.slot(0);
+        let to = addresses[me] + plan.slot(0);
         // SAFETY: both slots are that long, and hold nothing yet.
         let link_speed = unsafe { link_speed(stream, from, to, plan.slot_bytes.min(16 << 20)) }?;
         Ok(Self { plan, addresses, counters, link_speed })
     }
 
     /// On a link slower than NVLink, enough warps to fill it and no more.
-    fn copy_warps(&self, gathers: bool) -> Option<u32> {
-        let each = if gathers { 1.0 } else { 1.8 }; // GB/s
+    fn copy_warps(&self, fused: &Fused<Mat>) -> Option<u32> {
+        let each = if fused.gathers() { 1.0 } else { 1.8 }; // GB/s that one warp moves
         (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 
@@ -95,7 +97,7 @@ impl FusedWindows {
             (false, Layout::Forward) => table::forward_reduce_scatter,
             (false, _) => table::dgrad_reduce_scatter,
         };
-        let copy_warps = self.copy_warps(fused.gathers());
+        let copy_warps = self.copy_warps(fused);
         launcher.prepare_fused(entry, fused, op, budget, copy_warps.is_some(), |core, own_map| FusedArgs {
             own_map,
             core,
@@ -136,50 +138,56 @@ unsafe fn link_speed(stream: &Stream, from: u64, to: u64, bytes: u64) -> Result<
     Ok(best)
 }
 
-enum Way {
+/// How a workspace runs its fused ops.
+enum FusedForm {
     OneKernel { windows: FusedWindows, _window: Window },
-    Pieces { link: Rc<Link>, inbox: DeviceMemory },
+    Pieces { transport: Rc<GroupTransport>, inbox: DeviceMemory },
 }
 
 /// The memory that a group's fused ops communicate through.
 pub struct Workspace {
-    way: Way,
+    form: FusedForm,
     capacity: [u64; 2],
 }
 
 impl Workspace {
-    /// Every rank of the world calls it, each for its own group. `capacity` is the most rows that a rank will have,
-    /// and their greatest width. It runs one kernel where it can, unless it is asked for `pieces`.
-    pub fn open(rank: &CudaRank, group: Group, capacity: [u64; 2], pieces: bool) -> Result<Rc<Self>> {
+    /// A workspace that runs one kernel where it can, and pieces elsewhere. Every rank of the world calls it, each
+    /// for its own group. `capacity` is the most rows that a rank will have, and their greatest width.
+    pub fn open(rank: &CudaRank, group: Group, capacity: [u64; 2]) -> Result<Rc<Self>> {
         let plan = FusedWindows::plan(group.size, capacity)?;
-        let way = if pieces || !rank.launcher.runs_wgmma() || !rank.uses_peer_memory(group)? {
-            let inbox = DeviceMemory::filled(
-                &rank.partition.gpu,
-                rank.stream(),
-                group.size as u64 * plan.slot_bytes,
-                0,
-            )?;
-            Way::Pieces { link: rank.link(group)?, inbox }
-        } else {
-            let window = Window::open(rank, group, plan.slot(plan.members), rank.first_count)?;
-            let windows = FusedWindows::new(&rank.partition, plan, window.addresses.clone(), group.me)?;
-            // Measuring the link wrote to this rank's window, so no peer may use it before now.
-            rank.barrier()?;
-            Way::OneKernel { windows, _window: window }
-        };
-        Ok(rank.free_late(Self { way, capacity }))
+        if !rank.launcher.runs_wgmma() || !rank.uses_peer_memory(group)? {
+            return Self::open_for_pieces(rank, group, capacity);
+        }
+        let window = Window::open(rank, group, plan.slot(plan.members), rank.initial_counter)?;
+        let windows = FusedWindows::new(&rank.partition, plan, window.addresses.clone(), group.me)?;
+        // Measuring the link wrote to this rank's window, so no peer may use it before now.
+        rank.barrier()?;
+        Ok(rank.keep_alive(Self { form: FusedForm::OneKernel { windows, _window: window }, capacity }))
+    }
+
+    /// [`Self::open`] for a workspace that always runs pieces.
+    pub fn open_for_pieces(rank: &CudaRank, group: Group, capacity: [u64; 2]) -> Result<Rc<Self>> {
+        let bytes = group.size as u64 * FusedWindows::plan(group.size, capacity)?.slot_bytes;
+        let inbox = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, 0)?;
+        let form = FusedForm::Pieces { transport: rank.transport(group)?, inbox };
+        Ok(rank.keep_alive(Self { form, capacity }))
     }
 
     /// The windows, if it runs one kernel.
     pub fn windows(&self) -> Option<&FusedWindows> {
-        match &self.way {
-            Way::OneKernel { windows, .. } => Some(windows),
-            Way::Pieces { .. } => None,
+        match &self.form {
+            FusedForm::OneKernel { windows, .. } => Some(windows),
+            FusedForm::Pieces { .. } => None,
         }
     }
 
-    /// Checks an op and prepares it for the compute stream, on at most `budget` multiprocessors.
-    pub fn prepare(&self, rank: &CudaRank, fused: &Fused<Mat>, op: u32, budget: u32) -> Result<Action> {
+    /// The part of [`CudaRank::prepare`] that is for a fused op.
+    pub(super) fn prepare(
+        &self,
+        rank: &CudaRank,
+        fused: &Fused<Mat>,
+        options: PrepareOptions,
+    ) -> Result<Action> {
         fused.validate()?;
         let [rows, cols] = fused.capacity();
         let [most_rows, most_cols] = self.capacity;
@@ -187,53 +195,65 @@ impl Workspace {
             rows <= most_rows && cols <= most_cols,
             "a rank has {rows} x {cols}, and the workspace is for {most_rows} x {most_cols}"
         );
-        match &self.way {
-            Way::OneKernel { windows, .. } => {
-                windows.launch(&rank.launcher, fused, op, budget, Omit::Nothing).map(Action::Launch)
+        match &self.form {
+            FusedForm::OneKernel { windows, .. } => {
+                let launch =
+                    windows.launch(&rank.launcher, fused, options.op, options.max_sms, Omit::Nothing);
+                launch.map(Action::Launch)
             }
-            Way::Pieces { link, inbox } => {
-                on_two_streams(rank, &fused.pieces(inbox.address), |work| match work {
-                    Work::Kernel(kernel) => {
-                        unsplit(rank, kernel, op, budget.min(rank.budget_beside_collective()))
-                    }
-                    Work::Collective(collective) => link.prepare(&rank.launcher, collective, op),
-                    Work::Fused(_) => Err(error!(Failed, "a piece cannot be fused")),
-                })
+            FusedForm::Pieces { transport, inbox } => {
+                let options = PrepareOptions {
+                    op: options.op,
+                    max_sms: options.max_sms.min(rank.sms_beside_collective()),
+                    allow_split_k: false,
+                    workspace: None,
+                    transport: Some(transport),
+                };
+                on_two_streams(rank, &fused.pieces(inbox.address), |work| rank.prepare(work, options))
             }
         }
     }
 }
 
-/// A kernel whose sums, if it is a GEMM, run in the order of the fused kernels'.
-pub fn unsplit(rank: &CudaRank, kernel: &Kernel<Mat>, op: u32, budget: u32) -> Result<Vec<Action>> {
-    let tuning = super::launcher::Tuning { k_splits: Some(1), ..rank.launcher.tuning };
-    Ok(rank.launcher.prepare_with(kernel, op, budget, tuning)?.into_iter().map(Action::Launch).collect())
+/// A piece that is ready for its stream.
+struct PreparedPiece {
+    communicates: bool,
+    /// The earlier piece, on the other stream, that it waits for.
+    wait: Option<usize>,
+    action: Action,
+    done: Event,
 }
 
 /// Pieces as one action for the compute stream, which forks the communication stream and joins it again.
 pub fn on_two_streams(
     rank: &CudaRank,
     pieces: &[Piece],
-    prepare: impl Fn(&Work<Mat>) -> Result<Vec<Action>>,
+    prepare: impl Fn(&Work<Mat>) -> Result<Action>,
 ) -> Result<Action> {
-    let prepared = |(work, wait): &Piece| {
-        let actions: Vec<Action> = prepare(work)?.into_iter().map(Action::without_pdl).collect();
-        Ok((matches!(work, Work::Collective(_)), *wait, actions, Event::new()?))
+    let prepare_piece = |(work, wait): &Piece| {
+        Ok(PreparedPiece {
+            communicates: matches!(work, Work::Collective(_)),
+            wait: *wait,
+            action: prepare(work)?.without_pdl(),
+            done: Event::new()?,
+        })
     };
-    let pieces = pieces.iter().map(prepared).collect::<Result<Vec<_>>>()?;
+    let pieces = pieces.iter().map(prepare_piece).collect::<Result<Vec<_>>>()?;
     let fork = Event::new()?;
     let join = Event::new()?;
     // SAFETY: an action does not outlive its rank.
     let communication =
-        unsafe { Stream::from_raw(rank.partition.streams[StreamKind::Communication as usize].raw(), false) };
-    Ok(Action::Call(Box::new(move |compute| {
+        unsafe { Stream::borrowed(rank.partition.streams[StreamKind::Communication as usize].raw()) };
+    Ok(Action::Custom(Box::new(move |compute| {
         communication.follow(compute, &fork)?;
-        for (communicates, wait, actions, done) in &pieces {
-            let stream = if *communicates { &communication } else { compute };
-            wait.map_or(Ok(()), |earlier: usize| stream.wait_for(&pieces[earlier].3))?;
+        for piece in &pieces {
+            let stream = if piece.communicates { &communication } else { compute };
+            if let Some(earlier) = piece.wait {
+                stream.wait_for(&pieces[earlier].done)?;
+            }
             // SAFETY: passed on to the caller of `Action::enqueue`.
-            actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) })?;
-            done.record(stream)?;
+            unsafe { piece.action.enqueue(stream)? };
+            piece.done.record(stream)?;
         }
         compute.follow(&communication, &join)
     })))

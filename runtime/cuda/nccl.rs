@@ -1,49 +1,57 @@
-//! NCCL, loaded at run time. Its calls may block for ever, so callers keep a [`crate::launch::Watchdog`] on them.
+//! NCCL, loaded at run time. Its calls may block for ever, so callers keep a [`super::Watchdog`] on them.
 
 use super::libraries::{Wanted, functions};
 use super::stream::Stream;
-use crate::Result;
 use crate::error::{error, require};
 use crate::program::{Collective, DType, Group, Mat, Operation};
+use crate::{Error, Result};
 use cudarc::driver::sys::CUstream;
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-type Handle = *mut c_void;
+type RawComm = *mut c_void;
 
+/// NCCL's variable for an address at which it does its own rendezvous.
+pub const COMM_ID: &str = "NCCL_COMM_ID";
+/// NCCL's variable for the name by which it tells hosts apart.
+pub const HOST_ID: &str = "NCCL_HOSTID";
+/// NCCL's variable for the file that its log goes to.
+pub const LOG_FILE: &str = "NCCL_DEBUG_FILE";
+
+/// What all ranks of a new communicator must be given.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct UniqueId([u8; 128]);
+pub struct UniqueId(pub [u8; 128]);
 
 const SUM: c_int = 0;
 const NO_COLOUR: c_int = -1;
 
 functions! {
     /// Device pointers are passed as `u64`.
-    struct Api {
+    struct NcclApi {
         fn ncclGetVersion(*mut c_int) -> c_int;
         fn ncclGetErrorString(c_int) -> *const c_char;
-        fn ncclGetLastError(Handle) -> *const c_char;
+        fn ncclGetLastError(RawComm) -> *const c_char;
         fn ncclGetUniqueId(*mut UniqueId) -> c_int;
-        fn ncclCommInitRank(*mut Handle, c_int, UniqueId, c_int) -> c_int;
-        fn ncclCommSplit(Handle, c_int, c_int, *mut Handle, *mut c_void) -> c_int;
-        fn ncclCommGetAsyncError(Handle, *mut c_int) -> c_int;
-        fn ncclCommDestroy(Handle) -> c_int;
+        fn ncclCommInitRank(*mut RawComm, c_int, UniqueId, c_int) -> c_int;
+        fn ncclCommSplit(RawComm, c_int, c_int, *mut RawComm, *mut c_void) -> c_int;
+        fn ncclCommGetAsyncError(RawComm, *mut c_int) -> c_int;
+        fn ncclCommDestroy(RawComm) -> c_int;
         fn ncclGroupStart() -> c_int;
         fn ncclGroupEnd() -> c_int;
-        fn ncclAllReduce(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
-        fn ncclAllGather(u64, u64, usize, c_int, Handle, CUstream) -> c_int;
-        fn ncclReduceScatter(u64, u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
-        fn ncclReduce(u64, u64, usize, c_int, c_int, c_int, Handle, CUstream) -> c_int;
-        fn ncclSend(u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
-        fn ncclRecv(u64, usize, c_int, c_int, Handle, CUstream) -> c_int;
+        fn ncclAllReduce(u64, u64, usize, c_int, c_int, RawComm, CUstream) -> c_int;
+        fn ncclAllGather(u64, u64, usize, c_int, RawComm, CUstream) -> c_int;
+        fn ncclReduceScatter(u64, u64, usize, c_int, c_int, RawComm, CUstream) -> c_int;
+        fn ncclReduce(u64, u64, usize, c_int, c_int, c_int, RawComm, CUstream) -> c_int;
+        fn ncclSend(u64, usize, c_int, c_int, RawComm, CUstream) -> c_int;
+        fn ncclRecv(u64, usize, c_int, c_int, RawComm, CUstream) -> c_int;
     }
 }
 
-static API: OnceLock<Result<Api>> = OnceLock::new();
+static API: OnceLock<Result<NcclApi>> = OnceLock::new();
 
-fn api() -> Result<&'static Api> {
+fn api() -> Result<&'static NcclApi> {
     const NCCL: Wanted = Wanted {
         name: "NCCL",
         setting: "WARPWEAVE_NCCL",
@@ -51,7 +59,7 @@ fn api() -> Result<&'static Api> {
         wheel_folders: &["nccl/lib"],
         wheel: "nvidia-nccl-cu13",
     };
-    API.get_or_init(|| Api::bind(&NCCL)).as_ref().map_err(Clone::clone)
+    API.get_or_init(|| NcclApi::bind(&NCCL)).as_ref().map_err(Clone::clone)
 }
 
 /// Calls NCCL, inside `unsafe`, and names the call if it fails.
@@ -59,7 +67,7 @@ macro_rules! nccl {
     ($name:ident($($argument:expr),*)) => { api().and_then(|api| api.check(stringify!($name), (api.$name)($($argument),*))) };
 }
 
-impl Api {
+impl NcclApi {
     fn check(&self, call: &str, status: c_int) -> Result<()> {
         if status == 0 {
             return Ok(());
@@ -71,28 +79,20 @@ impl Api {
 }
 
 /// How [`last_message`] begins.
-pub(crate) const LAST_MESSAGE: &str = "NCCL's last message";
+const LAST_MESSAGE: &str = "NCCL's last message";
+
+/// Whether an error is one that NCCL gave.
+pub(crate) fn is_from_nccl(error: &Error) -> bool {
+    error.to_string().contains(LAST_MESSAGE)
+}
 
 /// The last warning that NCCL gave in this process, on any thread.
 pub(crate) fn last_message() -> String {
     // SAFETY: it returns a static string, which is kept for the process and not for a communicator.
-    let read = |api: &Api| unsafe { CStr::from_ptr((api.ncclGetLastError)(null_mut())) }.to_string_lossy();
+    let read =
+        |api: &NcclApi| unsafe { CStr::from_ptr((api.ncclGetLastError)(null_mut())) }.to_string_lossy();
     let text = API.get().and_then(|api| api.as_ref().ok()).map(read).unwrap_or_default();
     format!("{LAST_MESSAGE}: {}", if text.is_empty() { "none" } else { text.trim() })
-}
-
-/// Sets one of NCCL's variables, before it starts. It has no other way to take them.
-pub(crate) fn configure(name: &str, value: &str) {
-    // SAFETY: a rank's process does this on its way into NCCL, while the only threads beside it are the driver's and
-    // ours, which are idle. Rust's own reads of the environment take a lock.
-    unsafe { std::env::set_var(name, value) };
-}
-
-/// Has NCCL write the log of its start to an open file. It must not have started yet.
-pub(crate) fn log_to(file: &std::fs::File) {
-    configure("NCCL_DEBUG", "INFO");
-    configure("NCCL_DEBUG_SUBSYS", "INIT,NET");
-    configure("NCCL_DEBUG_FILE", &format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)));
 }
 
 /// The file that NCCL was loaded from.
@@ -129,22 +129,29 @@ fn count(mat: &Mat) -> usize {
     (mat.rows * mat.cols) as usize
 }
 
-/// A group of ranks in NCCL. Dropping it does nothing, because destroying one that has failed may hang.
-pub struct Communicator(Handle);
+impl UniqueId {
+    /// Makes an id, which holds an address at which NCCL now listens in this process. Where [`COMM_ID`] is set, it
+    /// holds that address instead.
+    pub fn new() -> Result<Self> {
+        let mut id = Self([0; 128]);
+        // SAFETY: it writes to a local of the right type.
+        unsafe { nccl!(ncclGetUniqueId(&raw mut id))? };
+        Ok(id)
+    }
+}
+
+/// An NCCL communicator. Dropping it does nothing, because destroying one that has failed may hang.
+pub struct NcclComm(RawComm);
 
 // SAFETY: it may move between threads, and is used by one at a time.
-unsafe impl Send for Communicator {}
+unsafe impl Send for NcclComm {}
 
-impl Communicator {
-    /// Joins the world at the address in `NCCL_COMM_ID`, on this thread's GPU.
-    pub fn join(rank: usize, world: usize) -> Result<Self> {
-        let mut id = UniqueId([0; 128]);
+impl NcclComm {
+    /// Joins the ranks that have the same id, on this thread's GPU.
+    pub fn join(id: UniqueId, rank: usize, world: usize) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: both write to locals of the right type.
-        unsafe {
-            nccl!(ncclGetUniqueId(&raw mut id))?;
-            nccl!(ncclCommInitRank(&raw mut handle, world as c_int, id, rank as c_int))?;
-        }
+        // SAFETY: it writes to a local of the right type.
+        unsafe { nccl!(ncclCommInitRank(&raw mut handle, world as c_int, id, rank as c_int))? };
         Ok(Self(handle))
     }
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 /// Each rank has two streams, and a context has at most 32 hardware queues.
 const MAX_RANKS: usize = 16;
-/// Those of the compute and communication streams.
+/// The priorities of the compute and communication streams.
 const PRIORITIES: [i32; 2] = [0, -1];
 
 struct GreenContext(sys::CUgreenCtx);
@@ -41,14 +41,14 @@ impl SmPartition {
         Ok(Self { streams, multiprocessors: gpu.properties.multiprocessors, _green: None, gpu: gpu.clone() })
     }
 
-    /// Equal shares that do not overlap.
+    /// Partitions of equal size that do not overlap.
     pub fn divide(gpu: &Arc<Gpu>, ranks: usize) -> Result<Vec<Self>> {
         require!(ranks <= MAX_RANKS, "{ranks} ranks cannot share one GPU: the limit is {MAX_RANKS}");
         if ranks == 1 {
             return Ok(vec![Self::whole(gpu)?]);
         }
         let device = gpu.context().cu_device();
-        let share = |resource: &mut sys::CUdevResource| {
+        let partition = |resource: &mut sys::CUdevResource| {
             // SAFETY: the resource is one that the driver split off, and the streams are dropped before the context.
             unsafe {
                 let description = cu_get!(cuDevResourceGenerateDesc(resource, 1))?;
@@ -56,7 +56,7 @@ impl SmPartition {
                 let green = GreenContext(cu_get!(cuGreenCtxCreate(description, device, flags))?);
                 let [compute, communication] = PRIORITIES.map(|priority| {
                     cu_get!(cuGreenCtxStreamCreate(green.0, NON_BLOCKING, priority))
-                        .map(|raw| Stream::from_raw(raw, true))
+                        .map(|raw| Stream::owned(raw))
                 });
                 let multiprocessors = resource.__bindgen_anon_1.sm.smCount;
                 Ok(Self {
@@ -67,7 +67,7 @@ impl SmPartition {
                 })
             }
         };
-        split(gpu, ranks as u32)?.iter_mut().map(share).collect()
+        split(gpu, ranks as u32)?.iter_mut().map(partition).collect()
     }
 }
 
@@ -80,17 +80,18 @@ fn split(gpu: &Gpu, ranks: u32) -> Result<Vec<sys::CUdevResource>> {
         let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
         cu!(cuDeviceGetDevResource(gpu.context().cu_device(), &raw mut whole, kind))?;
         // Groups that keep to the GPU's processing clusters come in eights, and there may be fewer than 16 of them.
-        let anyhow = sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
+        let unclustered =
+            sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
         let sizes = |flags| (1..=total / ranks).rev().map(move |size| (flags, size));
-        for (flags, size) in sizes(0).chain(sizes(anyhow)) {
+        for (flags, size) in sizes(0).chain(sizes(unclustered)) {
             let mut groups = vec![std::mem::zeroed(); ranks as usize];
             let mut count = ranks;
-            let rest = std::ptr::null_mut();
+            let remainder = std::ptr::null_mut();
             let split = cu!(cuDevSmResourceSplitByCount(
                 groups.as_mut_ptr(),
                 &raw mut count,
                 &raw const whole,
-                rest,
+                remainder,
                 flags,
                 size
             ));

@@ -1,25 +1,30 @@
-//! Which groups of processes use peer memory, and the proof against NCCL that it works for them.
+//! Which groups of processes use peer memory, and the check against NCCL that it works for them.
 
+use super::action::{Action, PrepareOptions};
 use super::fused::Workspace;
 use super::memory::DeviceMemory;
-use super::transport::{Action, Link};
+use super::topology::{RankInfo, Topology};
+use super::transport::GroupTransport;
 use super::window::PeerGroup;
 use super::{CudaRank, Peers};
 use crate::Result;
 use crate::backend::Rank;
-use crate::error::error;
-use crate::launch::note;
-use crate::program::{Collective, DType, Epilogue, Fused, Gemm, Group, Layout, Mat, Operation, Transfer};
+use crate::error::{error, note};
+use crate::program::{
+    Collective, DType, Epilogue, Fused, Gemm, Group, Layout, Mat, Operation, Transfer, Work,
+};
 use crate::values::encode;
 use gpu_kernels::peer::MAX_MEMBERS;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-/// Of the checked matrices. A message of the more rows takes the bulk protocol, and a fused op three tiles a rank.
+/// The width of the checked matrices.
 const COLS: u64 = 264;
+/// The rows of the checked messages. The first take the low-latency protocol. The second take the bulk protocol, and
+/// give a fused op three tiles a rank.
 const ROWS: [u64; 2] = [3, 300];
 /// Enough for the operands of the largest group.
-const ROOM: u64 = 4 * COLS * ROWS[1] * (2 * MAX_MEMBERS as u64 + 2);
+const MEMORY_BYTES: u64 = 4 * COLS * ROWS[1] * (2 * MAX_MEMBERS as u64 + 2);
 
 #[derive(Default)]
 pub(super) struct PeerAccess {
@@ -27,27 +32,46 @@ pub(super) struct PeerAccess {
     ranks: Option<Vec<bool>>,
     /// Whether a group is checked before its first use.
     checks: bool,
+    /// For each group that has been asked about, whether it uses peer memory.
     groups: BTreeMap<Group, bool>,
 }
 
 impl CudaRank {
-    /// Tells a process, by rank, whose memory it can write to, and whether each group must first prove it.
-    pub fn allow_peer_memory(&self, ranks: Option<Vec<bool>>, checks: bool) {
-        self.reach.replace(PeerAccess { ranks, checks, groups: BTreeMap::new() });
+    /// Gathers every process's description, checks that their settings agree, and notes whose memory this one can
+    /// write to. Every rank of the world calls it once.
+    pub fn discover_peers(&self, mut me: RankInfo) -> Result<Topology> {
+        let main_loop = if self.launcher.runs_wgmma() { "wgmma" } else { "mma" };
+        me.settings.insert("the GEMM (see WARPWEAVE_GEMM)".into(), main_loop.into());
+        let parse = |json: &Vec<u8>| {
+            serde_json::from_slice(json).map_err(|_| error!(Input, "the ranks differ in Warpweave's version"))
+        };
+        let all = Topology(self.all_gather_bytes(me.to_json()?)?.iter().map(parse).collect::<Result<_>>()?);
+        all.check_agreement()?;
+        self.peer_access.replace(PeerAccess {
+            ranks: Some(all.0.iter().map(|other| me.reaches(other)).collect()),
+            checks: all.gpus() > 1 && matches!(self.peers, Peers::Processes { .. }),
+            groups: BTreeMap::new(),
+        });
+        Ok(all)
+    }
+
+    /// Keeps this process from using any other's memory.
+    pub fn turn_off_peer_memory(&self) {
+        self.peer_access.borrow_mut().ranks = None;
     }
 
     /// Has groups checked even where all ranks share one GPU.
     pub fn always_check_peer_memory(&self) {
-        self.reach.borrow_mut().checks = true;
+        self.peer_access.borrow_mut().checks = true;
     }
 
     /// Whether all groups of this one's axis use peer memory. The first time, every rank of the world must call it,
     /// each for its own group. Peer memory that should work and does not is an error.
     pub fn uses_peer_memory(&self, group: Group) -> Result<bool> {
-        if matches!(self.peers, Peers::Threads(_)) {
+        if self.shares_context() {
             return Ok(true);
         }
-        let (mine, checks) = match &*self.reach.borrow() {
+        let (mine, checks) = match &*self.peer_access.borrow() {
             PeerAccess { groups, .. } if groups.contains_key(&group) => return Ok(groups[&group]),
             PeerAccess { ranks: None, .. } => return Ok(false),
             PeerAccess { ranks: Some(ranks), checks, .. } => {
@@ -56,11 +80,11 @@ impl CudaRank {
         };
         let all = (self as &dyn Rank).all_gather_value(&(mine && group.size <= MAX_MEMBERS))?;
         let usable = all.iter().all(|&reaches| reaches);
-        self.reach.borrow_mut().groups.insert(group, usable);
+        self.peer_access.borrow_mut().groups.insert(group, usable);
         if usable && checks && group.size > 1 {
             let place =
                 format!("checking {group}'s peer memory against NCCL (--no-peer-memory does without it)");
-            self.check_against_nccl(group).map_err(|error| self.abandon(error.within(place)))?;
+            self.check_against_nccl(group).map_err(|error| self.abandon_with_nccl(error.within(place)))?;
         } else if !usable && self.over_nccl() && self.rank() == 0 {
             note(format_args!(
                 "not all of {group}'s ranks reach each other's memory, so its fused operations use NCCL"
@@ -70,33 +94,36 @@ impl CudaRank {
     }
 
     fn check_against_nccl(&self, group: Group) -> Result<()> {
-        let memory = self.free_late(DeviceMemory::filled(&self.partition.gpu, self.stream(), ROOM, 0)?);
-        let peer = self.free_late(Link::Peer(PeerGroup::open(self, group)?));
-        let nccl = if self.over_nccl() { self.link(group)? } else { Rc::new(self.nccl_link(group)?) };
-        let trial = Trial { rank: self, group, memory: &memory };
+        let memory =
+            self.keep_alive(DeviceMemory::filled(&self.partition.gpu, self.stream(), MEMORY_BYTES, 0)?);
+        let peer = self.keep_alive(GroupTransport::Peer(PeerGroup::open(self, group)?));
+        let nccl =
+            if self.over_nccl() { self.transport(group)? } else { Rc::new(self.new_nccl_transport(group)?) };
+        let check = PeerCheck { rank: self, group, memory: &memory };
         for rows in ROWS {
-            trial.collectives([&nccl, &peer], rows)?;
+            check.collectives([&nccl, &peer], rows)?;
         }
         if self.launcher.runs_wgmma() {
-            trial.fused()?;
+            check.fused()?;
         }
         self.barrier()?;
-        if let Some(Link::Nccl(communicator)) = Rc::into_inner(nccl) {
-            self.guarded("leaving NCCL", || communicator.destroy())?;
+        if let Some(comm) = Rc::into_inner(nccl).and_then(GroupTransport::into_nccl) {
+            self.guarded("leaving NCCL", || comm.destroy())?;
         }
         drop((memory, peer));
-        self.free_retired();
+        self.free_unused();
         self.barrier()
     }
 }
 
-struct Trial<'a> {
+/// Runs the same work over NCCL and over peer memory, and compares the bits.
+struct PeerCheck<'a> {
     rank: &'a CudaRank,
     group: Group,
     memory: &'a DeviceMemory,
 }
 
-impl Trial<'_> {
+impl PeerCheck<'_> {
     /// Matrices of these many rows, one after another, full of small integers that differ by rank. Their sums are
     /// exact in any order.
     fn operands<const N: usize>(&self, dtype: DType, rows: [u64; N]) -> Result<[Mat; N]> {
@@ -111,7 +138,7 @@ impl Trial<'_> {
         }))
     }
 
-    fn collectives(&self, links: [&Rc<Link>; 2], rows: u64) -> Result<()> {
+    fn collectives(&self, transports: [&Rc<GroupTransport>; 2], rows: u64) -> Result<()> {
         let Group { size, me, .. } = self.group;
         let [input, all] = self.operands(DType::F32, [rows * size as u64; 2])?;
         let own = input.slice_rows(0, rows);
@@ -126,8 +153,13 @@ impl Trial<'_> {
             (Operation::Exchange { sends, receives }, one),
         ] {
             let collective = Collective { group: self.group, operation };
-            let [theirs, ours] = links.map(|link| link.prepare(&self.rank.launcher, &collective, 0));
-            self.compare(collective.name(), out, [&theirs?, &ours?])?;
+            let name = collective.name();
+            let work = Work::Collective(collective);
+            let [expected, actual] = transports.map(|transport| {
+                let options = PrepareOptions { transport: Some(transport), ..PrepareOptions::default() };
+                self.rank.prepare(&work, options).map(Action::without_pdl)
+            });
+            self.compare(name, out, &expected?, &actual?)?;
         }
         Ok(())
     }
@@ -141,39 +173,45 @@ impl Trial<'_> {
         let [own, weight, all, out] = self.operands(DType::Bf16, [rows, COLS, total, total])?;
         let both = Mat { rows: 2 * total, ..all };
         let gemm = Gemm::new(Layout::Forward, all, weight, Epilogue::store(out));
-        let open = |pieces| Workspace::open(self.rank, group, [rows, COLS], pieces);
-        let workspaces = [open(true)?, open(false)?];
+        let pieces = Workspace::open_for_pieces(self.rank, group, [rows, COLS])?;
+        let one_kernel = Workspace::open(self.rank, group, [rows, COLS])?;
         for (operation, out) in [
             (Operation::AllGather { input: own, out: all, counts: counts.clone() }, both),
             (Operation::ReduceScatter { input: out, out: own, counts }, own),
         ] {
             let fused = Fused { collective: Collective { group, operation }, gemm: gemm.clone() };
-            let [theirs, ours] = workspaces.each_ref().map(|way| way.prepare(self.rank, &fused, 0, u32::MAX));
-            self.compare(fused.name(), out, [&[theirs?], &[ours?]])?;
+            let name = fused.name();
+            let work = Work::Fused(fused);
+            let [expected, actual] = [&pieces, &one_kernel].map(|workspace| {
+                self.rank.prepare(
+                    &work,
+                    PrepareOptions { workspace: Some(workspace), ..PrepareOptions::default() },
+                )
+            });
+            self.compare(name, out, &expected?, &actual?)?;
         }
         Ok(())
     }
 
-    /// Runs both ways into an output that starts as NaN, and compares the bits.
-    fn compare(&self, name: &str, out: Mat, [theirs, ours]: [&[Action]; 2]) -> Result<()> {
+    /// Runs both actions into an output that starts as NaN, and compares the bits.
+    fn compare(&self, name: &str, out: Mat, expected: &Action, actual: &Action) -> Result<()> {
         let rank = self.rank;
         let blank = vec![0xff; out.extent() as usize];
-        let run = |actions: &[Action]| {
+        let run = |action: &Action| {
             self.memory.write(rank.stream(), out.address, &blank)?;
             // SAFETY: the rank keeps the memory, and the work has ended before this returns.
-            let enqueue = || actions.iter().try_for_each(|action| unsafe { action.enqueue(rank.stream()) });
-            rank.guarded(name, enqueue)?;
-            rank.wait(name, || rank.stream().is_idle())?;
+            unsafe { rank.enqueue(name, action, rank.stream())? };
+            rank.try_poll(name, || rank.stream().is_idle())?;
             rank.check_waits(self.group).map_err(|error| error.within(name))?;
             self.memory.read(rank.stream(), out.address, out.extent())
         };
-        let theirs = run(theirs)?;
-        let ours = run(ours)?;
-        match theirs.iter().zip(&ours).position(|(theirs, ours)| theirs != ours) {
+        let expected = run(expected)?;
+        let actual = run(actual)?;
+        match expected.iter().zip(&actual).position(|(expected, actual)| expected != actual) {
             Some(byte) => {
-                Err(error!(Failed, "{name}: the results differ from byte {byte} of {}", ours.len()))
+                Err(error!(Failed, "{name}: the results differ from byte {byte} of {}", actual.len()))
             }
-            None if ours == blank => Err(error!(Failed, "{name}: nothing was written")),
+            None if actual == blank => Err(error!(Failed, "{name}: nothing was written")),
             None => Ok(()),
         }
     }

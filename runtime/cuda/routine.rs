@@ -2,15 +2,15 @@
 //! tokens on the host.
 
 use super::CudaRank;
+use super::action::{Action, PrepareOptions};
 use super::feeder::Feeder;
 use super::fused::Workspace;
-use super::journal::{AHEAD, Journal};
 use super::launcher::Launch;
+use super::step_reports::{MAX_QUEUED_STEPS, StepReports};
 use super::stream::{Event, Graph};
-use super::transport::Action;
 use crate::backend::Driver;
 use crate::error::error;
-use crate::program::{Axis, Mat, Op, Routine, StreamKind, StreamOrder, View, Work};
+use crate::program::{Axis, Mat, Op, Routine, StreamKind, StreamOrder, View};
 use crate::{Error, Result};
 use gpu_kernels::deadline::{NO_PEER, TimedOut};
 use std::collections::BTreeMap;
@@ -18,9 +18,10 @@ use std::rc::Rc;
 use std::time::Instant;
 
 /// An op, ready for its stream.
-struct Prepared {
+struct PreparedOp {
+    /// The op of the other stream that it waits for.
     wait: Option<usize>,
-    actions: Vec<Action>,
+    action: Action,
     /// Recorded after it, if an op of the other stream waits for it.
     done: Option<Event>,
 }
@@ -31,12 +32,12 @@ pub struct LoadedRoutine<'a> {
     graph: Option<Graph>,
     rank: &'a CudaRank,
     routine: &'a Routine,
-    ops: Vec<Prepared>,
+    ops: Vec<PreparedOp>,
     begin_run: Launch,
     end_step: Launch,
     fork: Event,
     join: Event,
-    journal: Rc<Journal>,
+    reports: Rc<StepReports>,
     feeder: Rc<Feeder>,
     steps_done: u64,
 }
@@ -50,43 +51,42 @@ impl<'a> LoadedRoutine<'a> {
         workspaces: &BTreeMap<Axis, Rc<Workspace>>,
         resolve: &dyn Fn(View) -> Mat,
     ) -> Result<Self> {
-        let journal =
-            rank.free_late(Journal::new(rank, resolve(routine.step), resolve(routine.metrics), timed.len())?);
+        let reports = rank.keep_alive(StepReports::new(
+            rank,
+            resolve(routine.step),
+            resolve(routine.metrics),
+            timed.len(),
+        )?);
 
-        let feeder = rank.free_late(Feeder::new(rank, routine.feed.map(resolve), routine.stop.map(resolve))?);
+        let feeder =
+            rank.keep_alive(Feeder::new(rank, routine.feed.map(resolve), routine.stop.map(resolve))?);
 
-        let launcher = &rank.launcher;
-        let mut ops = Vec::<Prepared>::new();
+        let mut ops = Vec::<PreparedOp>::new();
         for (index, op) in routine.ops.iter().enumerate() {
-            let id = index as u32;
-            let budget = if order.overlapped[index] { rank.budget_beside_collective() } else { u32::MAX };
-            let actions = match op.work.map(|view, _| resolve(view)) {
-                Work::Kernel(kernel) => launcher
-                    .prepare(&kernel, id, budget)
-                    .map(|all| all.into_iter().map(Action::Launch).collect()),
-                Work::Collective(collective) => {
-                    rank.link(collective.group)?.prepare_in_line(launcher, &collective, id)
-                }
-                Work::Fused(fused) => workspaces[&fused.collective.group.axis]
-                    .prepare(rank, &fused, id, budget)
-                    .map(|one| vec![one]),
+            let workspace = op.collective().and_then(|collective| workspaces.get(&collective.group.axis));
+            let options = PrepareOptions {
+                op: index as u32,
+                max_sms: if order.overlapped[index] { rank.sms_beside_collective() } else { u32::MAX },
+                workspace: workspace.map(Rc::as_ref),
+                ..PrepareOptions::default()
             };
-            let mut actions: Vec<Action> = actions.map_err(|error| error.within(op))?;
+            let work = op.work.map(|view, _| resolve(view));
+            let mut action = rank.prepare(&work, options).map_err(|error| error.within(op))?;
             if op.stream() == StreamKind::Communication || order.waits[index].is_some() {
-                actions = actions.into_iter().map(Action::without_pdl).collect();
+                action = action.without_pdl();
             }
-            rank.mark(id, &mut actions);
+            action = rank.mark(options.op, action);
             if let Ok(position) = timed.binary_search(&index) {
-                actions.push(Action::Launch(journal.stamp(rank, position + 1)?));
+                action = Action::from_iter([action, Action::Launch(reports.stamp(rank, position + 1)?)]);
             }
             if let Some(waited) = order.waits[index] {
                 ops[waited].done = Some(Event::new()?);
             }
-            ops.push(Prepared { wait: order.waits[index], actions, done: None });
+            ops.push(PreparedOp { wait: order.waits[index], action, done: None });
         }
 
-        let begin_run = journal.stamp(rank, 0)?;
-        let end_step = journal.end_step(rank)?;
+        let begin_run = reports.stamp(rank, 0)?;
+        let end_step = reports.end_step(rank)?;
         let forks = routine.ops.iter().any(|op| op.stream() == StreamKind::Communication);
         let end_step = if forks { end_step.without_pdl() } else { end_step };
         let fork = Event::new()?;
@@ -100,7 +100,7 @@ impl<'a> LoadedRoutine<'a> {
             end_step,
             fork,
             join,
-            journal,
+            reports,
             feeder,
             steps_done: 0,
         })
@@ -115,7 +115,7 @@ impl<'a> LoadedRoutine<'a> {
     /// Captures its step as a graph, if it can be. Every rank calls it, after [`Self::connect`].
     pub fn capture(&mut self) -> Result<()> {
         if self.can_be_captured() {
-            let capture = || self.rank.stream().capture(|| self.enqueue(Mode::Graph));
+            let capture = || self.rank.stream().capture(|| self.enqueue(LaunchMode::Graph));
             self.graph = Some(self.rank.guarded("capturing a step", capture)?);
         }
         Ok(())
@@ -127,18 +127,17 @@ impl<'a> LoadedRoutine<'a> {
         if !self.can_be_captured() {
             return Ok(());
         }
-        let actions = self.ops.iter().flat_map(|op| &op.actions);
-        for action in actions.filter(|action| self.rank.over_nccl() && !matches!(action, Action::Launch(_))) {
+        let actions = self.ops.iter().flat_map(|op| op.action.parts());
+        for action in actions.filter(|action| self.rank.over_nccl() && !action.only_launches()) {
             // SAFETY: the executor keeps the memory.
-            self.rank
-                .guarded("connecting to the other ranks", || unsafe { action.enqueue(self.rank.stream()) })?;
+            unsafe { self.rank.enqueue("connecting to the other ranks", action, self.rank.stream())? };
         }
         let when = format_args!("connecting to the other ranks");
         self.rank.poll_routine(self.routine, when, || self.rank.stream().is_idle())
     }
 
     /// Gives the streams one step, to run or to capture.
-    fn enqueue(&self, mode: Mode) -> Result<()> {
+    fn enqueue(&self, mode: LaunchMode) -> Result<()> {
         let streams @ [compute, communication] = &self.rank.partition.streams;
         let forks = self.routine.ops.iter().any(|op| op.stream() == StreamKind::Communication);
         if forks {
@@ -146,20 +145,23 @@ impl<'a> LoadedRoutine<'a> {
         }
         for (op, prepared) in self.routine.ops.iter().zip(&self.ops) {
             let stream = &streams[op.stream() as usize];
-            let _range = (mode == Mode::OpByOp).then(|| nvtx::range!("{op}"));
+            let _range = (mode == LaunchMode::OpByOp).then(|| nvtx::range!("{op}"));
             if let Some(event) = prepared.wait.and_then(|waited| self.ops[waited].done.as_ref()) {
                 stream.wait_for(event)?;
             }
             // SAFETY: the executor keeps the memory.
-            let give = || prepared.actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) });
-            let blocks =
-                |action: &Action| matches!(action, Action::Nccl(_, exchange) if exchange.is_routed());
-            let given = if prepared.actions.iter().any(blocks) {
-                self.rank.guarded(&format!("the wait for the row counts of {op}"), give)
-            } else {
-                give()
+            let enqueued = unsafe {
+                if prepared.action.blocks_host() {
+                    self.rank.enqueue(
+                        &format!("the wait for the row counts of {op}"),
+                        &prepared.action,
+                        stream,
+                    )
+                } else {
+                    prepared.action.enqueue(stream)
+                }
             };
-            given.map_err(|error| error.within(op))?;
+            enqueued.map_err(|error| error.within(op))?;
             prepared.done.iter().try_for_each(|event| event.record(stream))?;
         }
         if forks {
@@ -170,44 +172,50 @@ impl<'a> LoadedRoutine<'a> {
     }
 
     /// Keeps the GPU a few steps ahead of the reports.
-    pub fn run(&mut self, first_step: u64, steps: u64, mode: Mode, driver: &mut dyn Driver) -> Result<()> {
+    pub fn run(
+        &mut self,
+        first_step: u64,
+        steps: u64,
+        mode: LaunchMode,
+        driver: &mut dyn Driver,
+    ) -> Result<()> {
         self.steps_done = first_step;
-        self.journal.clear();
+        self.reports.clear();
         let rank = self.rank;
         let mut end = self.steps_done + steps;
-        let mut listens = true;
+        let mut reporting = true;
         let mut queued = self.steps_done;
         let mut since = Instant::now();
         // SAFETY: the executor keeps the memory.
         unsafe { self.begin_run.enqueue(rank.stream())? };
         while self.steps_done < end {
             let step = self.steps_done;
-            if queued < end.min(step + AHEAD) {
+            if queued < end.min(step + MAX_QUEUED_STEPS) {
                 self.feeder.feed(rank, queued, driver).map_err(|error| rank.abandon(error))?;
                 let launched = rank.guarded("launching a step", || {
-                    match self.graph.as_ref().filter(|_| mode == Mode::Graph) {
+                    match self.graph.as_ref().filter(|_| mode == LaunchMode::Graph) {
                         // SAFETY: the executor keeps the memory.
                         Some(graph) => unsafe { graph.replay(rank.stream()) },
-                        None => self.enqueue(Mode::OpByOp),
+                        None => self.enqueue(LaunchMode::OpByOp),
                     }
                 });
                 launched.map_err(|error| rank.abandon(error))?;
                 queued += 1;
             } else {
                 rank.poll_routine(self.routine, format_args!("step {step}"), || {
-                    Ok(self.journal.has_ended(step))
+                    Ok(self.reports.has_ended(step))
                 })?;
             }
-            if self.journal.has_ended(step) {
+            if self.reports.has_ended(step) {
                 let host_us = std::mem::replace(&mut since, Instant::now()).elapsed().as_secs_f64() * 1e6;
                 let ended = self
-                    .journal
+                    .reports
                     .read(step, host_us)
                     .map_err(|expired| rank.abandon(self.explain(expired)))?;
                 // Some rank may have queued this far already, so all do.
-                if listens && driver.report(ended).is_break() {
-                    end = end.min(step + AHEAD);
-                    listens = false;
+                if reporting && driver.report(ended).is_break() {
+                    end = end.min(step + MAX_QUEUED_STEPS);
+                    reporting = false;
                 }
                 self.steps_done += 1;
             }
@@ -236,7 +244,7 @@ impl<'a> LoadedRoutine<'a> {
 
 /// How a step reaches the streams.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
+pub enum LaunchMode {
     /// As a graph, where the routine has one.
     Graph,
     /// One op at a time, each in an NVTX range.

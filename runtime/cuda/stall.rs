@@ -1,9 +1,9 @@
 //! Says which op a step over NCCL is stuck in. NCCL's kernels have no deadline and report nothing, so each op that
 //! communicates first leaves its number on the device.
 
+use super::action::Action;
 use super::driver::cu;
 use super::stream::Stream;
-use super::transport::Action;
 use super::{CudaRank, Peers};
 use crate::error::error;
 use crate::program::Routine;
@@ -13,14 +13,15 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 impl CudaRank {
-    /// Puts an op's number before its actions, if they may wait in NCCL. Our own kernels report themselves.
-    pub(super) fn mark(&self, index: u32, actions: &mut Vec<Action>) {
-        let address = self.last_begun.address;
+    /// Puts an op's number before its action, if that may wait in NCCL. Our own kernels report themselves.
+    pub(super) fn mark(&self, index: u32, action: Action) -> Action {
+        if !self.over_nccl() || action.only_launches() {
+            return action;
+        }
+        let address = self.last_nccl_op.address;
         // SAFETY: the word is the rank's, and an action does not outlive its rank.
         let write = move |stream: &Stream| unsafe { cu!(cuMemsetD32Async(address, index, 1, stream.raw())) };
-        if self.over_nccl() && actions.iter().any(|action| !matches!(action, Action::Launch(_))) {
-            actions.insert(0, Action::Call(Box::new(write)));
-        }
+        Action::from_iter([Action::Custom(Box::new(write)), action])
     }
 
     /// [`Self::poll`] for marked ops of a routine. `when` says which step it is.
@@ -30,10 +31,11 @@ impl CudaRank {
         when: std::fmt::Arguments,
         done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        self.wait("a step", done).map_err(|error| match &self.peers {
-            Peers::Processes { watchdog, over_nccl: true, .. } => {
-                let located =
-                    watchdog.within(Duration::from_secs(1), error.clone(), || self.locate(routine, &error));
+        self.try_poll("a step", done).map_err(|error| match &self.peers {
+            Peers::Processes { world, over_nccl: true } => {
+                let located = world
+                    .watchdog
+                    .within(Duration::from_secs(1), error.clone(), || self.locate(routine, &error));
                 self.abandon(located.unwrap_or(error).within(when))
             }
             _ => self.abandon(error),
@@ -42,11 +44,11 @@ impl CudaRank {
 
     fn locate(&self, routine: &Routine, error: &Error) -> Option<Error> {
         // SAFETY: the null stream always exists. It does not wait for ours, and a copy needs no multiprocessor.
-        let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
-        let (index, peer) = match self.launcher.expired(&aside).ok()? {
+        let null_stream = unsafe { Stream::borrowed(std::ptr::null_mut()) };
+        let (index, peer) = match self.launcher.expired(&null_stream).ok()? {
             Some(TimedOut { op, peer }) => (op, Some(peer).filter(|&peer| peer != NO_PEER)),
             None => {
-                let word = self.last_begun.read(&aside, self.last_begun.address, 4).ok()?;
+                let word = self.last_nccl_op.read(&null_stream, self.last_nccl_op.address, 4).ok()?;
                 (bytemuck::pod_read_unaligned(&word), None)
             }
         };

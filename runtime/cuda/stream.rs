@@ -31,6 +31,22 @@ impl Stream {
         Ok(Self { raw: unsafe { cu_get!(cuStreamCreateWithPriority(NON_BLOCKING, priority)) }?, owned: true })
     }
 
+    /// A stream that something else owns.
+    ///
+    /// # Safety
+    /// `raw` must be a stream that outlives the result.
+    pub unsafe fn borrowed(raw: sys::CUstream) -> Self {
+        Self { raw, owned: false }
+    }
+
+    /// Takes over a stream, and destroys it when dropped.
+    ///
+    /// # Safety
+    /// `raw` must be a live stream that nothing else destroys.
+    pub unsafe fn owned(raw: sys::CUstream) -> Self {
+        Self { raw, owned: true }
+    }
+
     /// # Safety
     /// `raw` must be a stream that outlives the result. If it is `owned`, nothing else may destroy it.
     pub unsafe fn from_raw(raw: sys::CUstream, owned: bool) -> Self {
@@ -97,7 +113,7 @@ fn is_done(what: &str, status: sys::CUresult) -> Result<bool> {
 }
 
 impl Event {
-    /// An event that only update_params work.
+    /// An event that only orders work.
     pub fn new() -> Result<Self> {
         // SAFETY: see above.
         unsafe { cu_get!(cuEventCreate(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)) }.map(Self)
@@ -147,14 +163,14 @@ impl Drop for Stream {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: likewise.
+        // SAFETY: the driver defers this until the event has passed.
         let _ = unsafe { sys::cuEventDestroy_v2(self.0) };
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: likewise.
+        // SAFETY: the driver defers this until the replays in flight have ended.
         let _ = unsafe { sys::cuGraphExecDestroy(self.0) };
     }
 }

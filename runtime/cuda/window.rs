@@ -1,9 +1,10 @@
-//! A group's windows of peer memory, and the launches that communicate through them.
+//! A group's windows, and the launches that communicate through them. A window is an allocation of one rank that
+//! the group's other ranks can read and write.
 
+use super::CudaRank;
 use super::driver::{cu, cu_get};
 use super::launcher::{Launch, Launcher};
 use super::memory::DeviceMemory;
-use super::{CudaRank, Peers};
 use crate::Result;
 use crate::backend::Rank;
 use crate::error::{error, require};
@@ -20,10 +21,10 @@ const ONE_PASS_BYTES: u64 = 256 << 10;
 
 /// What a rank tells the others about its window.
 #[derive(Serialize, Deserialize)]
-struct Offer {
+struct WindowInfo {
     bytes: u64,
     address: u64,
-    /// For other processes.
+    /// The CUDA IPC handle, by which other processes map it.
     handle: Vec<u8>,
 }
 
@@ -54,26 +55,27 @@ impl Window {
             group.size
         );
         let own = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), bytes, fill)?;
-        let processes = matches!(rank.peers, Peers::Processes { .. });
+        let processes = !rank.shares_context();
         let mut handle = Vec::new();
         if processes {
             // SAFETY: the allocation is a plain one.
             let exported: sys::CUipcMemHandle = unsafe { cu_get!(cuIpcGetMemHandle(own.address)) }?;
             handle.extend(exported.reserved.map(|byte| byte as u8));
         }
-        let offers = (rank as &dyn Rank).all_gather_value(&Offer { bytes, address: own.address, handle })?;
-        if let Some(other) = offers.iter().position(|offer| offer.bytes != offers[0].bytes) {
+        let infos =
+            (rank as &dyn Rank).all_gather_value(&WindowInfo { bytes, address: own.address, handle })?;
+        if let Some(other) = infos.iter().position(|info| info.bytes != infos[0].bytes) {
             let sizes =
-                format!("rank 0 has {} bytes and rank {other} has {}", offers[0].bytes, offers[other].bytes);
+                format!("rank 0 has {} bytes and rank {other} has {}", infos[0].bytes, infos[other].bytes);
             return Err(error!(Input, "the ranks disagree on the size of a window: {sizes}"));
         }
 
         let mut addresses = Vec::new();
         let mut mappings = Vec::new();
         for member in 0..group.size {
-            let offer = &offers[group.rank(member)];
+            let info = &infos[group.rank(member)];
             if processes && member != group.me {
-                let mapping = Mapping::open(offer).map_err(|error| {
+                let mapping = Mapping::open(info).map_err(|error| {
                     error.within(format_args!(
                         "rank {}'s memory is out of reach, so use --transport nccl --no-peer-memory",
                         group.rank(member)
@@ -82,7 +84,7 @@ impl Window {
                 addresses.push(mapping.0);
                 mappings.push(mapping);
             } else {
-                addresses.push(offer.address);
+                addresses.push(info.address);
             }
         }
         Ok(Self { addresses, _mappings: mappings, _own: own })
@@ -90,8 +92,8 @@ impl Window {
 }
 
 impl Mapping {
-    fn open(offer: &Offer) -> Result<Self> {
-        let reserved = std::array::from_fn(|index| offer.handle.get(index).map_or(0, |&byte| byte as _));
+    fn open(info: &WindowInfo) -> Result<Self> {
+        let reserved = std::array::from_fn(|index| info.handle.get(index).map_or(0, |&byte| byte as _));
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
         // SAFETY: the driver checks the handle.
@@ -109,10 +111,10 @@ pub struct PeerGroup {
 impl PeerGroup {
     /// Every rank of the world calls it, each for its own group.
     pub fn open(rank: &CudaRank, group: Group) -> Result<Self> {
-        // Blocks wait for their counterparts, so all of them must fit on a rank's share at once.
+        // Blocks wait for their counterparts, so all of them must fit on a rank's SMs at once.
         let channels =
             Channels { members: group.size as u32, blocks: rank.partition.multiprocessors.min(MAX_BLOCKS) };
-        let window = Window::open(rank, group, channels.bytes(), rank.first_count)?;
+        let window = Window::open(rank, group, channels.bytes(), rank.initial_counter)?;
         Ok(Self { windows: PeerWindows { channels, addresses: window.addresses.clone() }, _window: window })
     }
 }
@@ -198,7 +200,8 @@ impl PeerWindows {
         let row_bytes = rows.or(extent).map_or(0, |_| data.cols * data.dtype.bytes());
         // The two ends of a routed message have different room for it, and must cut it alike.
         let chunk_bytes = extent.map_or(self.channels.chunk_bytes(transfer.bytes()), |_| SLOT_BYTES);
-        let [index, extent] = [rows, extent].map(|mat| mat.unwrap_or_default().address);
+        let index = rows.unwrap_or_default().address;
+        let extent = extent.unwrap_or_default().address;
         MessageSpan { address: data.address, bytes: transfer.bytes(), chunk_bytes, index, row_bytes, extent }
     }
 }

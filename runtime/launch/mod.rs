@@ -1,19 +1,18 @@
-//! Who the ranks are, and starting and supervising them.
+//! Who the ranks are, and starting and supervising them. No other folder exits the process or sets a variable.
 
-mod bootstrap;
+mod failure;
 mod local_rendezvous;
-mod member;
 mod placement;
 mod processes;
 mod rank_env;
+mod rank_process;
+mod rendezvous;
 pub mod signals;
 mod slurm;
-mod watchdog;
 
 pub use placement::{Backend, Device, Placement, Transport};
 pub use processes::end_with_parent;
-pub use rank_env::{RankEnv, Starter};
-pub use watchdog::Watchdog;
+pub use rank_env::{LauncherKind, RankEnv};
 
 use crate::backend::{Mailbox, Rank};
 use crate::cpu::CpuRank;
@@ -22,18 +21,23 @@ use crate::error::error;
 use crate::{ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::io::Write;
 use std::sync::{Arc, OnceLock};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
 /// The driver's variable for how many hardware queues a context has. Ranks that are threads deadlock when their streams
 /// share one, and the default is 8. A rank with a process of its own needs no more, and starts sooner without them.
-pub const QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+pub const HARDWARE_QUEUES: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
-/// Tells the user something that is no result, on standard error.
-pub(crate) fn note(text: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("note: {text}\n").as_bytes());
+/// Asks the driver for all of its hardware queues, unless this process is one rank of several.
+///
+/// # Safety
+/// It changes the environment, so the process must have no other thread.
+pub unsafe fn reserve_hardware_queues() {
+    if !RankEnv::find().is_ok_and(|rank_env| rank_env.is_some_and(|rank_env| rank_env.world > 1)) {
+        // SAFETY: passed on to the caller.
+        unsafe { std::env::set_var(HARDWARE_QUEUES, "32") };
+    }
 }
 
 /// A set of ranks that is about to start.
@@ -45,12 +49,19 @@ pub struct Job {
     pub timeout: Duration,
     /// Where ranks are processes, each is this executable again, with these arguments.
     pub arguments: Vec<OsString>,
-    /// What the counters in peer memory start at. Tests start them just before they wrap.
+    /// The value that the counters in peer memory start at. Tests start them just before they wrap.
     pub first_count: u32,
     /// What rank processes compare at start, by name.
     pub settings: BTreeMap<String, String>,
     /// Whether processes may use each other's memory.
     pub peer_memory: bool,
+    /// Whether each rank process writes the log of NCCL's start to a file, which [`nccl::LOG_FILE`] names there.
+    ///
+    /// [`nccl::LOG_FILE`]: crate::cuda::nccl::LOG_FILE
+    pub keeps_nccl_log: bool,
+    /// Whether a process that starts ranks returns the first one's own error, and not only its exit status. The
+    /// command leaves it off, since its ranks print their errors.
+    pub forwards_errors: bool,
     /// Whether any GPU has several rank processes, once they have met.
     pub shares_gpus: Arc<OnceLock<bool>>,
 }
@@ -67,16 +78,18 @@ impl Job {
             first_count: 0,
             settings: BTreeMap::new(),
             peer_memory: true,
+            keeps_nccl_log: false,
+            forwards_errors: false,
             shares_gpus: Arc::default(),
         }
     }
 
-    /// Adds a named setting, such as the size of the data, that every rank must have alike.
+    /// Adds a named setting, such as the size of the data, that must be equal on all ranks.
     pub fn agree_on(&mut self, name: &str, value: impl std::fmt::Display) {
         self.settings.insert(name.into(), value.to_string());
     }
 
-    /// Whether this is the process that speaks for the job at start: the one that the user started, or a launcher's
+    /// Whether this is the process that prints the job's first lines: the one that the user started, or a launcher's
     /// rank 0.
     pub fn is_origin(&self) -> bool {
         RankEnv::find().is_ok_and(|rank_env| {
@@ -101,15 +114,14 @@ impl Job {
     pub fn run_on_gpus<T: Send>(&self, body: impl Fn(&CudaRank) -> Result<T> + Sync) -> Result<Option<T>> {
         if let Backend::Processes { gpus, .. } = self.backend {
             return match RankEnv::find()? {
-                Some(rank_env) => bootstrap::run(self, &rank_env, gpus, body),
-                None => processes::run(self).map(|()| None),
+                Some(rank_env) => rank_process::run(self, &rank_env, gpus, body),
+                None => processes::run(self, gpus).map(|()| None),
             };
         }
         let partitions = SmPartition::divide(&Gpu::open(0)?, self.world)?;
         let stopped = std::sync::Barrier::new(self.world);
         let on_thread = |mailbox: Mailbox, partition| {
-            let rank =
-                CudaRank::new(partition, Peers::Threads(mailbox.clone()), self.timeout, self.first_count);
+            let rank = CudaRank::new(partition, Peers::Threads(mailbox.clone()), self.first_count);
             let result = mailbox.supervise(|| body(rank.as_ref().map_err(Clone::clone)?));
             // Whatever happened, a window outlives every kernel that may write to it.
             stopped.wait();
@@ -118,7 +130,7 @@ impl Job {
         self.on_threads(partitions, on_thread).map(Some)
     }
 
-    /// Runs a thread for each item. Of several failures it reports the first that is not another's echo.
+    /// Runs a thread for each rank, with its item. It reports the first failure that is not a cancellation.
     fn on_threads<I: Send, T: Send>(
         &self,
         items: Vec<I>,

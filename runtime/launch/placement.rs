@@ -9,7 +9,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 /// What `--device` asks for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "tools", derive(clap::ValueEnum))]
 pub enum Device {
     /// The GPU if there is one
     #[default]
@@ -19,7 +20,8 @@ pub enum Device {
 }
 
 /// How ranks communicate.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "tools", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Transport {
     /// NCCL where each rank has a GPU, and peer memory where they share one
@@ -36,9 +38,9 @@ pub enum Transport {
 pub enum Backend {
     /// Threads, with no GPU.
     Cpu,
-    /// Threads, each on its share of the first GPU, over peer memory.
+    /// Threads, each on a partition of the first GPU's SMs, over peer memory.
     SharedGpu,
-    /// Processes, each host's dealt round the `gpus` that they see.
+    /// Processes. A host's ranks take the `gpus` that they see in turn.
     Processes { gpus: usize, over_nccl: bool },
 }
 
@@ -68,7 +70,7 @@ pub struct Placement {
     /// One line that says what was chosen and why.
     pub description: String,
     gpu_bytes: u64,
-    /// This process's, if a launcher started it.
+    /// This process's place in the job, if a launcher started it.
     rank_env: Option<RankEnv>,
     shares_gpus: Arc<OnceLock<bool>>,
 }
@@ -76,7 +78,7 @@ pub struct Placement {
 impl Placement {
     /// Never falls back: what is asked for and absent is an error.
     pub fn choose(device: Device, transport: Transport, world: usize) -> Result<Self> {
-        if let Some(rank_env) = RankEnv::find()?.filter(RankEnv::is_launched) {
+        if let Some(rank_env) = RankEnv::find()?.filter(RankEnv::has_outside_launcher) {
             return Self::under_launcher(device, transport, world, rank_env);
         }
         let on_cpu = |reason: &dyn std::fmt::Display| {
@@ -136,10 +138,10 @@ impl Placement {
             "{rank_env}, and this run has {world} ranks: the two must be equal"
         );
         require!(device != Device::Cpu, "{rank_env}, and --device is cpu: {NEEDS}");
-        let found = gpu_count()
-            .and_then(|gpus| Ok((gpus, Properties::of(rank_env.local_rank % gpus)?, nccl::version()?)));
-        let (gpus, gpu, nccl) =
-            found.map_err(|absent| absent.within(format_args!("{rank_env}, and {NEEDS}")))?;
+        let explain = |absent: crate::Error| absent.within(format_args!("{rank_env}, and {NEEDS}"));
+        let gpus = gpu_count().map_err(explain)?;
+        let gpu = Properties::of(rank_env.local_rank % gpus).map_err(explain)?;
+        let nccl = nccl::version().map_err(explain)?;
         let over_nccl = transport != Transport::Peer;
         let over = if over_nccl { format!("NCCL {nccl}") } else { "peer memory (as asked)".into() };
         let description =
@@ -149,7 +151,8 @@ impl Placement {
     }
 
     fn new(backend: Backend, world: usize, gpu: Option<Properties>, description: String) -> Self {
-        let (device, gpu_bytes) = gpu.map_or(("cpu".into(), 0), |gpu| (gpu.name, gpu.memory_bytes));
+        let gpu_bytes = gpu.as_ref().map_or(0, |gpu| gpu.memory_bytes);
+        let device = gpu.map_or("cpu".into(), |gpu| gpu.name);
         Self { backend, world, device, description, gpu_bytes, rank_env: None, shares_gpus: Arc::default() }
     }
 
@@ -158,7 +161,7 @@ impl Placement {
         Job { shares_gpus: self.shares_gpus.clone(), ..Job::new(self.backend, self.world, timeout) }
     }
 
-    /// This process's rank_env, if another launcher than this executable started the ranks.
+    /// This process's place in the job, if torchrun, mpirun or srun started the ranks.
     pub fn launched(&self) -> Option<&RankEnv> {
         self.rank_env.as_ref()
     }
@@ -170,29 +173,30 @@ impl Placement {
 
     /// False where processes take turns on a GPU. Until they have met, it goes by the GPUs that this one sees.
     pub fn times_are_meaningful(&self) -> bool {
-        let seems = matches!(self.backend, Backend::Processes { gpus, .. } if gpus < self.local_size());
-        !self.shares_gpus.get().copied().unwrap_or(seems)
+        let seems_shared =
+            matches!(self.backend, Backend::Processes { gpus, .. } if gpus < self.local_size());
+        !self.shares_gpus.get().copied().unwrap_or(seems_shared)
     }
 
     /// Refuses a run whose ranks' arenas, beside `host_bytes` in each process, cannot fit.
     pub fn check_memory(&self, arenas: &[u64], host_bytes: u64) -> Result<()> {
         let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
-        let on_one =
+        let fullest_gpu =
             |gpus: usize| (0..gpus).map(|gpu| arenas.iter().skip(gpu).step_by(gpus).sum()).max().unwrap_or(0);
         let (on_gpu, on_host): (u64, u64) = match self.backend {
-            Backend::Cpu => (0, host_bytes + on_one(1)),
-            Backend::SharedGpu => (on_one(1), host_bytes),
+            Backend::Cpu => (0, host_bytes + fullest_gpu(1)),
+            Backend::SharedGpu => (fullest_gpu(1), host_bytes),
             Backend::Processes { gpus, .. } => {
                 // A launcher's ranks may each have a GPU that this process does not see.
                 let gpus = if self.rank_env.is_some() { arenas.len() } else { gpus };
-                (on_one(gpus), host_bytes * self.local_size() as u64)
+                (fullest_gpu(gpus), host_bytes * self.local_size() as u64)
             }
         };
         let needed = gib(on_gpu);
-        let there = gib(self.gpu_bytes);
+        let available = gib(self.gpu_bytes);
         require!(
-            needed <= there,
-            "these sizes do not fit in memory: they need {needed:.1} GiB, and the {} has {there:.1}",
+            needed <= available,
+            "these sizes do not fit in memory: they need {needed:.1} GiB, and the {} has {available:.1}",
             self.device
         );
 
@@ -202,10 +206,10 @@ impl Placement {
             system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
         let cap = if self.backend == Backend::Cpu { address_space() } else { u64::MAX };
         let needed = gib(on_host);
-        let there = gib(system.available_memory().min(limit).min(cap));
+        let available = gib(system.available_memory().min(limit).min(cap));
         require!(
-            needed <= there,
-            "these sizes do not fit in memory: they need {needed:.1} GiB, and the host has {there:.1} free"
+            needed <= available,
+            "these sizes do not fit in memory: they need {needed:.1} GiB, and the host has {available:.1} free"
         );
         Ok(())
     }

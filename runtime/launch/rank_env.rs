@@ -2,6 +2,7 @@
 
 use super::slurm;
 use crate::Result;
+use crate::cuda::nccl;
 use crate::error::{error, require};
 use std::fmt;
 use std::net::IpAddr;
@@ -9,8 +10,8 @@ use std::net::IpAddr;
 pub(super) const RANK: &str = "WARPWEAVE_RANK";
 pub(super) const WORLD_SIZE: &str = "WARPWEAVE_WORLD_SIZE";
 pub(super) const PARENT: &str = "WARPWEAVE_PARENT";
-/// NCCL's own variable for where its ranks meet. If the user sets it, it stands.
-pub(super) const ADDRESS: &str = "NCCL_COMM_ID";
+/// Marks a process that a launcher's rank has started in its own place. It holds that rank's `host_key`.
+pub(super) const RESTARTED: &str = "WARPWEAVE_RESTARTED";
 
 /// Derived ports lie below Linux's ephemeral range, and below torchrun's default.
 const FIRST_PORT: u64 = 10_000;
@@ -18,7 +19,7 @@ const PORTS: u64 = 19_000;
 
 /// What started a rank's process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Starter {
+pub enum LauncherKind {
     /// This executable.
     Runtime,
     Torchrun,
@@ -26,7 +27,7 @@ pub enum Starter {
     Srun,
 }
 
-impl fmt::Display for Starter {
+impl fmt::Display for LauncherKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Runtime => "runtime",
@@ -40,15 +41,21 @@ impl fmt::Display for Starter {
 /// A process's place in a job of several.
 #[derive(Clone, Debug)]
 pub struct RankEnv {
-    pub starter: Starter,
+    pub starter: LauncherKind,
     pub rank: usize,
     pub world: usize,
     /// Its number among its host's ranks.
     pub local_rank: usize,
     /// How many ranks its host has.
     pub local_size: usize,
-    /// The same for the ranks of one host, and for no other job there.
-    pub job: String,
+    /// The same on all ranks of the job. It tells the job apart from others that use the same address.
+    pub job_id: String,
+    /// The same on the job's ranks of one host, and different for any other job there.
+    pub host_key: String,
+    /// Whether the launcher's process started this one in its own place, to give it NCCL's variables.
+    pub restarted: bool,
+    /// Whether the user has set `NCCL_COMM_ID`. It is then the address, and NCCL does the rendezvous itself.
+    pub has_nccl_comm_id: bool,
     /// `host:port` on rank 0's host, or why it is not known. `None` where all ranks are on this host, so that
     /// rank 0 can pick a free port.
     pub address: Option<Result<String>>,
@@ -74,12 +81,28 @@ impl Variables<'_> {
         self.text(name).map(parse).transpose()
     }
 
-    /// A rank_env on one host, from the names of its rank and of the world's size.
-    fn rank_env(&self, starter: Starter, [rank_name, world_name]: [&str; 2], job: String) -> Result<RankEnv> {
+    /// A rank of a job on one host, from the names of the variables for its rank and for the world's size.
+    fn rank_env(
+        &self,
+        starter: LauncherKind,
+        [rank_name, world_name]: [&str; 2],
+        job_id: String,
+    ) -> Result<RankEnv> {
         let rank = self.number(rank_name)?.unwrap_or(0);
         let world = self.number(world_name)?.unwrap_or(0);
         require!(rank < world, "{rank_name} is {rank}, which is no rank of {world_name}={world}");
-        Ok(RankEnv { starter, rank, world, local_rank: rank, local_size: world, job, address: None })
+        Ok(RankEnv {
+            starter,
+            rank,
+            world,
+            local_rank: rank,
+            local_size: world,
+            host_key: job_id.clone(),
+            job_id,
+            restarted: false,
+            has_nccl_comm_id: false,
+            address: None,
+        })
     }
 
     fn master_port(&self) -> Result<Option<u64>> {
@@ -90,43 +113,47 @@ impl Variables<'_> {
 
     fn torchrun(&self, names: [&str; 2]) -> Result<RankEnv> {
         let host = self.text("MASTER_ADDR");
-        let held = self.master_port()?.unwrap_or(29_500);
-        let job = format!("{}:{held}", host.as_deref().unwrap_or_default());
-        let mut rank_env = self.rank_env(Starter::Torchrun, names, job)?;
+        let master_port = self.master_port()?.unwrap_or(29_500);
+        // Hosts may spell MASTER_ADDR differently, so it is no part of the job's id.
+        let job_id = format!("{master_port} {}", self.text("TORCHELASTIC_RUN_ID").unwrap_or_default());
+        let mut rank_env = self.rank_env(LauncherKind::Torchrun, names, job_id)?;
+        rank_env.host_key = format!("{}:{master_port}", host.as_deref().unwrap_or_default());
         if host.as_deref().is_some_and(is_loopback) {
             return Ok(rank_env);
         }
-        rank_env.job += &format!(" {}", self.text("GROUP_RANK").unwrap_or_default());
+        rank_env.host_key += &format!(" {}", self.text("GROUP_RANK").unwrap_or_default());
         rank_env.local_rank = self.number("LOCAL_RANK")?.unwrap_or(rank_env.rank);
         rank_env.local_size = self.number("LOCAL_WORLD_SIZE")?.unwrap_or(1);
         // torchrun itself listens on MASTER_PORT. The offset is no multiple of the range, so this is another port.
-        let port = FIRST_PORT + (held + 1000) % PORTS;
+        let port = FIRST_PORT + (master_port + 1000) % PORTS;
         let unknown = || error!(Input, "MASTER_ADDR is not set: it must name rank 0's host");
-        Ok(rank_env.at(host.map(|host| address(&host, port)).ok_or_else(unknown)))
+        Ok(rank_env.with_address(host.map(|host| address(&host, port)).ok_or_else(unknown)))
     }
 
     fn mpirun(&self, names: [&str; 2], [local_rank, local_size]: [&str; 2]) -> Result<RankEnv> {
         let id = ["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"].iter().find_map(|name| self.text(name));
+        let mut rank_env = self.rank_env(LauncherKind::Mpirun, names, id.clone().unwrap_or_default())?;
         // MPICH names no job, and a host's ranks are children of one proxy.
-        let job = id.clone().unwrap_or_else(|| std::os::unix::process::parent_id().to_string());
-        let mut rank_env = self.rank_env(Starter::Mpirun, names, job)?;
+        rank_env.host_key = id.unwrap_or_else(|| std::os::unix::process::parent_id().to_string());
         rank_env.local_rank = self.number(local_rank)?.unwrap_or(rank_env.rank);
         rank_env.local_size = self.number(local_size)?.unwrap_or(rank_env.world);
-        let port = self.master_port()?.unwrap_or(FIRST_PORT + digest(&id.unwrap_or_default()) % PORTS);
+        let port = self.master_port()?.unwrap_or(FIRST_PORT + stable_hash(&rank_env.job_id) % PORTS);
         let unknown = || {
             error!(
                 Input,
                 "mpirun does not say which host rank 0 is on: use `mpirun -x MASTER_ADDR=THAT_HOST …`"
             )
         };
-        Ok(rank_env.at(self.text("MASTER_ADDR").map(|host| address(&host, port)).ok_or_else(unknown)))
+        Ok(rank_env
+            .with_address(self.text("MASTER_ADDR").map(|host| address(&host, port)).ok_or_else(unknown)))
     }
 
     fn srun(&self, step: usize) -> Result<RankEnv> {
         let size =
             if self.text("SLURM_STEP_NUM_TASKS").is_some() { "SLURM_STEP_NUM_TASKS" } else { "SLURM_NTASKS" };
         let id = self.number("SLURM_JOB_ID")?.unwrap_or(0);
-        let mut rank_env = self.rank_env(Starter::Srun, ["SLURM_PROCID", size], format!("{id}.{step}"))?;
+        let mut rank_env =
+            self.rank_env(LauncherKind::Srun, ["SLURM_PROCID", size], format!("{id}.{step}"))?;
         if rank_env.world == 1 {
             return Ok(rank_env);
         }
@@ -137,7 +164,7 @@ impl Variables<'_> {
 
         const TASKS: &str = "SLURM_STEP_TASKS_PER_NODE";
         let node = self.number("SLURM_NODEID")?.unwrap_or(0);
-        rank_env.job += &format!(" {node}");
+        rank_env.host_key += &format!(" {node}");
         rank_env.local_size = slurm::tasks_on(&read(TASKS)?, node).ok_or_else(|| unreadable(TASKS))?;
         rank_env.local_rank = self.number("SLURM_LOCALID")?.unwrap_or(rank_env.rank);
 
@@ -145,7 +172,7 @@ impl Variables<'_> {
         let host = read(NODES).and_then(|list| slurm::first_host(&list).ok_or_else(|| unreadable(NODES)));
         // Neighbouring jobs, and the steps of one job, get different ports.
         let port = FIRST_PORT + (id as u64 * 101 + step as u64) % PORTS;
-        Ok(rank_env.at(host.map(|host| address(&host, port))))
+        Ok(rank_env.with_address(host.map(|host| address(&host, port))))
     }
 
     /// The number of the step, if this is one that srun started. A batch script and `salloc`'s shell have none, or
@@ -157,21 +184,21 @@ impl Variables<'_> {
 }
 
 impl RankEnv {
-    /// This process's rank_env, if it is one rank of several.
+    /// This process's place in its job, if it is one rank of several.
     pub fn find() -> Result<Option<Self>> {
         Self::from_variables(&|name| std::env::var_os(name).map(|text| text.to_string_lossy().into()))
     }
 
     /// Takes every value from one launcher, the innermost: ours, torchrun, mpirun, then a Slurm step. The only
-    /// process of another launcher has no rank_env, and starts its ranks itself.
+    /// process of another launcher is no rank, and starts its ranks itself.
     pub fn from_variables(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         const TORCHRUN: [&str; 2] = ["RANK", "WORLD_SIZE"];
         const OPEN_MPI: [&str; 2] = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
         const MPICH: [&str; 2] = ["PMI_RANK", "PMI_SIZE"];
         let variables = Variables(variable);
         let mut rank_env = if variables.text(RANK).is_some() {
-            let job = variables.text(PARENT).unwrap_or_default();
-            return variables.rank_env(Starter::Runtime, [RANK, WORLD_SIZE], job).map(Some);
+            let job_id = variables.text(PARENT).unwrap_or_default();
+            return variables.rank_env(LauncherKind::Runtime, [RANK, WORLD_SIZE], job_id).map(Some);
         } else if variables.has(TORCHRUN) {
             variables.torchrun(TORCHRUN)?
         } else if variables.has(OPEN_MPI) {
@@ -188,25 +215,35 @@ impl RankEnv {
             (1..=world).contains(&local_size),
             "{starter} puts {local_size} of {world} ranks on this host"
         );
-        if let Some(address) = variables.text(ADDRESS) {
+        if let Some(address) = variables.text(nccl::COMM_ID) {
             if address.rsplit_once(':').is_some_and(|(host, _)| is_loopback(host)) && local_size < world {
                 rank_env.local_rank = rank_env.rank;
                 rank_env.local_size = world;
             }
-            rank_env.job += &address;
+            rank_env.host_key += &address;
             rank_env.address = Some(Ok(address));
+            rank_env.has_nccl_comm_id = true;
+        }
+        if let Some(host_key) = variables.text(RESTARTED) {
+            rank_env.host_key = host_key;
+            rank_env.restarted = true;
         }
         Ok((world > 1).then_some(rank_env))
     }
 
     /// With an address, if some ranks are on other hosts.
-    fn at(self, address: Result<String>) -> Self {
+    fn with_address(self, address: Result<String>) -> Self {
         Self { address: (self.local_size < self.world).then_some(address), ..self }
     }
 
-    /// Whether a launcher other than this executable started it.
+    /// Whether the job's launcher is torchrun, mpirun or srun, and not this executable.
+    pub fn has_outside_launcher(&self) -> bool {
+        self.starter != LauncherKind::Runtime
+    }
+
+    /// Whether such a launcher started this very process.
     pub fn is_launched(&self) -> bool {
-        self.starter != Starter::Runtime
+        self.has_outside_launcher() && !self.restarted
     }
 
     /// A way to start the job in which each of a host's ranks sees all of its GPUs.
@@ -214,10 +251,12 @@ impl RankEnv {
         let each = self.local_size;
         let world = self.world;
         match self.starter {
-            Starter::Srun => {
+            LauncherKind::Srun => {
                 format!("srun --ntasks-per-node={each} --gpus-per-node={each} --gpu-bind=none runtime …")
             }
-            Starter::Mpirun => format!("env -u CUDA_VISIBLE_DEVICES mpirun -np {world} -N {each} runtime …"),
+            LauncherKind::Mpirun => {
+                format!("env -u CUDA_VISIBLE_DEVICES mpirun -np {world} -N {each} runtime …")
+            }
             _ => {
                 format!("env -u CUDA_VISIBLE_DEVICES torchrun --no-python --nproc-per-node {each} runtime …")
             }
@@ -243,8 +282,18 @@ fn address(host: &str, port: u64) -> String {
     }
 }
 
+/// Lists ranks for a message, and only counts those after the first few.
+pub(super) fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    let mut ranks = ranks.into_iter();
+    let named = Vec::from_iter(ranks.by_ref().take(16).map(|rank| format!("rank {rank}"))).join(", ");
+    match ranks.count() {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
 /// A hash that every build computes alike, so that ranks of different versions meet and can say so.
-pub(super) fn digest(text: &str) -> u64 {
+pub(super) fn stable_hash(text: &str) -> u64 {
     text.bytes()
         .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
 }

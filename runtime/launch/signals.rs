@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 /// How a parent passes a request on to its ranks. It is never the second signal, so a Ctrl-C that reaches both
 /// counts once.
 const PASSED_ON: c_int = SIGUSR1;
-/// `timeout` and some launchers send a signal to the process and then to its group. A repeat this soon is that.
-const ECHO_MS: u64 = 20;
+/// `timeout` and some launchers send a signal to the process and then to its group. A repeat this soon counts once.
+const REPEAT_MS: u64 = 20;
 
 static DEFERRED: AtomicBool = AtomicBool::new(false);
 static REQUESTED: AtomicBool = AtomicBool::new(false);
@@ -92,5 +92,5 @@ fn is_second(signal: c_int) -> bool {
     let now = time.tv_sec as u64 * 1000 + time.tv_nsec as u64 / 1_000_000;
     let first_ms = FIRST_MS.compare_exchange(0, now, SeqCst, SeqCst).err().unwrap_or(now);
     let first = FIRST_SIGNAL.compare_exchange(0, signal, SeqCst, SeqCst).err().unwrap_or(signal);
-    first != signal || now.saturating_sub(first_ms) > ECHO_MS
+    first != signal || now.saturating_sub(first_ms) > REPEAT_MS
 }

@@ -62,7 +62,7 @@ fn one_ranks_signal_saves_all_and_fusing_over_nccl_has_the_bits_of_peer_memory()
     let train = |rank, flags: &str| {
         let model = "--model swiglu --layers 2 --d-model 64 --hidden 128 --batch 64 --tp 2 --sp --dtype bf16";
         let mut command = runtime(&format!("train {model} --timeout 15 {flags}"));
-        Process::start(site.rank_env(&mut command, rank, 2).current_dir(site.0.path()))
+        Process::start(site.torchrun(&mut command, rank, 2).current_dir(site.0.path()))
     };
     let [mut first, mut second] = [0, 1].map(|rank| train(rank, "--steps 1000000 --save peer"));
     first.says("step 1/");
@@ -97,7 +97,11 @@ fn train_until(signal: i32) {
             }
         })
     };
-    Job { timeout: TIMEOUT, ..job(NCCL, 4) }.run(body).unwrap();
+    // It ends as the command does.
+    if let Err(error) = (Job { timeout: TIMEOUT, ..job(NCCL, 4) }).run(body) {
+        eprintln!("error: {error}");
+        std::process::exit(1);
+    }
 }
 
 /// No launcher is there to end the others, so each must end itself.
@@ -108,7 +112,7 @@ fn the_others_exit_after(signal: i32, parts: &[&str], some_rank_says: &str) {
     let _turn = turn(NCCL);
     let site = Site::new();
     let mut ranks =
-        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.rank_env(&mut actor("rank"), rank, 4))));
+        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.torchrun(&mut actor("rank"), rank, 4))));
     let victim = ranks.remove(1);
     victim.says("step 3 is done");
     let deadline = Instant::now() + TIMEOUT + SLACK;
@@ -144,8 +148,8 @@ fn a_rank_stopped_at_step_3_ends_the_others() {
     the_others_exit_after(libc::SIGSTOP, &parts, "waited 6s for rank");
 }
 
-/// Two processes replay a captured all-reduce. With `fails`, rank 1 then meets an error while rank 0 goes on.
-fn replay_and_leave(fails: bool) {
+/// Two processes replay a captured all-reduce. In the role `fails`, rank 1 then meets an error while rank 0 goes on.
+fn replay_and_leave(role: &str) {
     let body = |rank: &dyn warpweave::backend::Rank| {
         let mut builder = Builder::new(Mesh::new(2, 1, 1), rank.rank(), 1);
         let data = builder.initialised(DType::F32, 1, 64, || vec![0; 256]);
@@ -154,10 +158,10 @@ fn replay_and_leave(fails: bool) {
         let mut executor = rank.load(&program, &[])?;
         executor.run(3, &mut drop)?;
         println!("replayed");
-        match (fails, rank.rank()) {
-            (false, _) => Ok(()),
-            (true, 0) => executor.run(3, &mut drop),
-            (true, _) => executor.write(data, &[]),
+        match (role, rank.rank()) {
+            ("fails", 0) => executor.run(3, &mut drop),
+            ("fails", _) => executor.write(data, &[]),
+            _ => Ok(()),
         }
     };
     job(NCCL, 2).run(body).unwrap();
@@ -167,7 +171,7 @@ fn replay_and_leave(fails: bool) {
 #[ignore = "needs a GPU"]
 fn after_a_captured_step_a_normal_exit_and_an_error_exit_are_prompt() {
     if let Some(role) = role() {
-        return replay_and_leave(role == "fails");
+        return replay_and_leave(&role);
     }
     let _turn = turn(NCCL);
     for (role, code, part) in [("ends", 0, "replayed"), ("fails", 101, "rank 1: 0 bytes do not fill")] {
@@ -183,7 +187,7 @@ fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
     let _turn = turn(NCCL);
     let absent = Site::new();
     let other = Site::new();
-    let start = |site: &Site, rank, flags| Process::start(site.rank_env(&mut runtime(flags), rank, 4));
+    let start = |site: &Site, rank, flags| Process::start(site.torchrun(&mut runtime(flags), rank, 4));
     let mut ranks = [0, 1, 3].map(|rank| start(&absent, rank, "train --timeout 2"));
     let deadline = Instant::now() + Duration::from_secs(2) + SLACK;
     for rank in &mut ranks {

@@ -1,5 +1,5 @@
-//! Launchers, failures, signals and `runtime doctor`. Start-up runs against a stand-in for the driver and NCCL, and
-//! with `--ignored` whole jobs run on the GPU.
+//! Launchers, the library's ranks, failures, signals and `runtime doctor`. Start-up runs against a stand-in for the
+//! driver and NCCL, and with `--ignored` whole jobs run on the GPU.
 
 #[allow(dead_code, unused_macros)]
 #[path = "../training/ranks.rs"]
@@ -7,7 +7,9 @@ mod ranks;
 
 mod commands;
 mod gpu;
+mod library;
 mod processes;
 mod rank_env;
+mod rendezvous;
 mod signals;
 mod start;

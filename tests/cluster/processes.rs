@@ -1,14 +1,18 @@
 //! Starting processes from a test, and watching them end.
 
 use std::fs::File;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use tempfile::{NamedTempFile, TempDir};
 
 /// For what should take a moment, on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+/// The port of step 0 of Slurm's job 0. Each later step has the next.
+const FIRST_PORT: u16 = 10_000;
 const ACTOR: &str = "WARPWEAVE_TEST_ACTOR";
 
 /// This test again, in a process for which [`role`] is `role`.
@@ -101,40 +105,40 @@ pub fn state(process: u32) -> char {
     stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()).unwrap_or('Z')
 }
 
-/// A job's own folder and name, and the variables that a launcher would give its ranks.
-pub struct Site(pub TempDir);
+/// A job's own folder and port, and the variables that a launcher would give its ranks.
+pub struct Site(pub TempDir, u16);
 
 impl Site {
+    /// Its port is free, and no other site of this process has it.
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        let next = || (std::process::id() % 190 * 100 + NEXT.fetch_add(1, Ordering::SeqCst)) % 19_000;
+        let mut ports = std::iter::repeat_with(|| FIRST_PORT + next() as u16).take(100);
+        let port = ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+        Self(tempfile::tempdir().unwrap(), port.expect("no port is free"))
     }
 
-    /// One that no other test's job has. Nothing listens on it.
-    pub fn port(&self) -> String {
-        let hash = self
-            .0
-            .path()
-            .as_os_str()
-            .as_encoded_bytes()
-            .iter()
-            .fold(0u64, |hash, &byte| (hash * 131 + u64::from(byte)) % 60_000);
-        (1024 + hash).to_string()
+    /// Where rank 0 of [`Self::node`] listens.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.1)
     }
 
     /// As torchrun would on one host.
-    pub fn rank_env<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
-        command.env_remove(warpweave::launch::QUEUES);
+    pub fn torchrun<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
+        command.env_remove(warpweave::launch::HARDWARE_QUEUES);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", world.to_string());
-        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.port())
+        command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.1.to_string())
     }
 
-    /// As srun would with a task on each node. It is only for the stand-in, which opens no socket.
+    /// As srun would with a task on each node. The nodes are loopback addresses, and rank 0 listens at
+    /// [`Self::address`].
     pub fn node<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
-        command.env("SLURM_JOB_ID", self.port()).env("SLURM_STEP_ID", "0").env("SLURM_LOCALID", "0");
+        command.env("SLURM_JOB_ID", "0").env("SLURM_STEP_ID", (self.1 - FIRST_PORT).to_string());
+        command.env("SLURM_LOCALID", "0");
         command.env("SLURM_PROCID", rank.to_string()).env("SLURM_NODEID", rank.to_string());
         command.env("SLURM_STEP_NUM_TASKS", world.to_string());
         command.env("SLURM_STEP_TASKS_PER_NODE", format!("1(x{world})"));
-        command.env("SLURM_STEP_NODELIST", format!("gpu[1-{world}].invalid"))
+        command.env("SLURM_STEP_NODELIST", format!("127.0.0.[1-{world}]"))
     }
 
     /// Gives a command the stand-in for the driver and NCCL, with these GPUs.
@@ -146,6 +150,14 @@ impl Site {
         command.env("LD_LIBRARY_PATH", STAND_IN.parent().unwrap()).env("WARPWEAVE_NCCL", &*STAND_IN);
         command.env("CUDA_VISIBLE_DEVICES", gpus).env("STAND_IN_FOLDER", self.0.path());
         command
+    }
+
+    /// How many processes asked the stand-in for NCCL to make an id.
+    pub fn ids_made(&self) -> usize {
+        let files = std::fs::read_dir(self.0.path()).unwrap();
+        files
+            .filter(|file| file.as_ref().unwrap().file_name().to_string_lossy().starts_with("made-id-"))
+            .count()
     }
 
     /// The variables that the stand-in for NCCL found on a rank.

@@ -1,6 +1,6 @@
 //! Each launcher's variables.
 
-use warpweave::launch::{RankEnv, Starter};
+use warpweave::launch::{LauncherKind, RankEnv};
 
 const SLURM: &str = "SLURM_JOB_ID=4711 SLURM_STEP_ID=2 SLURM_PROCID=17 SLURM_NTASKS=64 SLURM_STEP_NUM_TASKS=20 \
                      SLURM_LOCALID=1 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=8(x2),4 SLURM_STEP_NODELIST=gpu[03-04,11]";
@@ -20,7 +20,7 @@ fn rank_env(variables: &str) -> RankEnv {
     find(variables).unwrap().unwrap()
 }
 
-fn place(variables: &str) -> (Starter, [usize; 4]) {
+fn place(variables: &str) -> (LauncherKind, [usize; 4]) {
     let RankEnv { starter, rank, world, local_rank, local_size, .. } = rank_env(variables);
     (starter, [rank, world, local_rank, local_size])
 }
@@ -36,14 +36,14 @@ fn all_values_come_from_the_innermost_launcher() {
     let inherited =
         rank_env("RANK=3 WORLD_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=1 SLURM_STEP_ID=0 SLURM_LOCALID=0");
     assert_eq!((inherited.rank, inherited.world, inherited.local_rank), (3, 4, 3));
-    assert_eq!(place(SLURM), (Starter::Srun, [17, 20, 1, 4]));
-    assert_eq!(place(&format!("{SLURM} {OPEN_MPI}")), (Starter::Mpirun, [5, 8, 1, 4]));
-    assert_eq!(place(&format!("{SLURM} {OPEN_MPI} {TORCHRUN}")), (Starter::Torchrun, [3, 4, 1, 2]));
+    assert_eq!(place(SLURM), (LauncherKind::Srun, [17, 20, 1, 4]));
+    assert_eq!(place(&format!("{SLURM} {OPEN_MPI}")), (LauncherKind::Mpirun, [5, 8, 1, 4]));
+    assert_eq!(place(&format!("{SLURM} {OPEN_MPI} {TORCHRUN}")), (LauncherKind::Torchrun, [3, 4, 1, 2]));
     let ours = format!("{SLURM} {TORCHRUN} WARPWEAVE_RANK=1 WARPWEAVE_WORLD_SIZE=3");
-    assert_eq!(place(&ours), (Starter::Runtime, [1, 3, 1, 3]));
+    assert_eq!(place(&ours), (LauncherKind::Runtime, [1, 3, 1, 3]));
     let mpich = "PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=2 MPI_LOCALNRANKS=4";
-    assert_eq!(place(mpich), (Starter::Mpirun, [2, 4, 2, 4]));
-    assert_eq!(place(&format!("{SLURM} PMI_RANK=17 PMI_SIZE=20")).0, Starter::Srun);
+    assert_eq!(place(mpich), (LauncherKind::Mpirun, [2, 4, 2, 4]));
+    assert_eq!(place(&format!("{SLURM} PMI_RANK=17 PMI_SIZE=20")).0, LauncherKind::Srun);
 }
 
 #[test]
@@ -104,6 +104,21 @@ fn one_host_needs_no_address_and_a_given_one_stands() {
         assert_eq!(address(&format!("{launcher} NCCL_COMM_ID=ib0:4000")), ("ib0".into(), 4000));
     }
     assert_eq!(address(&format!("{OPEN_MPI} MASTER_ADDR=head MASTER_PORT=4000")), ("head".into(), 4000));
+}
+
+#[test]
+fn a_jobs_id_is_the_same_on_every_host_and_a_restarted_rank_keeps_its_place() {
+    for (launcher, other_host, other_job) in [
+        (TORCHRUN, "GROUP_RANK=1 MASTER_ADDR=head.cluster", "TORCHELASTIC_RUN_ID=other"),
+        (OPEN_MPI, "OMPI_COMM_WORLD_RANK=0", "PMIX_NAMESPACE=18"),
+        (SLURM, "SLURM_NODEID=0", "SLURM_STEP_ID=3"),
+    ] {
+        let with = |more: &str| rank_env(&format!("{launcher} {more}"));
+        assert_eq!(with("").job_id, with(other_host).job_id);
+        assert_ne!(with("").job_id, with(other_job).job_id);
+        let child = with("WARPWEAVE_RESTARTED=key");
+        assert!(child.host_key == "key" && child.rank == with("").rank && !child.is_launched());
+    }
 }
 
 #[test]

@@ -2,17 +2,20 @@
 //! `processes.rs` builds it as a shared library.
 //!
 //! Its GPUs are those in `CUDA_VISIBLE_DEVICES`, device memory is the heap, and collectives go through files in
-//! `STAND_IN_FOLDER`. Each rank leaves there the variables that NCCL would have read.
+//! `STAND_IN_FOLDER`. Each rank leaves there the variables that NCCL would have read. An all-reduce never ends.
 
 #![allow(non_snake_case)]
 
 use std::ffi::c_char;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-/// The rank, and the number of ranks.
-static SEAT: OnceLock<(usize, usize)> = OnceLock::new();
+/// The rank, the number of ranks, and the id that it joined with.
+static JOINED: OnceLock<(usize, usize, String)> = OnceLock::new();
+/// Whether an all-reduce has been started.
+static STUCK: AtomicBool = AtomicBool::new(false);
+const CUDA_ERROR_NOT_READY: i32 = 600;
 
 fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_default()
@@ -26,14 +29,14 @@ fn file(name: String) -> PathBuf {
     PathBuf::from(variable("STAND_IN_FOLDER")).join(name)
 }
 
-/// Like NCCL, it waits for ever for a rank that is silent, or at another address.
+/// Like NCCL, it waits for ever for a rank that is silent, or has another id.
 fn gather(own: &[u8]) -> Vec<u8> {
     static ROUND: AtomicUsize = AtomicUsize::new(0);
-    let &(me, world) = SEAT.get().unwrap();
+    let &(me, world, ref id) = JOINED.get().unwrap();
     let round = ROUND.fetch_add(1, Ordering::SeqCst);
-    let name = |rank: usize| file(format!("{}-{round}-{rank}", variable("NCCL_COMM_ID")));
-    std::fs::write(file(format!("draft-{me}")), own).unwrap();
-    std::fs::rename(file(format!("draft-{me}")), name(me)).unwrap();
+    let name = |rank: usize| file(format!("{id}-{round}-{rank}"));
+    std::fs::write(file(format!("partial-{me}")), own).unwrap();
+    std::fs::rename(file(format!("partial-{me}")), name(me)).unwrap();
     let read = |rank| loop {
         match std::fs::read(name(rank)) {
             Ok(bytes) => break bytes,
@@ -75,7 +78,29 @@ export! {
     cuStreamCreateWithPriority(out: *mut usize) { *out = 1 }
     cuStreamDestroy_v2() {}
     cuStreamSynchronize() {}
-    cuStreamQuery() {}
+    cuStreamQuery() { if STUCK.load(Ordering::SeqCst) { return CUDA_ERROR_NOT_READY } }
+    cuStreamCreate(out: *mut usize) { *out = 1 }
+    cuStreamWaitEvent() {}
+    cuCtxSynchronize() {}
+    cuEventCreate(out: *mut usize) { *out = 1 }
+    cuEventRecord() {}
+    cuEventDestroy_v2() {}
+    cuModuleLoadData() {}
+    cuModuleGetFunction() {}
+    cuModuleUnload() {}
+    cuFuncSetAttribute() {}
+    cuFuncLoad() {}
+    cuLaunchKernelEx() {}
+    cuDeviceGetDevResource() {}
+    cuDevSmResourceSplitByCount() {}
+    cuDevResourceGenerateDesc() {}
+    cuGreenCtxCreate() {}
+    cuGreenCtxStreamCreate(out: *mut usize) { *out = 1 }
+    cuGreenCtxDestroy() {}
+    cuIpcGetMemHandle() {}
+    cuIpcOpenMemHandle_v2() {}
+    cuIpcCloseMemHandle() {}
+    cuMemsetD8Async(to: *mut u8, byte: u8, count: usize) { to.write_bytes(byte, count) }
     cuMemAlloc_v2(out: *mut *mut u32, bytes: usize) { *out = vec![0u32; bytes / 4].leak().as_mut_ptr() }
     cuMemFree_v2() {}
     cuMemsetD32Async(to: *mut u32, word: u32, count: usize) { std::slice::from_raw_parts_mut(to, count).fill(word) }
@@ -83,12 +108,19 @@ export! {
     cuMemcpyDtoHAsync_v2(to: *mut u8, from: *const u8, bytes: usize) { to.copy_from(from, bytes) }
 
     ncclGetVersion(out: *mut i32) { *out = variable("STAND_IN_NCCL").parse().unwrap_or(22809) }
-    ncclGetUniqueId() {}
-    ncclCommInitRank(_out: usize, world: i32, _id: UniqueId, rank: i32) {
+    ncclGetUniqueId(out: *mut UniqueId) {
+        std::fs::write(file(format!("made-id-{}", std::process::id())), []).unwrap();
+        let name = std::env::var("NCCL_COMM_ID").unwrap_or(std::process::id().to_string());
+        *out = UniqueId(format!("{name:_<128}").into_bytes().try_into().unwrap());
+    }
+    ncclCommInitRank(_out: usize, world: i32, id: UniqueId, rank: i32) {
         let variables = std::env::vars().filter(|(name, _)| name.starts_with("NCCL_"));
         let lines: String = variables.map(|(name, value)| format!("{name}={value}\n")).collect();
         std::fs::write(file(format!("variables-{rank}")), lines).unwrap();
-        SEAT.set((rank as usize, world as usize)).unwrap();
+        if variable("NCCL_DEBUG") == "INFO" {
+            std::fs::write(variable("NCCL_DEBUG_FILE"), format!("rank {rank}: Using network Stand-in\n")).unwrap();
+        }
+        JOINED.set((rank as usize, world as usize, String::from_utf8_lossy(&id.0).into())).unwrap();
         gather(&[]);
     }
     ncclCommSplit() { gather(&[]); }
@@ -100,7 +132,7 @@ export! {
     ncclCommDestroy() {}
     ncclGroupStart() { std::process::abort() }
     ncclGroupEnd() { std::process::abort() }
-    ncclAllReduce() { std::process::abort() }
+    ncclAllReduce() { STUCK.store(true, Ordering::SeqCst) }
     ncclReduceScatter() { std::process::abort() }
     ncclReduce() { std::process::abort() }
     ncclSend() { std::process::abort() }

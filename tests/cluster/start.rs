@@ -29,13 +29,17 @@ fn meet(role: &str) {
         Ok(result) => {
             println!("result {}, meaningful {}", result.is_some(), placement.times_are_meaningful())
         }
-        Err(error) => panic!("{error}"),
+        // It ends as the command does.
+        Err(error) => {
+            eprintln!("error: {error}");
+            std::process::exit(if error.kind() == warpweave::ErrorKind::Input { 2 } else { 1 });
+        }
     }
 }
 
 /// Two ranks as torchrun would start them, each with its GPUs.
 fn pair(site: &Site, role: &str, gpus: [&str; 2]) -> [Process; 2] {
-    [0, 1].map(|rank| Process::start(site.rank_env(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
+    [0, 1].map(|rank| Process::start(site.torchrun(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
 }
 
 #[test]
@@ -53,6 +57,7 @@ fn gpus_are_told_apart_by_uuid_and_nccl_hears_of_sharing_only_where_there_is_som
         let [mut first, mut second] = pair(&site, "meet", gpus);
         let met = format!("2 ranks met, on {} GPU(s) in 1 host(s)", if shared { 1 } else { 2 });
         let output = first.ends(PATIENCE, 0, &[&met, &format!("result true, meaningful {}", !shared)]);
+        assert_eq!(output.matches("ranks met").count(), 1, "{output}");
         second.ends(PATIENCE, 0, &["result false"]);
         let advice = ["rank 0 cannot reach rank 1's GPU", "torchrun --no-python --nproc-per-node 2"];
         assert_eq!(advice.map(|part| output.contains(part)), [hidden; 2], "{output}");
@@ -76,11 +81,11 @@ fn ranks_on_two_hosts_meet_at_the_first_and_compare_their_data() {
             Process::start(site.node(&mut command, rank, 2).env("ROWS", ["100", rows][rank]))
         };
         [0, 1].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, code, &[part])));
-        assert!(site.variables(1).contains("NCCL_COMM_ID=gpu1.invalid:"), "{}", site.variables(1));
+        assert_eq!(site.ids_made(), 1);
     }
 }
 
-type Seating = for<'a> fn(&Site, &'a mut Command, usize, usize) -> &'a mut Command;
+type SetVariables = for<'a> fn(&Site, &'a mut Command, usize, usize) -> &'a mut Command;
 
 #[test]
 fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
@@ -89,15 +94,15 @@ fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
         ("probe sweep", "", &["the command is `runtime train` on rank 0"]),
         ("train --batch 64", "23000", &["NCCL's version is 2.28.9 on rank 0", "and 2.30.0 on rank 2"]),
     ];
-    for (seating, (odd, nccl, parts)) in [Site::rank_env as Seating, Site::node]
+    for (set_variables, (odd, nccl, parts)) in [Site::torchrun as SetVariables, Site::node]
         .into_iter()
-        .flat_map(|seating| differences.map(|one| (seating, one)))
+        .flat_map(|set_variables| differences.map(|one| (set_variables, one)))
     {
         let site = Site::new();
         let start = |rank| {
             let (arguments, nccl) = if rank == 2 { (odd, nccl) } else { ("train --batch 64", "") };
             let mut command = site.stand_in(runtime(arguments), "0,1,2,3");
-            Process::start(seating(&site, &mut command, rank, 4).env("STAND_IN_NCCL", nccl))
+            Process::start(set_variables(&site, &mut command, rank, 4).env("STAND_IN_NCCL", nccl))
         };
         [0, 1, 2, 3].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 2, parts)));
     }
@@ -105,18 +110,34 @@ fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
 
 #[test]
 fn a_rank_that_never_starts_ends_the_others_at_the_timeout() {
-    let on_one_host: &[&str] = &["waited 2s at start for rank 2"];
-    let on_several =
-        &["meeting the other ranks at gpu1.invalid:", "within 2s", "last message: the stand-in is waiting"];
-    for (seating, parts) in [(Site::rank_env as Seating, on_one_host), (Site::node, on_several)] {
-        let site = Site::new();
-        let start = |rank| {
-            Process::start(seating(&site, &mut site.stand_in(runtime("train --timeout 2"), "0"), rank, 4))
+    let site = Site::new();
+    let start =
+        |rank| Process::start(site.torchrun(&mut site.stand_in(runtime("train --timeout 2"), "0"), rank, 4));
+    for (mut process, rank) in [0, 1, 3].map(|rank| (start(rank), rank)) {
+        let message = format!("error: rank {rank}: waited 2s at start for rank 2");
+        process.ends(Duration::from_secs(2) + SLACK, 1, &[&message]);
+    }
+}
+
+#[test]
+fn rank_processes_have_a_file_for_nccls_log_where_the_job_keeps_it() {
+    if role().is_some() {
+        let job = Job {
+            keeps_nccl_log: true,
+            ..job(Placement::choose(Device::Cuda, Transport::Nccl, 2).unwrap().backend, 2)
         };
-        for (mut process, rank) in [0, 1, 3].map(|rank| (start(rank), rank)) {
-            let output = process.ends(Duration::from_secs(2) + SLACK, 1, parts);
-            assert!(output.contains(&format!("error: rank {rank}: ")), "{output}");
-        }
+        let print_log = |_: &dyn warpweave::backend::Rank| {
+            print!("{}", std::fs::read_to_string(std::env::var("NCCL_DEBUG_FILE").unwrap()).unwrap());
+            Ok(())
+        };
+        return job.run(print_log).map(drop).unwrap();
+    }
+    let logs = ["rank 0: Using network Stand-in", "rank 1: Using network Stand-in"];
+    let site = Site::new();
+    Process::start(&mut site.stand_in(actor("log"), "0,1")).ends(PATIENCE, 0, &logs);
+    let site = Site::new();
+    for (mut rank, log) in pair(&site, "log", ["0,1"; 2]).into_iter().zip(logs) {
+        rank.ends(PATIENCE, 0, &[log]);
     }
 }
 
@@ -127,7 +148,7 @@ fn what_a_killed_job_left_does_not_count_as_a_rank() {
     }
     let site = Site::new();
     let mut old =
-        Process::start(site.rank_env(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
+        Process::start(site.torchrun(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
     let own_file = || {
         let files = std::fs::read_dir(format!("/proc/{}/fd", old.id())).unwrap();
         let mut paths = files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok());
@@ -148,11 +169,17 @@ fn a_killed_or_stopped_rank_is_named_by_its_neighbour() {
     if let Some(role) = role() {
         return meet(&role);
     }
-    for (role, fate) in [("kill", "rank 1's process has ended"), ("stop", "rank 1's process is stopped")] {
+    for (role, state_of_rank_1) in
+        [("kill", "rank 1's process has ended"), ("stop", "rank 1's process is stopped")]
+    {
         let site = Site::new();
         let [mut first, second] = pair(&site, role, ["0,1"; 2]);
         second.says("process");
-        first.ends(Duration::from_secs(3) + SLACK, 1, &["rank 0: meeting the other ranks did not end", fate]);
+        first.ends(
+            Duration::from_secs(3) + SLACK,
+            1,
+            &["rank 0: meeting the other ranks did not end", state_of_rank_1],
+        );
     }
 }
 
@@ -163,7 +190,7 @@ fn a_parent_leaves_no_rank_running_after_one_has_failed() {
     }
     for (role, cause) in [("kill", "rank 1 ended with signal: 9"), ("stop", "rank 1's process is stopped")] {
         let site = Site::new();
-        let output = Process::start(&mut site.stand_in(actor(role), "0,1")).ends(PATIENCE, 101, &[cause]);
+        let output = Process::start(&mut site.stand_in(actor(role), "0,1")).ends(PATIENCE, 1, &[cause]);
         let ranks = output.split("process ").filter_map(|rest| rest.split(' ').next()?.parse().ok());
         assert_eq!(ranks.map(state).collect::<String>(), "ZZ", "{output}");
     }

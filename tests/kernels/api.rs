@@ -5,7 +5,7 @@ use warpweave::cudarc::driver::{CudaContext, CudaSlice};
 use warpweave::program::Function;
 use warpweave::{ErrorKind, Kernels, Matrix, MatrixMut, Output, bf16};
 
-type Outcome = Result<(), Box<dyn std::error::Error>>;
+type TestResult = Result<(), Box<dyn std::error::Error>>;
 
 fn view<T: warpweave::Element>(buffer: &CudaSlice<T>, rows: usize) -> Matrix<'_, T> {
     Matrix::new(buffer, rows, buffer.len() / rows).unwrap()
@@ -24,7 +24,7 @@ fn expect(buffer: &CudaSlice<f32>, values: &[f64]) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn every_call_computes_what_it_says() -> Outcome {
+fn every_call_computes_what_it_says() -> TestResult {
     let _turn = crate::rig::gpu_turn();
     let stream = CudaContext::new(0)?.new_stream()?;
     let k = Kernels::new(&stream)?;
@@ -95,7 +95,7 @@ fn every_call_computes_what_it_says() -> Outcome {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn wrong_shapes_are_errors_and_write_nothing() -> Outcome {
+fn wrong_shapes_are_errors_and_write_nothing() -> TestResult {
     let _turn = crate::rig::gpu_turn();
     let stream = CudaContext::new(0)?.default_stream();
     let mut k = Kernels::new(&stream)?;

@@ -1,5 +1,5 @@
 //! The kernels that wait for others, run one at a time on one stream. So they pass where kernels cannot overlap, as
-//! under memcheck, and each matrix and window is an allocation of its own for it to deadline.
+//! under memcheck, and each matrix and window is an allocation of its own whose bounds memcheck knows.
 
 use crate::rig::Device;
 use gpu_kernels::deadline::TimedOut;
@@ -29,7 +29,7 @@ fn added(terms: [Vec<f32>; 3]) -> Vec<f32> {
 }
 
 /// A rank's rows of a whole matrix.
-fn share(whole: &[f32], counts: [u64; 3], cols: u64, rank: usize) -> Vec<f32> {
+fn rows_of_rank(whole: &[f32], counts: [u64; 3], cols: u64, rank: usize) -> Vec<f32> {
     whole[(counts[..rank].iter().sum::<u64>() * cols) as usize..][..(counts[rank] * cols) as usize].to_vec()
 }
 
@@ -37,12 +37,12 @@ fn collective(rank: usize, operation: Operation<Mat>) -> Collective<Mat> {
     Collective { group: Mesh::new(3, 1, 1).group(Axis::Tp, rank), operation }
 }
 
-struct Stage {
+struct Allocations {
     memories: Vec<DeviceMemory>,
     device: Device,
 }
 
-impl Stage {
+impl Allocations {
     fn open() -> Self {
         Self { memories: Vec::new(), device: Device::open() }
     }
@@ -83,7 +83,7 @@ impl Stage {
 
     fn run(&self, launcher: &Launcher, launches: &[Launch]) -> Option<TimedOut> {
         let stream = &self.device.partition.streams[0];
-        // SAFETY: the stage holds the memory, and `expired` waits for the stream.
+        // SAFETY: `self` holds the memory, and `expired` waits for the stream.
         launches.iter().for_each(|launch| unsafe { launch.enqueue(stream) }.unwrap());
         launcher.expired(stream).unwrap()
     }
@@ -118,8 +118,8 @@ impl Stage {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
-    let mut stage = Stage::open();
-    // The first two take the quick protocol. Every message fits in one round.
+    let mut gpu = Allocations::open();
+    // The first two take the low-latency protocol. Every message fits in one round.
     for (last, dtype, cols, counts) in [
         (0, Bf16, 165, [3, 0, 4]),
         (1, F16, 8, [5, 5, 5]),
@@ -128,39 +128,39 @@ fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
     ] {
         let rows: u64 = counts.iter().sum();
         let sums = added(RANKS.map(|rank| pattern(rank, rows * cols)));
-        stage.arrive_last(last, |stage, rank| {
-            let input = stage.given(dtype, cols, &pattern(rank, rows * cols));
-            let out = stage.blank(dtype, rows, cols);
+        gpu.arrive_last(last, |gpu, rank| {
+            let input = gpu.given(dtype, cols, &pattern(rank, rows * cols));
+            let out = gpu.blank(dtype, rows, cols);
             (Operation::AllReduce { input, out }, out, sums.clone())
         });
-        stage.arrive_last(last, |stage, rank| {
-            let input = stage.given(dtype, cols, &pattern(rank, rows * cols));
-            let out = stage.blank(dtype, counts[rank], cols);
+        gpu.arrive_last(last, |gpu, rank| {
+            let input = gpu.given(dtype, cols, &pattern(rank, rows * cols));
+            let out = gpu.blank(dtype, counts[rank], cols);
             (
                 Operation::ReduceScatter { input, out, counts: counts.into() },
                 out,
-                share(&sums, counts, cols, rank),
+                rows_of_rank(&sums, counts, cols, rank),
             )
         });
-        stage.arrive_last(last, |stage, rank| {
-            let input = stage.given(dtype, cols, &share(&sums, counts, cols, rank));
-            let out = stage.blank(dtype, rows, cols);
+        gpu.arrive_last(last, |gpu, rank| {
+            let input = gpu.given(dtype, cols, &rows_of_rank(&sums, counts, cols, rank));
+            let out = gpu.blank(dtype, rows, cols);
             (Operation::AllGather { input, out, counts: counts.into() }, out, sums.clone())
         });
     }
 
     // Round a ring, rows 1 and 2 of the sender: chosen by an index, or routed by an extent.
     for (cols, routed) in [(5, false), (8200, false), (5, true), (8200, true)] {
-        stage.arrive_last(0, |stage, rank| {
+        gpu.arrive_last(0, |gpu, rank| {
             let next = (rank + 1) % 3;
             let previous = (rank + 2) % 3;
-            let data = stage.given(F32, cols, &pattern(rank, 3 * cols));
-            let out = stage.blank(F32, 2, cols);
+            let data = gpu.given(F32, cols, &pattern(rank, 3 * cols));
+            let out = gpu.blank(F32, 2, cols);
             let [sends, receives] =
                 [(next, data, [1.0, 2.0]), (previous, out, [0.0, 1.0 + f32::from(routed)])].map(
                     |(member, data, numbers)| {
-                        let rows = stage.given(U32, 1, &numbers);
-                        let extent = stage.given(U32, 2, &numbers);
+                        let rows = gpu.given(U32, 1, &numbers);
+                        let extent = gpu.given(U32, 2, &numbers);
                         vec![Transfer {
                             member,
                             data,
@@ -188,25 +188,32 @@ fn gemm(layout: Layout, a: &[f32], b: &[f32]) -> Vec<f32> {
     a.chunks(K as usize).flat_map(row).collect()
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum FusedOp {
+    AllGather,
+    ReduceScatter,
+}
+
 /// With their waits left out, one round of fused kernels fills the windows, the next copies out of them, and a third
 /// finds all its operands in place.
-fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 3]) {
-    stage.memories.clear();
+fn three_rounds(gpu: &mut Allocations, op: FusedOp, layout: Layout, counts: [u64; 3]) {
+    let gathers = op == FusedOp::AllGather;
+    gpu.memories.clear();
     let rows: u64 = counts.iter().sum();
     let input = |rank| pattern(if gathers { 0 } else { rank }, rows * K);
     let gemms = RANKS.map(|rank| gemm(layout, &input(rank), &pattern(10 + rank, N * K)));
     let parts = RANKS.map(|rank| {
-        let b = stage.given(Bf16, if layout == Layout::Forward { K } else { N }, &pattern(10 + rank, N * K));
-        let out = stage.blank(Bf16, rows, N);
+        let b = gpu.given(Bf16, if layout == Layout::Forward { K } else { N }, &pattern(10 + rank, N * K));
+        let out = gpu.blank(Bf16, rows, N);
         let each = counts.into();
         let (a, operation, result, expected) = if gathers {
-            let own = stage.given(Bf16, K, &share(&input(rank), counts, K, rank));
-            let all = stage.blank(Bf16, rows, K);
+            let own = gpu.given(Bf16, K, &rows_of_rank(&input(rank), counts, K, rank));
+            let all = gpu.blank(Bf16, rows, K);
             (all, Operation::AllGather { input: own, out: all, counts: each }, out, gemms[rank].clone())
         } else {
-            let a = stage.given(Bf16, K, &input(rank));
-            let own = stage.blank(Bf16, counts[rank], N);
-            let sums = share(&added(gemms.clone()), counts, N, rank);
+            let a = gpu.given(Bf16, K, &input(rank));
+            let own = gpu.blank(Bf16, counts[rank], N);
+            let sums = rows_of_rank(&added(gemms.clone()), counts, N, rank);
             (a, Operation::ReduceScatter { input: out, out: own, counts: each }, own, sums)
         };
         let gemm = Gemm::new(layout, a, b, Epilogue::store(out));
@@ -214,24 +221,26 @@ fn three_rounds(stage: &mut Stage, gathers: bool, layout: Layout, counts: [u64; 
     });
 
     let plan = FusedWindows::plan(3, parts[0].0.capacity()).unwrap();
-    let addresses = RANKS.map(|_| stage.filled(plan.slot(3), 0));
+    let addresses = RANKS.map(|_| gpu.filled(plan.slot(3), 0));
     let windows =
-        RANKS.map(|rank| FusedWindows::new(&stage.device.partition, plan, addresses.into(), rank).unwrap());
-    let launcher = &stage.device.launcher;
+        RANKS.map(|rank| FusedWindows::new(&gpu.device.partition, plan, addresses.into(), rank).unwrap());
+    let launcher = &gpu.device.launcher;
     for (windows, (fused, ..)) in windows.iter().zip(&parts).cycle().take(9) {
         fused.validate().unwrap();
-        assert_eq!(stage.run(launcher, &[windows.launch(launcher, fused, 0, 4, Omit::Waits).unwrap()]), None);
+        assert_eq!(gpu.run(launcher, &[windows.launch(launcher, fused, 0, 4, Omit::Waits).unwrap()]), None);
     }
-    parts.iter().for_each(|(_, result, expected)| stage.assert_holds(*result, expected));
+    parts.iter().for_each(|(_, result, expected)| gpu.assert_holds(*result, expected));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn fused_kernels_are_exact_on_uneven_rows() {
-    let mut stage = Stage::open();
-    for (gathers, counts) in [true, false].into_iter().flat_map(|g| [(g, [129, 0, 300]), (g, [1, 63, 7])]) {
-        for layout in [Layout::Forward, Layout::InputGradient] {
-            three_rounds(&mut stage, gathers, layout, counts);
+    let mut gpu = Allocations::open();
+    for op in [FusedOp::AllGather, FusedOp::ReduceScatter] {
+        for counts in [[129, 0, 300], [1, 63, 7]] {
+            for layout in [Layout::Forward, Layout::InputGradient] {
+                three_rounds(&mut gpu, op, layout, counts);
+            }
         }
     }
 }
@@ -239,17 +248,17 @@ fn fused_kernels_are_exact_on_uneven_rows() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
-    let mut stage = Stage::open();
-    let raised = stage.filled(4, 1);
-    let flags = stage.filled(4 * 70, 0);
+    let mut gpu = Allocations::open();
+    let raised = gpu.filled(4, 1);
+    let flags = gpu.filled(4 * 70, 0);
     let items: Vec<u64> = (0..70).flat_map(|index| [raised, flags + 4 * index]).collect();
-    let items = stage.holding(bytemuck::cast_slice(&items));
-    let step = stage.holding(&3u64.to_le_bytes());
-    let stamps = stage.filled(16, 0);
-    let metrics = stage.filled(4, 9);
+    let items = gpu.holding(bytemuck::cast_slice(&items));
+    let step = gpu.holding(&3u64.to_le_bytes());
+    let stamps = gpu.filled(16, 0);
+    let metrics = gpu.filled(4, 9);
     let words = 2 * (entry::STAMPS + 3);
-    let ring = stage.filled(2 * 8 * words, 0);
-    let launcher = &stage.device.launcher;
+    let ring = gpu.filled(2 * 8 * words, 0);
+    let launcher = &gpu.device.launcher;
     let deadline = launcher.deadline(0);
     let end = EndStep {
         step,
@@ -269,10 +278,10 @@ fn a_step_reports_the_time_that_its_pacer_and_its_sleep_took() {
         launcher.launch(table::sleep, 1, Sleep { cycles: 3_000_000, deadline }),
         launcher.launch(table::end_step, 1, end),
     ];
-    assert_eq!(stage.run(launcher, &launches.map(Result::unwrap)), None);
+    assert_eq!(gpu.run(launcher, &launches.map(Result::unwrap)), None);
 
-    stage.assert_holds(Mat::dense(flags, U32, 1, 70), &[1.0; 70]);
-    let ring: Vec<u64> = bytemuck::pod_collect_to_vec(&stage.bytes(ring, 2 * 8 * words));
+    gpu.assert_holds(Mat::dense(flags, U32, 1, 70), &[1.0; 70]);
+    let ring: Vec<u64> = bytemuck::pod_collect_to_vec(&gpu.bytes(ring, 2 * 8 * words));
     let (earlier, latest) = ring.split_at(words as usize);
     assert!(earlier.iter().all(|&word| word == 0) && latest.iter().all(|&word| entry::is_of(word, 3)));
     let value = |index: u64| entry::value(latest.as_chunks().0[index as usize]);

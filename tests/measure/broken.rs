@@ -5,33 +5,33 @@ use std::time::Duration;
 use warpweave::backend::Rank;
 use warpweave::launch::{Backend, Job};
 use warpweave::program::{Collective, DType, Group, Mat};
-use warpweave::tools::probes::streams::{Needs, Queue, Queues};
+use warpweave::tools::probes::streams::{Needs, StreamId, Streams};
 use warpweave::tools::probes::{
     self, Affinity, Collectives, Findings, Pattern, Probe, Section, StreamScope, Sweep, Timing,
 };
 use warpweave::{ErrorKind, Result};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fault {
+enum InjectedFault {
     None,
     /// Every message lacks its last element.
     Short,
-    /// A queue that is told to wait goes on.
+    /// A stream that is told to wait goes on.
     NoWait,
     /// Rank 1 starts nothing.
     Absent,
 }
 
-/// A probe or its queues, with a fault.
-struct Faulty<'a, T>(&'a T, Fault);
+/// A probe or its streams, with a fault.
+struct Faulty<'a, T>(&'a T, InjectedFault);
 
 impl<P: Probe> Probe for Faulty<'_, P> {
     fn needs(&self, job: &Job) -> Result<Needs> {
         self.0.needs(job)
     }
 
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        self.0.measure(&Faulty(queues, self.1))
+    fn measure<Q: Streams>(&self, streams: &Q) -> Result<Findings> {
+        self.0.measure(&Faulty(streams, self.1))
     }
 
     fn summary(&self, findings: &Findings) -> String {
@@ -45,26 +45,30 @@ macro_rules! unchanged {
     };
 }
 
-impl<Q: Queues> Queues for Faulty<'_, Q> {
+impl<Q: Streams> Streams for Faulty<'_, Q> {
     type Event = Q::Event;
     type Task = Q::Task;
 
     fn collective(&self, collective: &Collective<Mat>) -> Result<Q::Task> {
         self.0.collective(
-            &collective.map(|mat, _| mat.slice_cols(0, mat.cols - u64::from(self.1 == Fault::Short))),
+            &collective.map(|mat, _| mat.slice_cols(0, mat.cols - u64::from(self.1 == InjectedFault::Short))),
         )
     }
 
-    fn hold(&self, queue: Queue, until: &Q::Event) -> Result<()> {
-        if self.1 == Fault::NoWait && queue == Queue::extra(0) { Ok(()) } else { self.0.hold(queue, until) }
+    fn hold(&self, stream: StreamId, until: &Q::Event) -> Result<()> {
+        if self.1 == InjectedFault::NoWait && stream == StreamId::extra(0) {
+            Ok(())
+        } else {
+            self.0.hold(stream, until)
+        }
     }
 
-    fn enqueue(&self, queue: Queue, task: &Q::Task) -> Result<()> {
-        if self.1 == Fault::Absent && self.group().me == 1 {
+    fn enqueue(&self, stream: StreamId, task: &Q::Task) -> Result<()> {
+        if self.1 == InjectedFault::Absent && self.group().me == 1 {
             std::thread::sleep(Duration::from_secs(2));
             return Ok(());
         }
-        self.0.enqueue(queue, task)
+        self.0.enqueue(stream, task)
     }
 
     unchanged! {
@@ -76,7 +80,7 @@ impl<Q: Queues> Queues for Faulty<'_, Q> {
         fn event() -> Result<Q::Event>;
         fn sleep(cycles: u64) -> Result<Q::Task>;
         fn graph(tasks: &[&Q::Task]) -> Result<Option<Q::Task>>;
-        fn record(queue: Queue, event: &Q::Event) -> Result<()>;
+        fn record(stream: StreamId, event: &Q::Event) -> Result<()>;
         fn has_passed(event: &Q::Event) -> Result<bool>;
         fn block(event: &Q::Event) -> Result<()>;
         fn synchronize() -> Result<()>;
@@ -86,9 +90,9 @@ impl<Q: Queues> Queues for Faulty<'_, Q> {
 
 /// What a probe finds with a fault, having passed without it.
 #[track_caller]
-fn fails(probe: &impl Probe, fault: Fault) -> Findings {
+fn fails(probe: &impl Probe, fault: InjectedFault) -> Findings {
     let run = |fault| probes::run(&job(Backend::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();
-    run(Fault::None).verdict().unwrap();
+    run(InjectedFault::None).verdict().unwrap();
     let findings = run(fault);
     assert_eq!(findings.verdict().unwrap_err().kind(), ErrorKind::Failed);
     findings
@@ -102,8 +106,8 @@ fn sweep() -> Sweep {
 
 #[test]
 fn every_probe_notices_one_missing_element() {
-    fails(&Timing { sizes_kib: vec![1], cycles: 1, blocking_wait: false }, Fault::Short);
-    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 0, cycles: 1 }, Fault::Short);
+    fails(&Timing { sizes_kib: vec![1], cycles: 1, blocking_wait: false }, InjectedFault::Short);
+    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 0, cycles: 1 }, InjectedFault::Short);
     for section in
         [Section::Async, Section::Decomposition, Section::Fragmentation, Section::Decode, Section::Numerics]
     {
@@ -116,26 +120,26 @@ fn every_probe_notices_one_missing_element() {
             fragmentation_mib: 1,
             fragment_counts: vec![1, 4],
         };
-        let findings = fails(&probe, Fault::Short);
+        let findings = fails(&probe, InjectedFault::Short);
         assert!(!findings.rows("_contracts.csv").any(|row| row.holds("correct")), "{section:?}");
     }
 }
 
 #[test]
 fn the_sweep_counts_each_missing_element() {
-    let findings = fails(&sweep(), Fault::Short);
+    let findings = fails(&sweep(), InjectedFault::Short);
     assert!(findings.rows(".csv").map(|row| row.text("wrong")).eq(["4", "16", "4", "16", "4"]));
 }
 
 #[test]
 fn a_wait_that_does_not_hold_its_stream_fails() {
-    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 1_000_000_000, cycles: 1 }, Fault::NoWait);
+    fails(&StreamScope { bytes_mib: 1, sleep_cycles: 1_000_000_000, cycles: 1 }, InjectedFault::NoWait);
 }
 
 fn an_absent_rank_is_named(backend: Backend) {
     let _turn = turn(backend);
     let job = Job { timeout: Duration::from_secs(1), ..job(backend, 2) };
-    let error = probes::run(&job, &Faulty(&sweep(), Fault::Absent)).unwrap_err();
+    let error = probes::run(&job, &Faulty(&sweep(), InjectedFault::Absent)).unwrap_err();
     assert!(error.kind() == ErrorKind::Timeout && error.to_string().contains("for rank 1"), "{error}");
 }
 

@@ -53,7 +53,7 @@ fn on_three_ranks(backend: Backend) {
         collectives_in(rank, bf16::from_f32)
     };
     let _turn = turn(backend);
-    job(backend, 3).run_on_gpus(|rank| Communicator::serve(rank, 3, backend == PEER, body)).unwrap();
+    job(backend, 3).run_on_gpus(|rank| Communicator::run_on(rank, body)).unwrap();
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn uneven_collectives_are_right_in_each_type_over_nccl() {
 fn a_wait_holds_only_the_streams_that_need_the_result() {
     let _turn = turn(PEER);
     let outcome = job(PEER, 2).run_on_gpus(|host| {
-        Communicator::serve(host, 2, true, |rank| {
+        Communicator::run_on(host, |rank| {
             let stream = rank.stream();
             let waiting = rank.stream().context().new_stream()?;
             let ones = stream.clone_htod(&[1f32; 64])?;
@@ -96,6 +96,46 @@ fn a_wait_holds_only_the_streams_that_need_the_result() {
             marker.synchronize()?;
             assert_eq!(stream.clone_dtoh(&sum)?, [2.0; 64]);
             rank.barrier()
+        })
+    });
+    outcome.unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn at_most_one_collective_is_in_flight() {
+    let _turn = turn(PEER);
+    let outcome = job(PEER, 2).run_on_gpus(|host| {
+        Communicator::run_on(host, |rank| {
+            // Rank 1 starts its collectives only once rank 0 has looked at its own.
+            let rank_1_waits = || if rank.rank() == 1 { host.barrier() } else { Ok(()) };
+            let ones = || rank.stream().clone_htod(&[1f32; 64]);
+            let [alone, first, second] = [ones()?, ones()?, ones()?];
+            rank.barrier()?;
+
+            // In this gather rank 0 only sends, so on its own it ends without rank 1.
+            rank_1_waits()?;
+            let _alone = rank.all_gather(&[64, 0], alone)?.wait()?;
+            if rank.rank() == 0 {
+                host.barrier()?;
+            }
+            rank.barrier()?;
+
+            // Behind a sum that waits for rank 1, the same gather must not run.
+            rank_1_waits()?;
+            let sum = rank.all_reduce(first)?;
+            let gather = rank.all_gather(&[64, 0], second)?;
+            if rank.rank() == 0 {
+                std::thread::sleep(Duration::from_millis(100));
+                assert!(!sum.is_complete()? && !gather.is_complete()?);
+                host.barrier()?;
+            }
+            let _gathered = gather.wait()?;
+            assert!(sum.is_complete()?);
+            let sum = sum.wait()?;
+            rank.barrier()?;
+            assert_eq!(rank.stream().clone_dtoh(&sum)?, [2.0; 64]);
+            Ok(())
         })
     });
     outcome.unwrap();
@@ -133,6 +173,6 @@ fn wrong_counts_foreign_buffers_and_an_absent_rank_are_named() {
     };
     let _turn = turn(PEER);
     let job = Job { timeout: Duration::from_secs(2), ..job(PEER, 2) };
-    let error = job.run_on_gpus(|rank| Communicator::serve(rank, 2, true, body)).unwrap_err();
+    let error = job.run_on_gpus(|rank| Communicator::run_on(rank, body)).unwrap_err();
     assert_eq!(error.to_string(), "rank 0: waited 2s for rank 1");
 }

@@ -4,11 +4,13 @@ use crate::ranks::{IPC, PEER, job, on_ranks, turn};
 use std::time::Duration;
 use warpweave::backend::Rank;
 use warpweave::cuda::CudaRank;
+use warpweave::cuda::action::{Action, PrepareOptions};
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::launch::{Backend, Job};
 use warpweave::program::kernels::{Normal, Sgd};
 use warpweave::program::{
     Axis, Builder, Collective, DType, Draw, Epilogue, Gemm, Layout, Mat, Mesh, Operation, Transfer, View,
+    Work,
 };
 use warpweave::values::{decode, encode};
 use warpweave::{ErrorKind, Result};
@@ -23,12 +25,12 @@ fn pattern(rank: usize, count: u64) -> Vec<f32> {
 }
 
 /// A program in the making, and what some of its matrices must hold afterwards.
-struct Case {
+struct CheckedProgram {
     builder: Builder,
     expected: Vec<(View, Vec<f32>)>,
 }
 
-impl Case {
+impl CheckedProgram {
     fn new(mesh: Mesh, rank: &dyn Rank) -> Self {
         Self { builder: Builder::new(mesh, rank.rank(), 1), expected: Vec::new() }
     }
@@ -56,8 +58,10 @@ impl Case {
     }
 }
 
-fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
-    let mut case = Case::new(THREE, rank);
+fn every_collective(rank: &dyn Rank, backend: Backend) -> Result<()> {
+    // NCCL cannot pick rows by an index.
+    let picks_rows = !backend.over_nccl();
+    let mut case = CheckedProgram::new(THREE, rank);
     let me = rank.rank();
     let shapes = [
         (DType::F32, 1, [1, 1, 1]),
@@ -130,20 +134,20 @@ fn every_collective(rank: &dyn Rank, picks_rows: bool) -> Result<()> {
 }
 
 fn every_collective_is_exact_at_ragged_sizes(backend: Backend) {
-    on_ranks(backend, 3, |rank| every_collective(rank, !backend.over_nccl()));
+    on_ranks(backend, 3, |rank| every_collective(rank, backend));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn every_collective_is_exact_through_cuda_ipc() {
-    on_ranks(IPC, 3, |rank| every_collective(rank, true));
+    on_ranks(IPC, 3, |rank| every_collective(rank, IPC));
 }
 
 /// Each step multiplies fresh random rows while the rows before are summed in two groups. The host repeats the last.
-fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
+fn busy_streams(rank: &dyn Rank, steps: u64) -> Result<()> {
     let mesh = Mesh::new(4, 1, 2);
     let me = rank.rank();
-    let mut case = Case::new(mesh, rank);
+    let mut case = CheckedProgram::new(mesh, rank);
     let identity = case.input(DType::F32, 64, (0..64 * 64).map(|index| f32::from(index % 65 == 0)).collect());
     for (index, axis) in (0..4).zip([Axis::Tp, Axis::Dp, Axis::World, Axis::Tp]) {
         let group = mesh.group(axis, me);
@@ -164,37 +168,37 @@ fn busy_lanes(rank: &dyn Rank, steps: u64) -> Result<()> {
 
 #[test]
 fn eight_ranks_sum_in_rank_order_on_the_cpu() {
-    on_ranks(Backend::Cpu, 8, |rank| busy_lanes(rank, 3));
+    on_ranks(Backend::Cpu, 8, |rank| busy_streams(rank, 3));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn eight_ranks_with_both_lanes_busy_finish_1000_steps_across_a_wrap_of_the_counters() {
+fn eight_ranks_with_both_streams_busy_finish_1000_steps_across_a_wrap_of_the_counters() {
     let _turn = turn(PEER);
     for first_count in [0, (1 << 31) - 2, u32::MAX - 1] {
-        Job { first_count, ..job(PEER, 8) }.run(|rank| busy_lanes(rank, 1000)).unwrap();
+        Job { first_count, ..job(PEER, 8) }.run(|rank| busy_streams(rank, 1000)).unwrap();
     }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
+fn a_streams_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
     let _turn = turn(PEER);
     let body = |rank: &CudaRank| {
         let group = Mesh::new(8, 1, 1).group(Axis::World, rank.rank());
         let stream = &rank.partition.streams[1];
         let memory =
-            rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 32, 1f32.to_bits())?);
+            rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 32, 1f32.to_bits())?);
         let [one, other] = [0, 16].map(|offset| Mat::dense(memory.address + offset, DType::F32, 1, 1));
-        let link = rank.link(group)?;
+        rank.transport(group)?;
         let mut actions = Vec::new();
         for (input, out) in [(one, other), (other, one)] {
             let collective = Collective { group, operation: Operation::AllReduce { input, out } };
-            actions.extend(link.prepare(&rank.launcher, &collective, 0)?);
+            actions.push(rank.prepare(&Work::Collective(collective), PrepareOptions::default())?);
         }
         rank.barrier()?;
         // SAFETY: the rank keeps the memory until its work has ended.
-        actions.iter().try_for_each(|action| unsafe { action.enqueue(stream) })?;
+        unsafe { rank.enqueue("the sums", &Action::from_iter(actions).without_pdl(), stream)? };
         rank.poll("the sums", || stream.is_idle())?;
         rank.check_waits(group)?;
         assert_eq!(decode(DType::F32, &memory.read(stream, one.address, 4)?), [64.0]);
@@ -205,27 +209,27 @@ fn a_lanes_first_launch_is_not_held_behind_a_rank_that_waits_for_it() {
     }
 }
 
-/// Rank 1 never runs its step. With `fails` it says why, and otherwise it just stays away.
-fn absent_rank(backend: Backend, timeout: Duration, fails: bool) -> warpweave::Error {
+#[derive(Clone, Copy, PartialEq)]
+enum Absence {
+    Silent,
+    WithError,
+}
+
+/// Rank 1 never runs its step.
+fn absent_rank(backend: Backend, timeout: Duration, absence: Absence) -> warpweave::Error {
     let _turn = turn(backend);
     let body = |rank: &dyn Rank| {
-        let mut case = Case::new(THREE, rank);
+        let mut case = CheckedProgram::new(THREE, rank);
         let weight = case.input(DType::F32, 1, vec![5.0]);
-        let rate = case.input(DType::F32, 1, vec![1.0]);
+        let learning_rate = case.input(DType::F32, 1, vec![1.0]);
         let sum = case.builder.like(weight);
         case.builder.collective(Axis::Tp, Operation::AllReduce { input: weight, out: sum });
-        case.builder.kernel(Sgd {
-            master: weight,
-            gradient: sum,
-            rounded: None,
-            learning_rate: rate,
-            scale: 1.0,
-        });
+        case.builder.kernel(Sgd { master: weight, gradient: sum, rounded: None, learning_rate, scale: 1.0 });
         let program = case.builder.finish();
         let mut executor = rank.load(&program, &[])?;
         if rank.rank() == 1 {
             std::thread::sleep(Duration::from_millis(100));
-            return if fails { executor.write(weight, &[]) } else { Ok(()) };
+            return if absence == Absence::WithError { executor.write(weight, &[]) } else { Ok(()) };
         }
         let result = executor.run(10, &mut drop);
         assert_eq!(decode(DType::F32, &executor.read(weight)?), [5.0], "the update is skipped");
@@ -235,7 +239,7 @@ fn absent_rank(backend: Backend, timeout: Duration, fails: bool) -> warpweave::E
 }
 
 fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(backend: Backend) {
-    let error = absent_rank(backend, Duration::from_secs(2), false);
+    let error = absent_rank(backend, Duration::from_secs(2), Absence::Silent);
     let message = error.to_string();
     assert!(
         error.kind() == ErrorKind::Timeout
@@ -244,7 +248,7 @@ fn a_missing_rank_is_named_and_a_failed_one_stops_the_rest(backend: Backend) {
         "{error}"
     );
     // Were the others not cancelled, this would take an hour.
-    let error = absent_rank(backend, Duration::from_secs(3600), true);
+    let error = absent_rank(backend, Duration::from_secs(3600), Absence::WithError);
     assert!(error.to_string().starts_with("rank 1: 0 bytes do not fill"), "{error}");
 }
 

@@ -1,8 +1,9 @@
 //! Ranks that are processes: NCCL's network and speed, the limit on locked memory, and peer memory against NCCL.
 
-use super::{Finding, State, trial};
+use super::{Finding, State, smoke_test};
 use crate::Result;
 use crate::backend::Rank;
+use crate::cuda::topology::host_name;
 use crate::cuda::{CudaRank, nccl};
 use crate::error::error;
 use crate::launch::{Job, RankEnv};
@@ -11,11 +12,10 @@ use crate::tools::statistics::quantile;
 use gpu_kernels::peer::MAX_MEMBERS;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use std::io::{Read, Seek};
 
 /// What one rank found on its host.
 #[derive(Serialize, Deserialize)]
-struct Host {
+struct HostReport {
     name: String,
     ranks: usize,
     /// As NCCL's log names it.
@@ -24,37 +24,39 @@ struct Host {
     locked_bytes: Option<u64>,
 }
 
+/// Whether some ranks take turns on a GPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum GpuUse {
+    OneRankEach,
+    Shared,
+}
+
 /// Runs the checks on every rank of a job over NCCL. The process that holds rank 0 calls `report`.
 pub fn over_nccl(job: &Job, report: &(dyn Fn(Finding) + Sync)) -> Result<()> {
     let rank_env = RankEnv::find()?;
-    let unreadable = |cause| error!(Failed, "NCCL's log cannot be kept: {cause}");
-    // NCCL says which network it chose only in its log. A file with no name cannot be left behind.
-    let log = tempfile::tempfile().map_err(unreadable)?;
-    if rank_env.is_some() {
-        nccl::log_to(&log);
-    }
+    // NCCL says which network it chose only in its log.
+    let job = &Job { keeps_nccl_log: true, ..job.clone() };
     let body = |rank: &CudaRank| {
         let say = |finding| {
             if rank.rank() == 0 {
                 report(finding)
             }
         };
-        trial::run(rank, job.world)?;
-        say(State::Ok.of("NCCL", format_args!("{} processes: {}", job.world, trial::PASSED)));
+        smoke_test::run(rank, job.world)?;
+        say(State::Ok.of("NCCL", format_args!("{} processes: {}", job.world, smoke_test::PASSED)));
 
-        let mut file = &log;
-        let mut text = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut text)).map_err(unreadable)?;
-        let hosts = (rank as &dyn Rank).all_gather_value(&Host {
-            name: sysinfo::System::host_name().unwrap_or_default(),
+        let log = std::fs::read(std::env::var_os(nccl::LOG_FILE).unwrap_or_default());
+        let log = log.map_err(|cause| error!(Failed, "NCCL's log cannot be read: {cause}"))?;
+        let hosts = (rank as &dyn Rank).all_gather_value(&HostReport {
+            name: host_name(),
             ranks: rank_env.as_ref().map_or(job.world, |rank_env| rank_env.local_size),
-            network: network_in(&String::from_utf8_lossy(&text)),
+            network: network_in(&String::from_utf8_lossy(&log)),
             locked_bytes: locked_bytes(),
         })?;
-        let shared = job.shares_gpus.get() == Some(&true);
-        say(network(&hosts, shared));
+        let gpus = if job.shares_gpus.get() == Some(&true) { GpuUse::Shared } else { GpuUse::OneRankEach };
+        say(network(&hosts, gpus));
         say(memlock(&hosts));
-        say(bandwidth(rank, job.world, shared)?);
+        say(bandwidth(rank, job.world, gpus)?);
         say(peer_memory(rank, job, &hosts)?);
         Ok(())
     };
@@ -72,11 +74,11 @@ fn locked_bytes() -> Option<u64> {
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
-fn spans_hosts(ranks: &[Host]) -> bool {
+fn spans_hosts(ranks: &[HostReport]) -> bool {
     ranks[0].ranks < ranks.len()
 }
 
-fn network(ranks: &[Host], shared: bool) -> Finding {
+fn network(ranks: &[HostReport], gpus: GpuUse) -> Finding {
     const TOPIC: &str = "network";
     let Some(names) = ranks.iter().map(|host| host.network.as_deref()).collect::<Option<BTreeSet<_>>>()
     else {
@@ -85,10 +87,10 @@ fn network(ranks: &[Host], shared: bool) -> Finding {
     };
     let names = Vec::from_iter(names).join(" and ");
     match ranks.iter().find(|host| host.network.as_deref() == Some("Socket")) {
-        _ if shared && !spans_hosts(ranks) => State::Ok.of(TOPIC, format_args!("{names}, since ranks share a GPU")),
+        _ if gpus == GpuUse::Shared && !spans_hosts(ranks) => State::Ok.of(TOPIC, format_args!("{names}, since ranks share a GPU")),
         _ if !spans_hosts(ranks) => State::Ok.of(TOPIC, format_args!("{names}, which ranks on one host do not need")),
         None => State::Ok.of(TOPIC, names),
-        Some(Host { name, .. }) => State::Warning.of(
+        Some(HostReport { name, .. }) => State::Warning.of(
             TOPIC,
             format_args!(
                 "{names}: NCCL uses TCP on {name}. If it has InfiniBand, RoCE or EFA, check `ibv_devinfo`, \
@@ -98,7 +100,7 @@ fn network(ranks: &[Host], shared: bool) -> Finding {
     }
 }
 
-fn memlock(ranks: &[Host]) -> Finding {
+fn memlock(ranks: &[HostReport]) -> Finding {
     const TOPIC: &str = "memlock";
     match ranks.iter().filter_map(|host| Some((host.locked_bytes?, &host.name))).min() {
         None => State::Ok.of(TOPIC, "unlimited on every rank"),
@@ -113,8 +115,9 @@ fn memlock(ranks: &[Host]) -> Finding {
     }
 }
 
-/// That of an all-reduce over the world, counted as nccl-tests counts it.
-fn bandwidth(rank: &CudaRank, world: usize, shared: bool) -> Result<Finding> {
+/// The bus bandwidth of an all-reduce over the world, counted as nccl-tests counts it.
+fn bandwidth(rank: &CudaRank, world: usize, gpus: GpuUse) -> Result<Finding> {
+    let shared = gpus == GpuUse::Shared;
     let mib: u64 = if shared { 4 } else { 256 };
     let mut builder = Builder::new(Mesh::new(world, 1, 1), rank.rank(), 1);
     let data = builder.initialised(DType::F32, mib, 1 << 18, move || vec![0; (mib << 20) as usize]);
@@ -130,7 +133,7 @@ fn bandwidth(rank: &CudaRank, world: usize, shared: bool) -> Result<Finding> {
 }
 
 /// Checks each host's ranks as one group, or as few groups as peer memory allows.
-fn peer_memory(rank: &CudaRank, job: &Job, ranks: &[Host]) -> Result<Finding> {
+fn peer_memory(rank: &CudaRank, job: &Job, ranks: &[HostReport]) -> Result<Finding> {
     const TOPIC: &str = "peer memory";
     if !job.peer_memory {
         return Ok(State::Ok.of(TOPIC, "turned off, so fused operations use NCCL"));
@@ -159,8 +162,8 @@ fn peer_memory(rank: &CudaRank, job: &Job, ranks: &[Host]) -> Result<Finding> {
 mod tests {
     use super::*;
 
-    fn two_hosts(networks: [&str; 2], locked_bytes: Option<u64>) -> Vec<Host> {
-        let host = |index: usize| Host {
+    fn two_hosts(networks: [&str; 2], locked_bytes: Option<u64>) -> Vec<HostReport> {
+        let host = |index: usize| HostReport {
             name: format!("gpu{index}"),
             ranks: 1,
             network: network_in(&format!("h:1:1 [0] NCCL INFO Using network {}\n", networks[index])),
@@ -173,8 +176,10 @@ mod tests {
     fn a_fall_to_tcp_or_a_low_limit_on_one_host_is_named() {
         let good = two_hosts(["IB", "IB"], None);
         let bad = two_hosts(["IB", "Socket"], Some(64 << 10));
-        assert_eq!([network(&good, false).state, memlock(&good).state], [State::Ok; 2]);
-        for (finding, part) in [(network(&bad, false), "TCP on gpu1"), (memlock(&bad), "64 KiB on gpu1")] {
+        assert_eq!([network(&good, GpuUse::OneRankEach).state, memlock(&good).state], [State::Ok; 2]);
+        for (finding, part) in
+            [(network(&bad, GpuUse::OneRankEach), "TCP on gpu1"), (memlock(&bad), "64 KiB on gpu1")]
+        {
             assert!(finding.state == State::Warning && finding.text.contains(part), "{finding}");
         }
     }

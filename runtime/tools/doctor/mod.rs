@@ -2,10 +2,10 @@
 
 mod cluster;
 pub mod machine;
-mod trial;
+mod smoke_test;
 
 pub use cluster::over_nccl;
-pub use trial::on_threads;
+pub use smoke_test::on_threads;
 
 use std::fmt;
 

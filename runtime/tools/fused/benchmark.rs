@@ -5,10 +5,10 @@ use super::stand_in::{MODELLED_BYTES_PER_SECOND, StandIn};
 use super::{Case, Method, SetUp, Step};
 use crate::backend::Rank;
 use crate::cuda::CudaRank;
-use crate::cuda::fused::{Omit, Workspace, on_two_streams, unsplit};
+use crate::cuda::action::{Action, PrepareOptions};
+use crate::cuda::fused::{Omit, Workspace, on_two_streams};
 use crate::cuda::memory::DeviceMemory;
 use crate::cuda::stream::Event;
-use crate::cuda::transport::Action;
 use crate::error::error;
 use crate::program::kernels::{Normal, SquaredError, SumRanks};
 use crate::program::{DType, Draw, Fused, Kernel, Mat, Work};
@@ -43,17 +43,17 @@ impl Agreement {
     }
 }
 
-/// Who multiplies.
+/// Whose GEMM a method uses.
 #[derive(Clone, Copy, PartialEq)]
-enum Engine {
+enum GemmImpl {
     Cublas,
     Ours,
-    /// In the fused kernels' order of sums.
-    Unsplit,
+    /// Its sums run in the order of the fused kernels'.
+    OursWithoutSplitK,
 }
 
-enum Others {
-    Ranks { one_kernel: Rc<Workspace>, pieces: Rc<Workspace>, inbox: Rc<DeviceMemory> },
+enum OtherRanks {
+    Real { one_kernel: Rc<Workspace>, pieces: Rc<Workspace>, inbox: Rc<DeviceMemory> },
     StandIn(Rc<StandIn>),
 }
 
@@ -63,9 +63,9 @@ pub struct Benchmark<'r> {
     budget: u32,
     /// The op that the fused methods run, and the one that the others do.
     ops: [Fused<Mat>; 2],
-    others: Others,
+    others: OtherRanks,
     cublas: Result<Rc<Cublas>>,
-    methods: Vec<Result<Vec<Action>>>,
+    methods: Vec<Result<Action>>,
     /// Zeros for a step number, a loss, then the matrices.
     memory: Rc<DeviceMemory>,
 }
@@ -81,27 +81,32 @@ impl<'r> Benchmark<'r> {
             bytes += mat.extent().next_multiple_of(1024);
             mat
         });
-        let memory = rank.free_late(DeviceMemory::filled(gpu, stream, bytes, 0)?);
+        let memory = rank.keep_alive(DeviceMemory::filled(gpu, stream, bytes, 0)?);
         let mut inputs = Vec::new();
         let ops = offsets.map(|op| {
             op.map(|mat, _| *inputs.push_mut(Mat { address: memory.address + mat.address, ..mat }))
         });
 
         let others = if case.set_up == SetUp::Ranks {
-            let open = |pieces| Workspace::open(rank, ops[0].collective.group, ops[0].capacity(), pieces);
-            let inbox = rank.free_late(DeviceMemory::filled(gpu, stream, ops[0].inbox_bytes(), 0)?);
-            Others::Ranks { one_kernel: open(false)?, pieces: open(true)?, inbox }
+            let group = ops[0].collective.group;
+            let capacity = ops[0].capacity();
+            let inbox = rank.keep_alive(DeviceMemory::filled(gpu, stream, ops[0].inbox_bytes(), 0)?);
+            OtherRanks::Real {
+                one_kernel: Workspace::open(rank, group, capacity)?,
+                pieces: Workspace::open_for_pieces(rank, group, capacity)?,
+                inbox,
+            }
         } else if rank.launcher.runs_wgmma() {
             let stand_in = StandIn::new(rank, case, &ops[0], budget)?;
             inputs.extend((1..case.world).map(|peer| stand_in.source(peer)));
-            Others::StandIn(stand_in)
+            OtherRanks::StandIn(stand_in)
         } else {
             return Err(error!(Unavailable, "this set-up measures the one-kernel form, which needs Hopper"));
         };
         let cublas =
-            Cublas::new(gpu, stream, rank.partition.multiprocessors).map(|cublas| rank.free_late(cublas));
+            Cublas::new(gpu, stream, rank.partition.multiprocessors).map(|cublas| rank.keep_alive(cublas));
         let mut this = Self { rank, case, budget, ops, others, cublas, methods: Vec::new(), memory };
-        inputs.into_iter().try_for_each(|mat| this.scramble(mat))?;
+        inputs.into_iter().try_for_each(|mat| this.randomize(mat))?;
         this.methods = Method::ALL.map(|(method, _)| this.prepare(method)).into();
         if let Some(error) = this
             .methods
@@ -116,7 +121,7 @@ impl<'r> Benchmark<'r> {
             this.ops[1].pieces(this.inbox()).iter().chain(&this.ops[1].apart().map(|work| (work, None)))
         {
             if this.cublas.is_ok() && matches!(work, Work::Kernel(Kernel::Gemm(_))) {
-                this.run(&this.actions(work, Engine::Cublas)?)?;
+                this.run(&this.action(work, GemmImpl::Cublas)?)?;
             }
         }
         rank.barrier().map(|()| this)
@@ -124,22 +129,21 @@ impl<'r> Benchmark<'r> {
 
     fn inbox(&self) -> u64 {
         match &self.others {
-            Others::Ranks { inbox, .. } => inbox.address,
-            Others::StandIn(stand_in) => stand_in.inbox().address,
+            OtherRanks::Real { inbox, .. } => inbox.address,
+            OtherRanks::StandIn(stand_in) => stand_in.inbox().address,
         }
     }
 
     /// Fills a matrix with random numbers that depend on where it is.
-    fn scramble(&self, out: Mat) -> Result<()> {
+    fn randomize(&self, out: Mat) -> Result<()> {
         let step = Mat::dense(self.memory.address, DType::U32, 1, 2);
         let draw = Draw { seed: out.address, per_step: 0, index: self.rank.rank() as u64, first: 0 };
-        self.run(&self.actions(&Work::Kernel(Kernel::Normal(Normal { out, step, draw })), Engine::Ours)?)
+        self.run(&self.action(&Work::Kernel(Kernel::Normal(Normal { out, step, draw })), GemmImpl::Ours)?)
     }
 
-    fn actions(&self, work: &Work<Mat>, engine: Engine) -> Result<Vec<Action>> {
-        let launcher = &self.rank.launcher;
+    fn action(&self, work: &Work<Mat>, gemm_impl: GemmImpl) -> Result<Action> {
         match (work, &self.others) {
-            (Work::Kernel(Kernel::Gemm(gemm)), _) if engine == Engine::Cublas => {
+            (Work::Kernel(Kernel::Gemm(gemm)), _) if gemm_impl == GemmImpl::Cublas => {
                 let cublas = self.cublas.clone()?;
                 let gemm = gemm.clone();
                 // SAFETY: the op's shapes fit, and cuBLAS is on the compute stream, where every GEMM goes.
@@ -148,48 +152,45 @@ impl<'r> Benchmark<'r> {
                         cublas.gemm(gemm.layout, &gemm.a, b, &epilogue.out)
                     })
                 };
-                Ok(vec![Action::Call(Box::new(each))])
+                Ok(Action::Custom(Box::new(each)))
             }
-            (Work::Kernel(kernel), _) if engine == Engine::Unsplit => unsplit(self.rank, kernel, 0, u32::MAX),
-            (Work::Kernel(kernel), _) => {
-                Ok(launcher.prepare(kernel, 0, u32::MAX)?.into_iter().map(Action::Launch).collect())
+            (Work::Collective(collective), OtherRanks::StandIn(stand_in)) => {
+                Ok(stand_in.transfers(collective))
             }
-            (Work::Collective(collective), Others::StandIn(stand_in)) => {
-                Ok(vec![stand_in.transfers(collective)])
-            }
-            (Work::Collective(collective), _) => {
-                self.rank.link(collective.group)?.prepare_in_line(launcher, collective, 0)
-            }
-            (Work::Fused(op), Others::StandIn(stand_in)) => {
-                Ok(vec![stand_in.fused(self.rank, op, Omit::Nothing)?])
-            }
-            (Work::Fused(op), Others::Ranks { one_kernel, .. }) => {
-                Ok(vec![one_kernel.prepare(self.rank, op, 0, self.budget)?])
+            (Work::Fused(op), OtherRanks::StandIn(stand_in)) => stand_in.fused(self.rank, op, Omit::Nothing),
+            (Work::Fused(op), OtherRanks::Real { one_kernel, .. }) => self.fused_action(op, one_kernel),
+            (Work::Kernel(_) | Work::Collective(_), _) => {
+                let allow_split_k = gemm_impl != GemmImpl::OursWithoutSplitK;
+                self.rank.prepare(work, PrepareOptions { allow_split_k, ..PrepareOptions::default() })
             }
         }
     }
 
-    fn sequence(&self, work: &[Work<Mat>], engine: Engine) -> Result<Vec<Action>> {
-        work.iter().try_fold(Vec::new(), |all, work| {
-            Ok(all.into_iter().chain(self.actions(work, engine)?).collect())
-        })
+    fn fused_action(&self, op: &Fused<Mat>, workspace: &Workspace) -> Result<Action> {
+        let options =
+            PrepareOptions { max_sms: self.budget, workspace: Some(workspace), ..PrepareOptions::default() };
+        self.rank.prepare(&Work::Fused(op.clone()), options)
+    }
+
+    fn sequence(&self, work: &[Work<Mat>], gemm_impl: GemmImpl) -> Result<Action> {
+        work.iter().map(|work| self.action(work, gemm_impl)).collect()
     }
 
     /// The collective and the GEMM, one after the other.
-    fn apart(&self, engine: Engine) -> Result<Vec<Action>> {
+    fn apart(&self, gemm_impl: GemmImpl) -> Result<Action> {
         let op = &self.ops[1];
         let mut work = Vec::from(self.ops[1].apart());
-        if let Others::StandIn(stand_in) = &self.others {
+        if let OtherRanks::StandIn(stand_in) = &self.others {
             let after_collective = if op.gathers() { 1 } else { 2 };
             work.splice(
                 after_collective..after_collective,
                 stand_in.local_part(op).into_iter().map(Work::Kernel),
             );
         }
-        self.sequence(&work, engine)
+        self.sequence(&work, gemm_impl)
     }
 
-    fn prepare(&self, method: Method) -> Result<Vec<Action>> {
+    fn prepare(&self, method: Method) -> Result<Action> {
         let [fused, other] = &self.ops;
         let (own, all, _) = other.rows();
         let gemm = Work::Kernel(Kernel::Gemm(other.gemm.clone()));
@@ -197,35 +198,32 @@ impl<'r> Benchmark<'r> {
         match (method, &self.others) {
             (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self.sequence(
                 &[gemm, Work::Kernel(Kernel::SumRanks(SumRanks { input: all, out: own }))],
-                Engine::Cublas,
+                GemmImpl::Cublas,
             ),
-            (Method::ComputeLowerBound | Method::CublasAlone, _) => self.actions(&gemm, Engine::Cublas),
-            (Method::Fused, _) => self.actions(&Work::Fused(fused.clone()), Engine::Ours),
-            (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::StandIn(stand_in)) => {
-                Ok(vec![stand_in.fused(self.rank, fused, omit)?])
+            (Method::ComputeLowerBound | Method::CublasAlone, _) => self.action(&gemm, GemmImpl::Cublas),
+            (Method::Fused, _) => self.action(&Work::Fused(fused.clone()), GemmImpl::Ours),
+            (Method::FusedNowait | Method::FusedNowaitNomemcpy, OtherRanks::StandIn(stand_in)) => {
+                stand_in.fused(self.rank, fused, omit)
             }
-            (Method::FusedNowait | Method::FusedNowaitNomemcpy, Others::Ranks { one_kernel, .. }) => {
+            (Method::FusedNowait | Method::FusedNowaitNomemcpy, OtherRanks::Real { one_kernel, .. }) => {
                 let windows = one_kernel
                     .windows()
                     .ok_or_else(|| error!(Unavailable, "the one-kernel form needs Hopper and peer memory"))?;
-                Ok(vec![Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.budget, omit)?)])
+                Ok(Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.budget, omit)?))
             }
             (Method::CommsLowerBound, _) => {
-                self.actions(&Work::Collective(other.collective.clone()), Engine::Ours)
+                self.action(&Work::Collective(other.collective.clone()), GemmImpl::Ours)
             }
             _ if self.case.set_up == SetUp::Modelled => {
                 Err(error!(Unavailable, "the modelled link paces only the fused kernel"))
             }
-            (Method::NcclReference, _) => self.apart(Engine::Cublas),
-            (Method::Unfused, _) => self.apart(Engine::Ours),
-            (Method::FusedNccl, Others::Ranks { pieces, .. }) => {
-                Ok(vec![pieces.prepare(self.rank, fused, 0, self.budget)?])
-            }
+            (Method::NcclReference, _) => self.apart(GemmImpl::Cublas),
+            (Method::Unfused, _) => self.apart(GemmImpl::Ours),
+            (Method::FusedNccl, OtherRanks::Real { pieces, .. }) => self.fused_action(fused, pieces),
             (Method::FusedNccl | Method::PerShard, _) => {
-                let engine = if method == Method::PerShard { Engine::Cublas } else { Engine::Unsplit };
-                Ok(vec![on_two_streams(self.rank, &other.pieces(self.inbox()), |work| {
-                    self.actions(work, engine)
-                })?])
+                let gemm_impl =
+                    if method == Method::PerShard { GemmImpl::Cublas } else { GemmImpl::OursWithoutSplitK };
+                on_two_streams(self.rank, &other.pieces(self.inbox()), |work| self.action(work, gemm_impl))
             }
         }
     }
@@ -235,26 +233,26 @@ impl<'r> Benchmark<'r> {
         self.methods[method as usize].as_ref().err().map(ToString::to_string)
     }
 
-    fn enqueue(&self, actions: &[Action], times: u32) -> Result<()> {
+    fn enqueue(&self, action: &Action, times: u32) -> Result<()> {
         // SAFETY: the rank keeps the memory until its work has ended.
-        let once = || actions.iter().try_for_each(|action| unsafe { action.enqueue(self.rank.stream()) });
+        let once = || unsafe { action.enqueue(self.rank.stream()) };
         self.rank.guarded("enqueuing a method", || (0..times).try_for_each(|_| once()))
     }
 
     fn finish(&self) -> Result<()> {
-        let idle =
-            || self.rank.partition.streams.iter().try_fold(true, |all, stream| Ok(all && stream.is_idle()?));
-        self.rank.poll("a method", idle).and_then(|()| self.rank.check_waits(self.ops[0].collective.group))
+        self.rank.poll("a method", || self.rank.is_idle())?;
+        self.rank.check_waits(self.ops[0].collective.group)
     }
 
-    fn run(&self, actions: &[Action]) -> Result<()> {
-        self.enqueue(actions, 1).and_then(|()| self.finish())
+    fn run(&self, action: &Action) -> Result<()> {
+        self.enqueue(action, 1).and_then(|()| self.finish())
     }
 
-    /// [`Self::run`] for actions that wait for the other ranks, none of which may still be in another call of the driver.
-    fn run_together(&self, what: &str, actions: &[Action]) -> Result<()> {
+    /// [`Self::run`] for an action that waits for the other ranks. None of them may still be in another call of
+    /// the driver.
+    fn run_together(&self, what: &str, action: &Action) -> Result<()> {
         self.rank.barrier().map_err(|error| error.within(format_args!("before {what}")))?;
-        self.run(actions).map_err(|error| error.within(what))
+        self.run(action).map_err(|error| error.within(what))
     }
 
     /// The microseconds of one iteration on this rank. For the modelled link's transfer, they are the model's.
@@ -262,16 +260,16 @@ impl<'r> Benchmark<'r> {
         if (method, self.case.set_up) == (Method::CommsLowerBound, SetUp::Modelled) {
             return Ok(self.case.bytes() as f64 / MODELLED_BYTES_PER_SECOND * 1e6);
         }
-        let actions = self.methods[method as usize].as_ref().map_err(Clone::clone)?;
+        let action = self.methods[method as usize].as_ref().map_err(Clone::clone)?;
         let start = Event::timed()?;
         let end = Event::timed()?;
         self.rank.barrier().map_err(|error| error.within(format_args!("before {}", method.name())))?;
-        if let (Method::Fused, Others::StandIn(stand_in)) = (method, &self.others) {
+        if let (Method::Fused, OtherRanks::StandIn(stand_in)) = (method, &self.others) {
             stand_in.pace(self.rank, warmups + iterations)?;
         }
-        self.enqueue(actions, warmups)?;
+        self.enqueue(action, warmups)?;
         start.record(self.rank.stream())?;
-        self.enqueue(actions, iterations)?;
+        self.enqueue(action, iterations)?;
         end.record(self.rank.stream())?;
         self.finish().map_err(|error| error.within(method.name()))?;
         Ok(end.microseconds_since(&start)? / f64::from(iterations))
@@ -288,7 +286,7 @@ impl<'r> Benchmark<'r> {
             accumulate: false,
             gradient: None,
         });
-        self.run(&self.actions(&Work::Kernel(kernel), Engine::Ours)?)?;
+        self.run(&self.action(&Work::Kernel(kernel), GemmImpl::Ours)?)?;
         Ok(f64::from(self.read(loss)?[0]).sqrt())
     }
 
@@ -306,30 +304,30 @@ impl<'r> Benchmark<'r> {
         let in_nccl = self.rank.over_nccl() && !other.gathers();
         let unfused = if in_nccl {
             let pieces = other.pieces(self.inbox()).into_iter().map(|(work, _)| work).collect::<Vec<_>>();
-            self.sequence(&pieces, Engine::Unsplit)?
+            self.sequence(&pieces, GemmImpl::OursWithoutSplitK)?
         } else {
-            self.apart(Engine::Unsplit)?
+            self.apart(GemmImpl::OursWithoutSplitK)?
         };
         // Loads the kernel that compares, while none is waiting.
         self.norm(pairs[0].0, None)?;
         self.run_together("the unfused form", &unfused)?;
         match &self.others {
             _ if fused.gathers() => compared.push((fused.gemm.a, other.gemm.a)),
-            Others::StandIn(stand_in) => {
+            OtherRanks::StandIn(stand_in) => {
                 let sent =
                     |peer: usize| other.rows().1.slice_rows(peer as u64 * self.case.rows, self.case.rows);
                 compared.extend((1..self.case.world).map(|peer| (stand_in.destination(peer), sent(peer))));
                 if self.case.set_up == SetUp::Pcie {
-                    self.scramble(stand_in.inbox())?;
+                    self.randomize(stand_in.inbox())?;
                 }
             }
-            Others::Ranks { .. } => {}
+            OtherRanks::Real { .. } => {}
         }
         let mut same_bits = true;
         for method in
             [Method::FusedNccl, Method::Fused].into_iter().skip(usize::from(self.case.set_up != SetUp::Ranks))
         {
-            compared.iter().try_for_each(|&(ours, _)| self.scramble(ours))?;
+            compared.iter().try_for_each(|&(ours, _)| self.randomize(ours))?;
             self.time(method, 0, 1)?;
             for &(ours, theirs) in &compared {
                 same_bits &= self.norm(ours, Some(theirs))? == 0.0;
@@ -337,7 +335,7 @@ impl<'r> Benchmark<'r> {
         }
 
         if self.cublas.is_ok() {
-            self.run_together("the collective and cuBLAS", &self.apart(Engine::Cublas)?)?;
+            self.run_together("the collective and cuBLAS", &self.apart(GemmImpl::Cublas)?)?;
         }
         let agreement = |&(ours, theirs): &(Mat, Mat)| {
             let error = self

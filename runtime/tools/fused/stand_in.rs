@@ -5,11 +5,11 @@
 use super::{Case, SetUp, Step};
 use crate::Result;
 use crate::cuda::CudaRank;
+use crate::cuda::action::Action;
 use crate::cuda::driver::cu;
 use crate::cuda::fused::{FusedWindows, Omit};
 use crate::cuda::memory::{DeviceMemory, PinnedMemory};
 use crate::cuda::stream::{Event, Stream};
-use crate::cuda::transport::Action;
 use crate::program::kernels::{Pointwise, SumRanks};
 use crate::program::{Collective, DType, Fused, Kernel, Mat, StreamKind};
 use gpu_kernels::fused::pacer::Pacer;
@@ -172,13 +172,13 @@ impl StandIn {
         unsafe { launch.enqueue(&rank.partition.streams[StreamKind::Communication as usize]) }
     }
 
-    /// The GEMM's own fused kernel. Over PCIe the copy engine brings in the peers' partial sums beside it.
+    /// The real fused kernel. Over PCIe the copy engine brings in the peers' partial sums beside it.
     pub fn fused(self: &Rc<Self>, rank: &CudaRank, op: &Fused<Mat>, omit: Omit) -> Result<Action> {
         let this = self.clone();
         let launch = self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?;
         let signals = self.case.set_up == SetUp::Pcie && omit == Omit::Nothing;
         let delivers = signals && self.case.step == Step::Rs;
-        Ok(Action::Call(Box::new(move |stream| {
+        Ok(Action::Custom(Box::new(move |stream| {
             let pacer = this.pacer.get();
             this.pacer.set(Pacer { first_round: pacer.first_round + 1, ..pacer });
             // SAFETY: passed on to the caller of `Action::enqueue`.
@@ -206,7 +206,7 @@ impl StandIn {
         let this = self.clone();
         let sums = collective.sums();
         let (sends, receives) = collective.messages();
-        Action::Call(Box::new(move |stream| {
+        Action::Custom(Box::new(move |stream| {
             this.incoming.follow(stream, &this.handover)?;
             // SAFETY: passed on to the caller of `Action::enqueue`. In a gather the peers would pull for themselves.
             unsafe {

@@ -1,4 +1,4 @@
-//! Streams and events with no GPU: a queue is a thread.
+//! Streams and events with no GPU: a stream is a thread.
 
 use crate::backend::Mailbox;
 use crate::backend::Rank;
@@ -6,7 +6,7 @@ use crate::cpu::{CpuRank, run_collective};
 use crate::error::error;
 use crate::program::kernels::HostMemory;
 use crate::program::{Collective, Group, Mat};
-use crate::tools::probes::streams::{Needs, Queue, Queues};
+use crate::tools::probes::streams::{Needs, StreamId, Streams};
 use crate::{Error, Result};
 use std::cell::RefCell;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, mpsc};
@@ -16,24 +16,26 @@ use std::time::{Duration, Instant};
 /// A mailbox holds a copy of a message for each member, so long messages go in pieces of this many elements.
 const PIECE: u64 = 1 << 16;
 
-/// When a queue got to a point.
-type Passage = Arc<OnceLock<Instant>>;
-type Work = Arc<dyn Fn(&State) -> Result<()> + Send + Sync>;
+/// When a stream reached an event. It is unset until then.
+type EventTime = Arc<OnceLock<Instant>>;
+type CpuTask = Arc<dyn Fn(&SharedState) -> Result<()> + Send + Sync>;
 
-enum Item {
-    Run(Work),
-    Record(Passage),
-    Hold(Passage),
+/// What a stream's thread is sent.
+enum StreamOp {
+    Run(CpuTask),
+    Record(EventTime),
+    Wait(EventTime),
 }
 
-pub struct State {
+/// What a rank's streams have in common.
+pub struct SharedState {
     memory: Mutex<HostMemory>,
     mailbox: Mailbox,
     /// After a failure work is skipped and events still pass, so that no wait is left hanging.
     failure: OnceLock<Error>,
 }
 
-impl State {
+impl SharedState {
     fn memory(&self) -> MutexGuard<'_, HostMemory> {
         self.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -42,50 +44,50 @@ impl State {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    fn serve(&self, item: Item) {
-        match item {
-            Item::Run(_) if self.failure.get().is_some() => {}
-            Item::Run(work) => {
+    fn execute(&self, op: StreamOp) {
+        match op {
+            StreamOp::Run(_) if self.failure.get().is_some() => {}
+            StreamOp::Run(work) => {
                 if let Err(error) = self.mailbox.supervise(|| work(self)) {
                     self.failure.get_or_init(|| error);
                 }
             }
-            Item::Record(passage) => _ = passage.set(Instant::now()),
-            Item::Hold(passage) => _ = passage.wait(),
+            StreamOp::Record(time) => _ = time.set(Instant::now()),
+            StreamOp::Wait(time) => _ = time.wait(),
         }
     }
 }
 
-pub struct CpuQueues<'a> {
+pub struct CpuStreams<'a> {
     rank: &'a CpuRank,
     group: Group,
-    state: Arc<State>,
-    workers: Vec<(mpsc::Sender<Item>, JoinHandle<()>)>,
+    state: Arc<SharedState>,
+    workers: Vec<(mpsc::Sender<StreamOp>, JoinHandle<()>)>,
 }
 
-impl<'a> CpuQueues<'a> {
+impl<'a> CpuStreams<'a> {
     pub fn open(rank: &'a CpuRank, group: Group, needs: Needs) -> Result<Self> {
         let memory = Mutex::new(HostMemory::new(needs.bytes)?);
-        let state = Arc::new(State { memory, mailbox: rank.0.clone(), failure: OnceLock::new() });
+        let state = Arc::new(SharedState { memory, mailbox: rank.0.clone(), failure: OnceLock::new() });
         let start = |_| {
-            let (sender, items) = mpsc::channel();
+            let (sender, ops) = mpsc::channel();
             let state = state.clone();
             let thread =
-                std::thread::Builder::new().spawn(move || items.iter().for_each(|item| state.serve(item)));
+                std::thread::Builder::new().spawn(move || ops.iter().for_each(|op| state.execute(op)));
             Ok((sender, thread.map_err(|cause| error!(Failed, "a thread cannot be started: {cause}"))?))
         };
-        let workers = (0..Queue::extra(needs.extra_queues).0).map(start).collect::<Result<_>>()?;
+        let workers = (0..StreamId::extra(needs.extra_queues).0).map(start).collect::<Result<_>>()?;
         Ok(Self { rank, group, state, workers })
     }
 
-    fn give(&self, queue: Queue, item: Item) -> Result<()> {
-        self.workers[queue.0].0.send(item).map_err(|_| error!(Failed, "a queue's thread has ended"))
+    fn push(&self, stream: StreamId, op: StreamOp) -> Result<()> {
+        self.workers[stream.0].0.send(op).map_err(|_| error!(Failed, "a stream's thread has ended"))
     }
 }
 
-impl Queues for CpuQueues<'_> {
-    type Event = RefCell<Passage>;
-    type Task = Work;
+impl Streams for CpuStreams<'_> {
+    type Event = RefCell<EventTime>;
+    type Task = CpuTask;
 
     fn rank(&self) -> &dyn Rank {
         self.rank
@@ -113,7 +115,7 @@ impl Queues for CpuQueues<'_> {
         Ok(RefCell::new(Arc::new(Instant::now().into())))
     }
 
-    fn collective(&self, collective: &Collective<Mat>) -> Result<Work> {
+    fn collective(&self, collective: &Collective<Mat>) -> Result<CpuTask> {
         collective.validate()?;
         let width = collective.messages().0.first().map_or(0, |send| send.data.cols);
         let piece = |first| collective.map(|mat, _| mat.slice_cols(first, PIECE.min(width - first)));
@@ -123,7 +125,7 @@ impl Queues for CpuQueues<'_> {
         }))
     }
 
-    fn sleep(&self, cycles: u64) -> Result<Work> {
+    fn sleep(&self, cycles: u64) -> Result<CpuTask> {
         Ok(Arc::new(move |state| {
             let start = Instant::now();
             while let Some(left) = Duration::from_nanos(cycles).checked_sub(start.elapsed()) {
@@ -134,21 +136,21 @@ impl Queues for CpuQueues<'_> {
         }))
     }
 
-    fn graph(&self, _tasks: &[&Work]) -> Result<Option<Work>> {
+    fn graph(&self, _tasks: &[&CpuTask]) -> Result<Option<CpuTask>> {
         Ok(None)
     }
 
-    fn enqueue(&self, queue: Queue, task: &Work) -> Result<()> {
-        self.give(queue, Item::Run(task.clone()))
+    fn enqueue(&self, stream: StreamId, task: &CpuTask) -> Result<()> {
+        self.push(stream, StreamOp::Run(task.clone()))
     }
 
-    fn record(&self, queue: Queue, event: &Self::Event) -> Result<()> {
+    fn record(&self, stream: StreamId, event: &Self::Event) -> Result<()> {
         event.take();
-        self.give(queue, Item::Record(event.borrow().clone()))
+        self.push(stream, StreamOp::Record(event.borrow().clone()))
     }
 
-    fn hold(&self, queue: Queue, until: &Self::Event) -> Result<()> {
-        self.give(queue, Item::Hold(until.borrow().clone()))
+    fn hold(&self, stream: StreamId, until: &Self::Event) -> Result<()> {
+        self.push(stream, StreamOp::Wait(until.borrow().clone()))
     }
 
     fn has_passed(&self, event: &Self::Event) -> Result<bool> {
@@ -164,8 +166,8 @@ impl Queues for CpuQueues<'_> {
 
     fn synchronize(&self) -> Result<()> {
         let event = self.event()?;
-        (0..self.workers.len()).try_for_each(|queue| {
-            self.record(Queue(queue), &event)?;
+        (0..self.workers.len()).try_for_each(|stream| {
+            self.record(StreamId(stream), &event)?;
             self.block(&event)
         })
     }
@@ -176,7 +178,7 @@ impl Queues for CpuQueues<'_> {
     }
 }
 
-impl Drop for CpuQueues<'_> {
+impl Drop for CpuStreams<'_> {
     fn drop(&mut self) {
         for (sender, thread) in self.workers.drain(..) {
             drop(sender);

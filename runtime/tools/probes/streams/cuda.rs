@@ -1,54 +1,48 @@
-//! A rank's streams as [`Queues`].
+//! A rank's streams as [`Streams`].
 
 use crate::Result;
 use crate::backend::Rank;
 use crate::cuda::CudaRank;
+use crate::cuda::action::{Action, PrepareOptions};
 use crate::cuda::memory::DeviceMemory;
-use crate::cuda::stream::{Event, Graph, Stream};
-use crate::cuda::transport::{Action, Link};
+use crate::cuda::stream::{Event, Stream};
 use crate::error::require;
-use crate::program::{Collective, Group, Mat};
-use crate::tools::probes::streams::{Needs, Queue, Queues};
+use crate::program::{Collective, Group, Mat, Work};
+use crate::tools::probes::streams::{Needs, StreamId, Streams};
 use gpu_kernels::journal::Sleep;
 use gpu_kernels::table;
 use std::rc::Rc;
 
 /// It must not outlive the rank that made it: NCCL cannot be left while a graph holds its collectives.
-pub struct Task(Kind);
+pub struct CudaTask(Action);
 
-enum Kind {
-    Actions(Vec<Action>),
-    Graph(Graph),
-}
-
-pub struct CudaQueues<'a> {
+pub struct CudaStreams<'a> {
     rank: &'a CudaRank,
     group: Group,
-    link: Rc<Link>,
     memory: Rc<DeviceMemory>,
     extra: Vec<Stream>,
 }
 
-impl<'a> CudaQueues<'a> {
+impl<'a> CudaStreams<'a> {
     /// Every rank calls it, with no kernel running.
     pub fn open(rank: &'a CudaRank, group: Group, needs: Needs) -> Result<Self> {
-        let link = rank.link(group)?;
+        rank.transport(group)?;
         let memory =
-            rank.free_late(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), needs.bytes, u32::MAX)?);
+            rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), needs.bytes, u32::MAX)?);
         let extra: Vec<Stream> = (0..needs.extra_queues).map(|_| Stream::new(0)).collect::<Result<_>>()?;
-        extra.iter().try_for_each(|stream| rank.launcher.wake(stream))?;
-        rank.barrier().map(|()| Self { rank, group, link, memory, extra })
+        extra.iter().try_for_each(|stream| rank.wake(stream))?;
+        rank.barrier().map(|()| Self { rank, group, memory, extra })
     }
 
-    fn stream(&self, queue: Queue) -> &Stream {
+    fn stream(&self, stream: StreamId) -> &Stream {
         let streams = &self.rank.partition.streams;
-        streams.get(queue.0).unwrap_or_else(|| &self.extra[queue.0 - streams.len()])
+        streams.get(stream.0).unwrap_or_else(|| &self.extra[stream.0 - streams.len()])
     }
 }
 
-impl Queues for CudaQueues<'_> {
+impl Streams for CudaStreams<'_> {
     type Event = Event;
-    type Task = Task;
+    type Task = CudaTask;
 
     fn rank(&self) -> &dyn Rank {
         self.rank
@@ -75,47 +69,46 @@ impl Queues for CudaQueues<'_> {
         Event::timed()
     }
 
-    fn collective(&self, collective: &Collective<Mat>) -> Result<Task> {
+    fn collective(&self, collective: &Collective<Mat>) -> Result<CudaTask> {
         let DeviceMemory { address, bytes, .. } = &*self.memory;
         let mut inside = true;
         collective
             .map(|mat, _| inside &= mat.address >= *address && mat.address + mat.extent() <= address + bytes);
         require!(inside, "{} reaches outside the rank's memory", collective.name());
-        Ok(Task(Kind::Actions(self.link.prepare(&self.rank.launcher, collective, 0)?)))
+        let action = self.rank.prepare(&Work::Collective(collective.clone()), PrepareOptions::default())?;
+        Ok(CudaTask(action.without_pdl()))
     }
 
-    fn sleep(&self, cycles: u64) -> Result<Task> {
+    fn sleep(&self, cycles: u64) -> Result<CudaTask> {
         let launcher = &self.rank.launcher;
         let launch = launcher.launch(table::sleep, 1, Sleep { cycles, deadline: launcher.deadline(0) })?;
-        Ok(Task(Kind::Actions(vec![Action::Launch(launch.without_pdl())])))
+        Ok(CudaTask(Action::Launch(launch.without_pdl())))
     }
 
-    fn graph(&self, tasks: &[&Task]) -> Result<Option<Task>> {
-        let enqueue = || tasks.iter().try_for_each(|task| self.enqueue(Queue::COMMUNICATION, task));
+    fn graph(&self, tasks: &[&CudaTask]) -> Result<Option<CudaTask>> {
+        let enqueue = || tasks.iter().try_for_each(|task| self.enqueue(StreamId::COMMUNICATION, task));
         self.rank.barrier()?;
-        let graph =
-            self.rank.guarded("capturing a graph", || self.stream(Queue::COMMUNICATION).capture(enqueue))?;
+        let graph = self
+            .rank
+            .guarded("capturing a graph", || self.stream(StreamId::COMMUNICATION).capture(enqueue))?;
         self.synchronize()?;
-        self.rank.barrier().map(|()| Some(Task(Kind::Graph(graph))))
+        self.rank.barrier()?;
+        // SAFETY: passed on to the caller of `Action::enqueue`.
+        Ok(Some(CudaTask(Action::Custom(Box::new(move |stream| unsafe { graph.replay(stream) })))))
     }
 
-    fn enqueue(&self, queue: Queue, task: &Task) -> Result<()> {
-        let stream = self.stream(queue);
-        // SAFETY: a task touches only this memory, which the rank frees late, and freeing waits for every kernel.
-        self.rank.guarded("starting a collective", || unsafe {
-            match &task.0 {
-                Kind::Actions(actions) => actions.iter().try_for_each(|action| action.enqueue(stream)),
-                Kind::Graph(graph) => graph.replay(stream),
-            }
-        })
+    fn enqueue(&self, stream: StreamId, task: &CudaTask) -> Result<()> {
+        let stream = self.stream(stream);
+        // SAFETY: a task touches only this memory, which the rank keeps alive, and freeing waits for every kernel.
+        unsafe { self.rank.enqueue("starting a collective", &task.0, stream) }
     }
 
-    fn record(&self, queue: Queue, event: &Event) -> Result<()> {
-        event.record(self.stream(queue))
+    fn record(&self, stream: StreamId, event: &Event) -> Result<()> {
+        event.record(self.stream(stream))
     }
 
-    fn hold(&self, queue: Queue, until: &Event) -> Result<()> {
-        self.stream(queue).wait_for(until)
+    fn hold(&self, stream: StreamId, until: &Event) -> Result<()> {
+        self.stream(stream).wait_for(until)
     }
 
     fn has_passed(&self, event: &Event) -> Result<bool> {

@@ -1,4 +1,5 @@
-//! The host's end of what steps report. It is read from pinned memory, so steps stay queued ahead.
+//! Each step's times, metrics and status. The step's last kernel writes them to a ring in pinned memory, so the host
+//! reads them while later steps stay queued.
 
 use super::CudaRank;
 use super::launcher::Launch;
@@ -12,15 +13,15 @@ use gpu_kernels::table;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// How many steps may be queued and not yet read.
-pub const AHEAD: u64 = 4;
+pub const MAX_QUEUED_STEPS: u64 = 4;
 
-pub struct Journal {
+pub struct StepReports {
     args: EndStep,
     ring: PinnedMemory,
     _stamps: DeviceMemory,
 }
 
-impl Journal {
+impl StepReports {
     /// For a program with this step number and these metrics, and `timed` ops.
     pub fn new(rank: &CudaRank, step: Mat, metrics: Mat, timed: usize) -> Result<Self> {
         let stamps = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
@@ -32,9 +33,9 @@ impl Journal {
             ring: 0,
             stamp_count: timed as u32 + 1,
             metric_count: metrics.cols as u32,
-            entries: AHEAD as u32,
+            entries: MAX_QUEUED_STEPS as u32,
         };
-        let ring = PinnedMemory::new(&rank.partition.gpu, (AHEAD * args.entry_words()) as usize)?;
+        let ring = PinnedMemory::new(&rank.partition.gpu, (MAX_QUEUED_STEPS * args.entry_words()) as usize)?;
         args.ring = ring.address;
         Ok(Self { args, ring, _stamps: stamps })
     }
@@ -53,7 +54,7 @@ impl Journal {
 
     fn entry(&self, step: u64) -> &[AtomicU64] {
         let words = self.args.entry_words() as usize;
-        &self.ring.words()[(step % AHEAD) as usize * words..][..words]
+        &self.ring.words()[(step % MAX_QUEUED_STEPS) as usize * words..][..words]
     }
 
     /// Forgets the steps that have ended, since the host may set the step number back.

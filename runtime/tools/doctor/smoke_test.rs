@@ -24,7 +24,7 @@ fn gemm(x: &[f32], w: &[f32]) -> Vec<f32> {
     xs.flat_map(|x| ws.clone().map(move |w| x.iter().zip(w).map(|(x, w)| x * w).sum())).collect()
 }
 
-/// Multiplies a matrix that differs by rank, sums the GEMMs over the world, and compares every element.
+/// Multiplies a matrix that differs by rank, sums the results over the world, and compares every element.
 pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
     // Inputs repeat every five ranks.
     let me = rank.rank() % 5;
@@ -55,10 +55,10 @@ pub(super) fn run(rank: &dyn Rank, world: usize) -> Result<()> {
     rank.barrier()
 }
 
-/// The trial on two ranks that are threads.
+/// The smoke test on two ranks that are threads.
 pub fn on_threads(backend: Backend, timeout: Duration) -> Finding {
-    let (topic, place) =
-        if backend == Backend::Cpu { ("threads", "the CPU") } else { ("peer memory", "GPU 0") };
+    let topic = if backend == Backend::Cpu { "threads" } else { "peer memory" };
+    let place = if backend == Backend::Cpu { "the CPU" } else { "GPU 0" };
     match Job::new(backend, 2, timeout).run(|rank| run(rank, 2)) {
         Ok(_) => State::Ok.of(topic, format_args!("2 threads on {place}: {PASSED}")),
         Err(error) => State::Failed.of(topic, format_args!("2 threads on {place}: {error}")),
