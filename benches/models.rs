@@ -11,17 +11,17 @@ use support::torch::Torch;
 use warpweave::backend::Rank;
 use warpweave::cuda::Gpu;
 use warpweave::cuda::driver::cuda_version;
-use warpweave::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, Source, metric};
+use warpweave::model::{Block, DataSource, Optimizer, OptimizerKind, Parallelism, Recipe, Stack, metric};
 use warpweave::program::DType;
-use warpweave::train::Start;
+use warpweave::train::InitialState;
 
-const PEER: &str = include_str!("peers/models.py");
-/// The peer's script has the same.
+const BASELINE_SCRIPT: &str = include_str!("peers/models.py");
+/// The baseline's script has the same.
 const CHECKED_STEPS: u64 = 3;
 
 fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]) -> Recipe {
     Recipe {
-        model: Model {
+        model: Stack {
             block,
             layers,
             d_model: 4096,
@@ -37,7 +37,7 @@ fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]
         batch: 8192,
         dtype: DType::Bf16,
         seed: 0,
-        source: Source::Teacher,
+        source: DataSource::Teacher,
         inspect: false,
     }
 }
@@ -51,9 +51,9 @@ impl Ours {
     fn start(recipe: Recipe) -> Self {
         let (tell, figures) = channel();
         let crew = Crew::start(recipe.mesh().world(), move |rank, desk| {
-            let training = recipe.lower(rank.rank());
-            let mut executor = rank.load(&training.program, &[])?;
-            Start::Fresh.upload(&mut *executor, &training, &recipe.model)?;
+            let lowered = recipe.lower(rank.rank());
+            let mut executor = rank.load(&lowered.program, &[])?;
+            InitialState::Fresh.upload(&mut *executor, &lowered)?;
             rank.barrier()?;
             executor.run(CHECKED_STEPS, &mut |step| {
                 if rank.rank() == 0 {
@@ -71,7 +71,7 @@ impl Ours {
     }
 }
 
-/// A race of entrants whose first steps agree.
+/// A comparison of entrants whose first steps agree.
 fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat {
     let first = checked[0].1;
     let mut worst = 0.0f64;
@@ -81,19 +81,19 @@ fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat {
     }
     Heat {
         entrants: checked.into_iter().map(|(entrant, _)| entrant).collect(),
-        work: recipe.model.flops_per_row() * recipe.batch as f64,
+        work: recipe.architecture().flops_per_token() * recipe.batch as f64,
         note: format!("loss {:.3} to {:.3}; differences up to {worst:.1e}", first[0], first[first.len() - 2]),
     }
 }
 
 /// PyTorch with one kind of model from the script, which it starts to compile at once.
-struct Peer(&'static str, Result<Torch, String>);
+struct Baseline(&'static str, Result<Torch, String>);
 
-impl Peer {
+impl Baseline {
     fn start(name: &'static str, kind: &str, recipe: Recipe) -> Self {
-        let Model { layers, d_model, hidden, experts, top_k, .. } = recipe.model;
+        let Stack { layers, d_model, hidden, experts, top_k, .. } = recipe.model;
         let request = format!("{kind} {layers} {d_model} {hidden} {experts} {top_k} {}", recipe.batch);
-        Self(name, Torch::spawn(PEER).and_then(|torch| torch.send(&request).map(|()| torch)))
+        Self(name, Torch::spawn(BASELINE_SCRIPT).and_then(|torch| torch.send(&request).map(|()| torch)))
     }
 
     /// Waits until it has taken its first steps and left the GPU alone.
@@ -107,7 +107,7 @@ impl Peer {
 fn main() -> warpweave::Result<()> {
     if let Err(why) = warpweave::Kernels::available() {
         println!(
-            "There is no GPU ({why}), so there is nothing to race. `runtime train` times a step on the CPU."
+            "There is no GPU ({why}), so there is nothing to benchmark. `runtime train` times a step on the CPU."
         );
         return Ok(());
     }
@@ -116,16 +116,16 @@ fn main() -> warpweave::Result<()> {
     let dense = recipe(Block::Swiglu, 4, 11008, [1, 1]);
     let experts = recipe(Block::Moe, 2, 2752, [8, 2]);
     let parallelism = Parallelism { tp: 2, pp: 2, sp: true, microbatches: 8, ..Parallelism::ALONE };
-    let peers = [
-        Peer::start("torch.compile", "dense", dense),
-        Peer::start("torch.compile, grouped GEMM", "grouped", experts),
-        Peer::start("torch.compile, loop over experts", "loop", experts),
+    let baselines = [
+        Baseline::start("torch.compile", "dense", dense),
+        Baseline::start("torch.compile, grouped GEMM", "grouped", experts),
+        Baseline::start("torch.compile, loop over experts", "loop", experts),
     ];
     let [alone, routed, sharded] = [dense, experts, Recipe { parallelism, ..dense }].map(Ours::start);
-    let ready = peers.each_ref().map(Peer::ready);
+    let ready = baselines.each_ref().map(Baseline::ready);
     let version = ready.iter().flatten().find_map(|(_, torch, _)| torch.ask("version").ok());
-    let against = |peers: std::ops::Range<usize>| {
-        ready[peers]
+    let against = |baselines: std::ops::Range<usize>| {
+        ready[baselines]
             .iter()
             .flatten()
             .map(|(name, torch, figures)| (entrant(*name, |steps| torch.microseconds(steps)), &figures[..]))
@@ -147,10 +147,10 @@ fn main() -> warpweave::Result<()> {
         "models",
         &format!(
             "{name}; driver for CUDA {cuda}; PyTorch {torch}; Warpweave {}.\n\n\
-            A step draws 8,192 rows and their targets, and runs forward, backward and AdamW, in bf16 with f32 master weights. \
-            Ours also takes\nthe gradients' norm, which PyTorch is spared. First all start from the same weights and rows, and \
+            A step draws 8,192 tokens and their targets, and runs forward, backward and AdamW, in bf16 with f32 master weights. \
+            Ours also takes\nthe gradients' norm, which PyTorch is spared. First all start from the same weights and tokens, and \
             three steps' losses and\ngradient norms must agree within 2%. Sharded ranks share the GPU.\n\n\
-            Speed-up is the peer's time over ours, the median of 10 interleaved samples. Rates are TFLOP/s.",
+            Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Speeds are TFLOP/s.",
             env!("CARGO_PKG_VERSION")
         ),
     );

@@ -13,8 +13,8 @@ use warpweave::tools::presets::{Settings, Training};
 
 fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
     let crew = Crew::start(WORLD, move |rank, desk| {
-        assert!(training.evaluate(rank)?.holds());
         let mut executor = training.load(rank)?;
+        assert!(training.check_forward(rank, &mut *executor)?.holds());
         desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
     });
     entrant("ours", move |steps| crew.time(0, steps))
@@ -24,7 +24,7 @@ fn heat(track: &Track, preset: Preset) -> Heat<'_> {
     let settings = Settings { preset, warmup: 0, cycles: 1, profile: false, timeline: false, export: false };
     let training = Arc::new(Training::new(settings, Backend::SharedGpu).unwrap());
     let gemms = |rank: usize| {
-        training.steps[rank].program.main().ops.iter().filter_map(|op| {
+        training.ranks[rank].program.main().ops.iter().filter_map(|op| {
             match op.work.map(|view, _| view.mat) {
                 Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
                 _ => None,
@@ -34,7 +34,7 @@ fn heat(track: &Track, preset: Preset) -> Heat<'_> {
     let flops = |gemm: Gemm<Mat>| 2.0 * (gemm.a.rows * gemm.a.cols * gemm.parts[0].1.out.cols) as f64;
     let work = (0..WORLD).flat_map(gemms).map(flops).sum();
 
-    let peer = if preset.dtype == DType::Bf16 {
+    let baseline = if preset.dtype == DType::Bf16 {
         track.clear();
         let random = |mat: Mat| track.random(preset.dtype, [mat.rows, mat.cols]);
         let same: Vec<_> = gemms(0)
@@ -54,13 +54,13 @@ fn heat(track: &Track, preset: Preset) -> Heat<'_> {
             &format!("preset/{} f32 {batch} {microbatches} {d_model} {hidden}", mode.name()),
         )
     };
-    Heat { entrants: std::iter::once(ours(training)).chain(peer).collect(), work, note: String::new() }
+    Heat { entrants: std::iter::once(ours(training)).chain(baseline).collect(), work, note: String::new() }
 }
 
 fn main() -> warpweave::Result<()> {
     if let Err(why) = warpweave::Kernels::available() {
         println!(
-            "There is no GPU ({why}), so there is nothing to race. `runtime train` times a step on the CPU."
+            "There is no GPU ({why}), so there is nothing to benchmark. `runtime train` times a step on the CPU."
         );
         return Ok(());
     }
@@ -84,10 +84,10 @@ fn main() -> warpweave::Result<()> {
     ] {
         races.race("small", name, || heat(&track, preset));
     }
-    let method = "Ours is a whole step of the slowest of four ranks, each on its share of the GPU: input, forward, backward, \
-        collectives and update.\nThe peers have the whole GPU and no communication. cuBLAS runs only the four ranks' gemms, \
-        into bf16. PyTorch replays\nboth replicas' rows through the unsharded model as a CUDA graph.\n\n\
-        Speed-up is the peer's time over ours, the median of 10 interleaved samples. Rates are TFLOP/s.";
+    let method = "Ours is a whole step of the slowest of four ranks, each on its partition of the GPU: input, forward, backward, \
+        collectives and update.\nThe baselines have the whole GPU and no communication. cuBLAS runs only the four ranks' GEMMs, \
+        into bf16. PyTorch replays\nboth replicas' tokens through the unsharded model as a CUDA graph.\n\n\
+        Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Speeds are TFLOP/s.";
     races.report("training", &format!("{}\n\n{method}", track.describe()));
     races.finish();
     Ok(())

@@ -1,7 +1,7 @@
 """Distil one feed-forward layer of a Llama-style model into experts. docs/training.md has the commands.
 
 record  runs the model on text, and saves the layer's inputs and outputs, with a tenth of the text held out
-score   loads an export in PyTorch, and prints its error on the held-out rows
+score   loads an export in PyTorch, and prints its error on the held-out tokens
 """
 
 import argparse
@@ -51,8 +51,9 @@ def experts(weights: dict[str, torch.Tensor], x: torch.Tensor, top_k: int) -> to
     y = torch.zeros_like(x)
     for expert in chosen.unique().tolist():
         gate, up, down = (weights[f"layers.0.experts.{expert}.{name}_proj.weight"] for name in ("gate", "up", "down"))
-        rows, places = torch.where(chosen == expert)
-        y[rows] += chances[rows, places, None] * linear(silu(linear(x[rows], gate)) * linear(x[rows], up), down)
+        tokens, places = torch.where(chosen == expert)
+        hidden = silu(linear(x[tokens], gate)) * linear(x[tokens], up)
+        y[tokens] += chances[tokens, places, None] * linear(hidden, down)
     return y
 
 
@@ -68,7 +69,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     recorder, scorer = commands.add_parser("record"), commands.add_parser("score")
     for command in (recorder, scorer):
-        command.add_argument("folder", type=Path, help="where the rows are kept")
+        command.add_argument("folder", type=Path, help="where the recorded tokens are kept")
     recorder.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder"
     )

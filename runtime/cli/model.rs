@@ -2,10 +2,10 @@
 
 use crate::Result;
 use crate::error::{error, require};
-use crate::model::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
+use crate::model::{Block, DataSource, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Stack};
 use crate::program::DType;
 use crate::tools::spelled;
-use crate::train::Files;
+use crate::train::{DataFiles, PretrainedFile, RunFiles};
 use clap::{Args, ValueEnum};
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ pub(super) const ONLY_FOR_MODELS: [&str; 8] =
     ["BlockFlags", "LayoutFlags", "OptimizerFlags", "steps", "data", "init", "save_every", "resume"];
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Precision {
+enum DTypeFlag {
     F32,
     /// With f32 master weights and gradients
     Bf16,
@@ -35,11 +35,11 @@ pub struct ModelFlags {
     pub(super) run: RunFlags,
 }
 
-/// Those that the presets take too.
+/// The flags that the presets take too.
 #[derive(Args)]
 #[command(next_help_heading = "Sizes")]
 pub(super) struct SizeFlags {
-    /// The rows of a step: of all replicas with --model, and of each for a preset
+    /// The tokens of a step: of all replicas with --model, and of each for a preset
     #[arg(long, default_value_t = 64)]
     pub batch: u64,
     /// The width of the input and output
@@ -48,7 +48,7 @@ pub(super) struct SizeFlags {
     /// The width between a block's layers, or an expert's
     #[arg(long, default_value_t = 1024)]
     pub hidden: u64,
-    /// Pieces that a replica's rows are cut into; of the presets, only `pp` does [default: 1, and 4 for `pp`]
+    /// Pieces that a replica's tokens are cut into; of the presets, only `pp` has them [default: 1, and 4 for `pp`]
     #[arg(long)]
     pub microbatches: Option<u64>,
     /// The same as --microbatches, and implies `--mode pp` where no mode or model is given
@@ -56,14 +56,14 @@ pub(super) struct SizeFlags {
     pub pp_microbatches: Option<u64>,
     /// The type of weights and activations
     #[arg(long, value_enum, default_value = "f32")]
-    dtype: Precision,
+    dtype: DTypeFlag,
 }
 
 impl SizeFlags {
     pub fn dtype(&self) -> DType {
         match self.dtype {
-            Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::Bf16,
+            DTypeFlag::F32 => DType::F32,
+            DTypeFlag::Bf16 => DType::Bf16,
         }
     }
 }
@@ -83,7 +83,7 @@ struct BlockFlags {
     /// Experts in each block of `moe` [default: 8]
     #[arg(long, requires = "model")]
     experts: Option<usize>,
-    /// Experts that each row goes to [default: 2]
+    /// Experts that each token goes to [default: 2]
     #[arg(long, requires = "model")]
     top_k: Option<usize>,
     /// The weight of each expert layer's load-balancing loss [default: 0.01]
@@ -92,7 +92,7 @@ struct BlockFlags {
     /// Added to the mean square in the norm
     #[arg(long, default_value = "1e-5", requires = "model", allow_negative_numbers = true)]
     norm_eps: f32,
-    /// Decides the initial weights, and the rows and teacher of a run with no data
+    /// Decides the initial weights, and the tokens and teacher of a run with no data
     #[arg(long, default_value_t = 0, requires = "model")]
     seed: u64,
 }
@@ -100,19 +100,19 @@ struct BlockFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Layout of a model, on tp x pp x dp ranks")]
 struct LayoutFlags {
-    /// Ranks that share each block's hidden width [default: 1]
+    /// Tensor parallelism: ranks that split each block's hidden width [default: 1]
     #[arg(long, requires = "model")]
     tp: Option<usize>,
-    /// Have those ranks share out the rows between blocks
+    /// Sequence parallelism: those ranks also split the tokens between blocks
     #[arg(long, requires = "model")]
     sp: bool,
     /// Pipeline stages [default: 1]
     #[arg(long, requires = "model")]
     pp: Option<usize>,
-    /// Replicas, which share out the batch [default: 1]
+    /// Data parallelism: replicas that split the batch [default: 1]
     #[arg(long, requires = "model")]
     dp: Option<usize>,
-    /// Replicas that share out the experts; it divides --dp and --experts [default: 1]
+    /// Expert parallelism: replicas that split the experts; it divides --dp and --experts [default: 1]
     #[arg(long, requires = "model")]
     ep: Option<usize>,
     /// The order of the pipeline's work
@@ -129,10 +129,10 @@ struct OptimizerFlags {
     /// The update, as PyTorch's optimiser of that name makes it
     #[arg(long, value_enum, default_value = "adamw", requires = "model")]
     optimizer: OptimizerKind,
-    /// The learning rate at its height
+    /// The peak learning rate
     #[arg(long, default_value = "1e-3", requires = "model")]
     lr: f32,
-    /// Steps over which the rate rises to --lr
+    /// Steps over which the learning rate rises to --lr
     #[arg(long, value_name = "STEPS", default_value_t = 0, requires = "model")]
     lr_warmup: u64,
     /// Steps after the warm-up over which it falls to 0 along a cosine; with 0 it stays
@@ -158,17 +158,17 @@ fn pair(text: &str) -> Result<[f32; 2], &'static str> {
     pair.ok_or("it must be two numbers with a comma between them")
 }
 
-/// Those that do not change a step's program, but for whether there is data.
+/// The flags that do not change a step's program, apart from whether there is data.
 #[derive(Args)]
 #[command(next_help_heading = "Steps and files")]
 pub(super) struct RunFlags {
     /// The step to stop at, also after --resume
     #[arg(long, default_value_t = 100, requires = "model")]
     pub steps: u64,
-    /// Input rows: a .npy or .safetensors file, or FILE:TENSOR [default: random rows and a fixed random teacher]
+    /// Inputs, a row for each token: a .npy or .safetensors file, or FILE:TENSOR [default: random tokens and a fixed random teacher]
     #[arg(long, value_name = "FILE", requires_all = ["model", "targets"])]
     pub data: Option<PathBuf>,
-    /// The rows that the model should put out, likewise
+    /// What the model should put out for each row of --data, in the same formats
     #[arg(long, value_name = "FILE", requires = "data")]
     pub targets: Option<PathBuf>,
     /// Initial weights: our export, or a Hugging Face Llama-style checkpoint's file, index or folder
@@ -223,18 +223,18 @@ impl ModelFlags {
             batch: self.sizes.batch,
             dtype: self.sizes.dtype(),
             seed: self.blocks.seed,
-            source: if self.run.data.is_some() { Source::Host } else { Source::Teacher },
+            source: if self.run.data.is_some() { DataSource::Host } else { DataSource::Teacher },
             inspect: false,
         })
     }
 
     /// What a model's run reads and writes.
-    pub fn files(&self) -> Files {
+    pub fn files(&self) -> RunFiles {
         let RunFlags { data, targets, init, init_layer, save, save_every, resume, output_dir, .. } =
             &self.run;
-        Files {
-            data: data.clone().zip(targets.clone()).map(Into::into),
-            init: init.clone().map(|path| (path, init_layer.unwrap_or(0))),
+        RunFiles {
+            data: data.clone().zip(targets.clone()).map(|(inputs, targets)| DataFiles { inputs, targets }),
+            init: init.clone().map(|path| PretrainedFile { path, first_layer: init_layer.unwrap_or(0) }),
             resume: resume.clone(),
             save: save.clone(),
             save_every: *save_every,
@@ -243,7 +243,7 @@ impl ModelFlags {
         }
     }
 
-    fn model(&self) -> Result<Model> {
+    fn model(&self) -> Result<Stack> {
         let BlockFlags { model, layers, bare, experts, top_k, balance, norm_eps, .. } = self.blocks;
         let block = model.ok_or_else(|| error!(Input, "--model is missing: it is mlp, swiglu or moe"))?;
         let routed = block == Block::Moe;
@@ -252,7 +252,7 @@ impl ModelFlags {
             "--top-k and --balance are only for --model moe"
         );
         let experts = experts.unwrap_or(if routed { 8 } else { 1 });
-        Ok(Model {
+        Ok(Stack {
             block,
             layers,
             d_model: self.sizes.d_model,
@@ -277,7 +277,8 @@ impl ModelFlags {
         let OptimizerFlags { optimizer, lr, lr_warmup, lr_decay_steps, clip, betas, adam_eps, weight_decay } =
             self.optimizer;
         require!(
-            optimizer == OptimizerKind::Adamw || (betas, adam_eps, weight_decay) == (None, None, None),
+            optimizer == OptimizerKind::Adamw
+                || (betas.is_none() && adam_eps.is_none() && weight_decay.is_none()),
             "--betas, --adam-eps and --weight-decay are only for --optimizer adamw"
         );
         let usual = Optimizer::new(optimizer, lr);
@@ -295,7 +296,7 @@ impl ModelFlags {
 
 /// Two lines: the model and its layout.
 pub(super) fn describe(recipe: &Recipe) -> String {
-    let Model { block, layers, d_model, hidden, experts, top_k, bare, .. } = recipe.model;
+    let Stack { block, layers, d_model, hidden, experts, top_k, bare, .. } = recipe.model;
     let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = recipe.parallelism;
     let when = |holds: bool, text: String| if holds { text } else { String::new() };
     format!(

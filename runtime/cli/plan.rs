@@ -4,7 +4,7 @@ use super::{ModelFlags, PlacementFlags, figure, say};
 use crate::Result;
 use crate::error::require;
 use crate::program::DType;
-use crate::tools::plan::{Hardware, Plan, check_sample, rank_layouts};
+use crate::tools::plan::{Hardware, LayoutPlan, MicrobatchChoice, check_sample, rank_layouts};
 use clap::{Args, value_parser};
 use serde_json::json;
 
@@ -52,14 +52,14 @@ struct HardwareFlags {
 impl HardwareFlags {
     fn hardware(&self, dtype: DType) -> Hardware {
         let h100 = Hardware::h100(dtype);
-        let rate = |giga: Option<f64>, default| giga.map_or(default, |giga| 1e9 * giga);
+        let bandwidth = |giga: Option<f64>, default| giga.map_or(default, |giga| 1e9 * giga);
         Hardware {
             memory_bytes: self.gpu_memory.map_or(h100.memory_bytes, |gib| (gib * f64::from(1 << 30)) as u64),
             flops_per_second: self.gpu_tflops.map_or(h100.flops_per_second, |tera| 1e12 * tera),
-            memory_bytes_per_second: rate(self.gpu_bandwidth, h100.memory_bytes_per_second),
+            memory_bytes_per_second: bandwidth(self.gpu_bandwidth, h100.memory_bytes_per_second),
             gpus_per_node: self.gpus_per_node.map_or(h100.gpus_per_node, usize::from),
-            link_bytes_per_second: rate(self.link_bandwidth, h100.link_bytes_per_second),
-            network_bytes_per_second: rate(self.network_bandwidth, h100.network_bytes_per_second),
+            link_bytes_per_second: bandwidth(self.link_bandwidth, h100.link_bytes_per_second),
+            network_bytes_per_second: bandwidth(self.network_bandwidth, h100.network_bytes_per_second),
         }
     }
 }
@@ -69,7 +69,12 @@ impl Flags {
         let recipe = self.model.unchecked_recipe()?;
         let hardware = self.hardware.hardware(recipe.dtype);
         if let Some(gpus) = self.gpus.filter(|_| !self.model.has_layout()) {
-            let ranking = rank_layouts(&recipe, gpus, self.model.microbatches().is_some(), &hardware)?;
+            let choice = if self.model.microbatches().is_some() {
+                MicrobatchChoice::Fixed
+            } else {
+                MicrobatchChoice::UntilItFits
+            };
+            let ranking = rank_layouts(&recipe, gpus, choice, &hardware)?;
             if self.json {
                 say(format_args!("{:#}\n", json!(ranking)))
             } else {
@@ -84,7 +89,7 @@ impl Flags {
             gpus == world,
             "--tp x --pp x --dp is {world}, and --gpus is {gpus}: leave out the one or the others"
         );
-        let plan = Plan::new(&recipe, &hardware)?;
+        let plan = LayoutPlan::new(&recipe, &hardware)?;
         let checked = check_sample(&recipe)?;
         if self.json {
             let mut json = json!(plan);

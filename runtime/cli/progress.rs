@@ -1,7 +1,7 @@
 //! What a model's run prints as it goes: a bar on a terminal, and plain lines elsewhere.
 
 use super::say;
-use crate::train::{Event, Record, Run};
+use crate::train::{RunEvent, StepRecord, TrainingRun};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
@@ -11,8 +11,8 @@ const LINES: u64 = 20;
 const SILENCE: Duration = Duration::from_secs(30);
 const REDRAW: Duration = Duration::from_millis(100);
 
-pub struct Progress<'a> {
-    run: &'a Run,
+pub struct ProgressDisplay<'a> {
+    run: &'a TrainingRun,
     bar: Option<ProgressBar>,
     /// When the figures were last shown, and the steps and their seconds since.
     shown: Option<Instant>,
@@ -20,23 +20,23 @@ pub struct Progress<'a> {
     seconds: f64,
 }
 
-impl<'a> Progress<'a> {
-    pub fn new(run: &'a Run) -> Self {
+impl<'a> ProgressDisplay<'a> {
+    pub fn new(run: &'a TrainingRun) -> Self {
         Self { run, bar: None, shown: None, steps: 0, seconds: 0.0 }
     }
 
-    pub fn show(&mut self, event: Event) {
+    pub fn show(&mut self, event: RunEvent) {
         match event {
-            Event::Step(record) => self.step(record),
-            Event::Saved(path, step) => {
+            RunEvent::Step(record) => self.step(record),
+            RunEvent::Saved { path, step } => {
                 let line = || say(format_args!("saved        {} at step {step}\n", path.display()));
                 self.bar.as_ref().map_or_else(line, |bar| bar.suspend(line));
             }
         }
     }
 
-    fn step(&mut self, Record { step, loss, seconds, .. }: Record) {
-        let Run { recipe, steps: last, .. } = *self.run;
+    fn step(&mut self, StepRecord { step, loss, seconds, .. }: StepRecord) {
+        let TrainingRun { recipe, steps: last, .. } = *self.run;
         if self.shown.is_none() && std::io::stdout().is_terminal() {
             self.bar = bar(step, last);
         }
@@ -47,9 +47,9 @@ impl<'a> Progress<'a> {
         if !(is_due || step == last || step.is_multiple_of(last.div_ceil(LINES))) {
             return;
         }
-        let rows = self.steps as f64 * recipe.batch as f64 / self.seconds;
-        let tflops = rows * recipe.model.flops_per_row() / 1e12;
-        let figures = format!("loss {loss:.4e}  {rows:.0} rows/s  {tflops:.3} TFLOP/s");
+        let tokens_per_second = self.steps as f64 * recipe.batch as f64 / self.seconds;
+        let tflops = tokens_per_second * recipe.architecture().flops_per_token() / 1e12;
+        let figures = format!("loss {loss:.4e}  {tokens_per_second:.0} rows/s  {tflops:.3} TFLOP/s");
         match &self.bar {
             Some(bar) => {
                 bar.set_message(figures);
@@ -63,7 +63,7 @@ impl<'a> Progress<'a> {
     }
 }
 
-impl Drop for Progress<'_> {
+impl Drop for ProgressDisplay<'_> {
     /// The bar stays, with its last figures, and what follows starts on a new line.
     fn drop(&mut self) {
         if let Some(bar) = &self.bar {
@@ -73,7 +73,7 @@ impl Drop for Progress<'_> {
     }
 }
 
-/// None on a terminal that cannot redraw a line.
+/// A progress bar, unless the terminal cannot redraw a line.
 fn bar(step: u64, last: u64) -> Option<ProgressBar> {
     let style = ProgressStyle::with_template("step {pos}/{len} {wide_bar} {msg}  {eta} left").ok()?;
     let bar = ProgressBar::with_draw_target(Some(last), ProgressDrawTarget::stdout());

@@ -1,16 +1,14 @@
 //! `runtime train`.
 
 use super::model::{ONLY_FOR_MODELS, SizeFlags, describe};
-use super::progress::Progress;
+use super::progress::ProgressDisplay;
 use super::{ModelFlags, PlacementFlags, say};
 use crate::error::{error, require};
 use crate::files::Folder;
 use crate::launch::signals;
 use crate::model::Optimizer;
-use crate::tools::presets::TrainingReport;
-use crate::tools::presets::{Mode, Preset, WORLD};
-use crate::tools::presets::{Settings, Training, save};
-use crate::train::{Data, Ending, Event, Files, Run, Start, check_recipe};
+use crate::tools::presets::{Mode, Preset, Settings, Training, TrainingReport, WORLD};
+use crate::train::{Dataset, Ending, PretrainedFile, RunEvent, RunFiles, TrainingRun, check_recipe};
 use crate::{Error, Result};
 use clap::Args;
 use std::path::PathBuf;
@@ -19,7 +17,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 /// Train a model on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
 pub struct Flags {
-    /// Write a Perfetto trace of a preset's measured steps, or a model's last three. It stamps every op, which slows a step
+    /// Write a Perfetto trace of a preset's measured steps, or a model's last three. It times every op, which slows a step
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     #[command(flatten)]
@@ -59,7 +57,7 @@ impl Flags {
         let dtype = self.common.sizes.dtype();
         require!(
             given.is_none_or(|count| count <= batch.max(1)),
-            "{} microbatches are more than the {batch} rows of --batch",
+            "{} microbatches are more than the {batch} tokens of --batch",
             given.unwrap_or(0)
         );
         let settings = Settings {
@@ -79,15 +77,15 @@ impl Flags {
 
     fn train_model(&self) -> Result<()> {
         let recipe = self.common.recipe()?;
-        let run = Run::new(
+        let run = TrainingRun::new(
             recipe,
             self.common.run.steps,
-            Files { trace: self.trace.clone(), ..self.common.files() },
+            RunFiles { trace: self.trace.clone(), ..self.common.files() },
         )?;
         let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
         check_recipe(&recipe, &placement, 0)?;
-        job.agree_on("the data's rows", run.data.as_ref().map_or(0, Data::rows));
-        job.agree_on("the checkpoint's step", run.start.progress().step);
+        job.agree_on("the data's rows", run.data.as_ref().map_or(0, Dataset::rows));
+        job.agree_on("the checkpoint's step", run.initial.progress().step);
         if run.files.save.is_some() {
             signals::defer_first_signal();
         }
@@ -100,24 +98,25 @@ impl Flags {
             ));
         }
 
-        let progress = Mutex::new(Progress::new(&run));
-        let show = |event: Event| progress.lock().unwrap_or_else(PoisonError::into_inner).show(event);
-        // Every rank's process exits with the run's ending, and rank 0's tells of it.
+        let progress = Mutex::new(ProgressDisplay::new(&run));
+        let show = |event: RunEvent| progress.lock().unwrap_or_else(PoisonError::into_inner).show(event);
+        // Every rank's process exits with the run's ending, and only rank 0's prints it.
         let own = OnceLock::new();
-        let told = job.run(|rank| run.on(rank, &placement, &show).map(|ending| *own.get_or_init(|| ending)));
+        let on_rank_0 =
+            job.run(|rank| run.train(rank, &placement, &show).map(|ending| *own.get_or_init(|| ending)));
         drop(progress);
-        match (told?, own.get()) {
-            (_, Some(&Ending::NonFinite(step))) => Err(not_finite(&run, step)),
-            (Some(Ending::Stopped(step)), _) => {
-                let folder = run.files.save.unwrap_or_default();
-                say(format_args!(
-                    "stopped      at step {step}, as asked. Go on with --resume {}\n",
-                    folder.display()
-                ));
-                Ok(())
-            }
-            _ => Ok(()),
+        let on_rank_0 = on_rank_0?;
+        if let Some(&Ending::NonFinite(step)) = own.get() {
+            return Err(not_finite(&run, step));
         }
+        if let Some(Ending::Stopped(step)) = on_rank_0 {
+            let folder = run.files.save.unwrap_or_default();
+            say(format_args!(
+                "stopped      at step {step}, as asked. Go on with --resume {}\n",
+                folder.display()
+            ));
+        }
+        Ok(())
     }
 
     fn train_preset(&self) -> Result<()> {
@@ -145,38 +144,39 @@ impl Flags {
         if let Some(failure) = outcome.failure() {
             return Err(error!(Failed, "a check failed: {failure}"));
         }
-        export.map_or(Ok(()), |folder| save(&folder, &settings.preset.weights(), &outcome.weights))
+        export.map_or(Ok(()), |folder| training.export(&folder, &outcome))
     }
 }
 
-/// Lines for the data, for the first weights, and for a rate that runs out before the steps do.
-fn sources(run: &Run) -> String {
+/// Lines for the data, for the first weights, and for a learning rate that runs out before the steps do.
+fn sources(run: &TrainingRun) -> String {
     let mut text = match &run.data {
         Some(data) => {
             format!("data         {} rows of {} and {}\n", data.rows(), data.inputs.name, data.targets.name)
         }
         None => {
-            format!("data         random rows and a fixed random teacher, from seed {}\n", run.recipe.seed)
+            format!("data         random tokens and a fixed random teacher, from seed {}\n", run.recipe.seed)
         }
     };
-    if let Start::Resumed(checkpoint) = &run.start {
+    if let Some(checkpoint) = run.initial.checkpoint() {
         text +=
             &format!("resuming     {} after step {}\n", checkpoint.path.display(), checkpoint.progress.step);
         if !checkpoint.changes.is_empty() {
             text += &format!("changed      {}\n", checkpoint.changes.join(", "));
         }
-    } else if let Some((path, layer)) = &run.files.init {
-        text += &format!("weights      {}, from its layer {layer} on\n", path.display());
+    } else if let Some(PretrainedFile { path, first_layer }) = &run.files.init {
+        text += &format!("weights      {}, from its layer {first_layer} on\n", path.display());
     }
     let Optimizer { warmup, decay_steps, .. } = run.recipe.optimizer;
     let last = warmup.saturating_add(decay_steps);
     if decay_steps > 0 && last < run.steps {
-        text += &format!("note         the rate is 0 after step {last}: later steps change no weight\n");
+        text +=
+            &format!("note         the learning rate is 0 after step {last}: later steps change no weight\n");
     }
     text
 }
 
-fn not_finite(run: &Run, step: u64) -> Error {
+fn not_finite(run: &TrainingRun, step: u64) -> Error {
     let position = run.position(step - 1);
     let rows = run.data.as_ref().map(|data| match data.first_not_finite(position, run.recipe.batch) {
         Some((row, name)) => format!(", because row {row} of {name} is not finite in f32"),

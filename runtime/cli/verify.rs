@@ -4,8 +4,8 @@ use super::model::describe;
 use super::{ModelFlags, PlacementFlags, say};
 use crate::Result;
 use crate::error::error;
-use crate::model::{Recipe, Source};
-use crate::tools::verify::{Case, Verdict};
+use crate::model::{DataSource, Recipe};
+use crate::tools::verify::{TestStep, VerifyReport};
 use crate::train::check_recipe;
 use clap::Args;
 
@@ -23,26 +23,28 @@ pub struct Flags {
 
 impl Flags {
     pub fn run(self) -> Result<()> {
-        let recipe = Recipe { source: Source::Host, inspect: true, ..self.common.recipe()? };
-        let (data, start) = self.common.files().inputs(&recipe)?;
+        let recipe = Recipe { source: DataSource::Host, inspect: true, ..self.common.recipe()? };
+        let (data, initial) = self.common.files().open_inputs(&recipe)?;
         let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
-        check_recipe(&recipe, &placement, Case::host_bytes(&recipe))?;
-        let case = Case::new(recipe, data.as_ref(), &start)?;
+        check_recipe(&recipe, &placement, TestStep::host_bytes(&recipe))?;
+        let step = TestStep::new(recipe, data.as_ref(), &initial)?;
         job.agree_on("the data's rows", data.map_or(0, |data| data.rows()));
         if job.is_origin() {
             say(format_args!("running on   {}\n{}", placement.description, describe(&recipe)));
         }
-        let Some(observed) = job.run(|rank| case.observe(rank))? else { return Ok(()) };
-        report(&case.judge(&observed))
+        let Some(observed) = job.run(|rank| step.observe(rank))? else { return Ok(()) };
+        print_report(&step.compare(&observed))
     }
 }
 
-fn report(verdict: &Verdict) -> Result<()> {
-    let Verdict { gradients, others, .. } = verdict;
-    if let ([worst, ..], [other, ..]) = (&gradients[..], &others[..]) {
+fn print_report(report: &VerifyReport) -> Result<()> {
+    let VerifyReport { gradients, others, .. } = report;
+    if let Some(worst) = gradients.first()
+        && let Some(other) = others.first()
+    {
         say(format_args!("worst        {worst}\nworst other  {other}\n"));
     }
-    let mismatches = verdict.mismatches();
+    let mismatches = report.mismatches();
     mismatches.iter().take(SHOWN).for_each(|mismatch| say(format_args!("mismatch     {mismatch}\n")));
     if let Some(first) = mismatches.first() {
         let more =
@@ -50,7 +52,7 @@ fn report(verdict: &Verdict) -> Result<()> {
         return Err(error!(Failed, "the step differs from the float64 model: {first}{more}"));
     }
     let all = gradients.len();
-    let untested = verdict.unproved();
+    let untested = report.unproved();
     if untested > 0 {
         return Err(error!(
             Failed,

@@ -1,5 +1,6 @@
 //! An array of floating-point numbers in a mapped file, read as a matrix.
 
+use super::Region;
 use crate::Result;
 use crate::error::{error, require};
 use crate::program::DType;
@@ -11,17 +12,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// The elements that one thread converts at a time.
-const TASK: usize = 1 << 18;
+const ELEMENTS_PER_TASK: usize = 1 << 18;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Number {
+pub(super) enum NumberType {
     F16,
     Bf16,
     F32,
     F64,
 }
 
-impl Number {
+impl NumberType {
     fn bytes(self) -> usize {
         match self {
             Self::F16 | Self::Bf16 => 2,
@@ -33,20 +34,20 @@ impl Number {
 
 /// How an array is stored.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Storage {
-    pub number: Number,
+pub(super) struct Encoding {
+    pub number: NumberType,
     pub big_endian: bool,
     /// Whether the first index runs fastest.
     pub fortran: bool,
 }
 
-/// The last dimension is the columns, and the others are flattened into rows, as a reshape in NumPy does.
+/// An array in a file. Its last dimension is the columns, and the others are flattened into rows, as a reshape in NumPy does.
 #[derive(Clone, Debug)]
 pub struct Array {
     /// The file, and the tensor in it, for messages.
     pub name: String,
     pub shape: Vec<usize>,
-    storage: Storage,
+    encoding: Encoding,
     map: Arc<Mmap>,
     start: usize,
 }
@@ -56,21 +57,21 @@ impl Array {
     pub(super) fn new(
         name: String,
         shape: Vec<usize>,
-        storage: Storage,
+        encoding: Encoding,
         map: Arc<Mmap>,
         bytes: Range<usize>,
     ) -> Result<Self> {
         let mut lengths = shape.iter().filter(|&&length| length > 0);
-        let size = lengths.try_fold(storage.number.bytes(), |size, &length| size.checked_mul(length));
+        let size = lengths.try_fold(encoding.number.bytes(), |size, &length| size.checked_mul(length));
         let size = size.ok_or_else(|| error!(Input, "its header gives the impossible shape {shape:?}"))?;
         let size = if shape.contains(&0) { 0 } else { size };
         let there = map.get(bytes.clone()).map_or(0, <[u8]>::len);
-        let verdict = match there.cmp(&size) {
+        let cause = match there.cmp(&size) {
             Ordering::Less => "it is truncated, or its header is wrong",
             _ => "its header is wrong, or something was appended to it",
         };
-        require!(there == size, "{verdict}: the shape {shape:?} takes {size} bytes, and there are {there}");
-        Ok(Self { name, shape, storage, map, start: bytes.start })
+        require!(there == size, "{cause}: the shape {shape:?} takes {size} bytes, and there are {there}");
+        Ok(Self { name, shape, encoding, map, start: bytes.start })
     }
 
     pub fn rows(&self) -> u64 {
@@ -85,41 +86,43 @@ impl Array {
         &self.shape[..self.shape.len().saturating_sub(1)]
     }
 
-    /// `rows` x `cols` from a row and a column on.
-    pub fn block(&self, [first_row, first_col]: [u64; 2], [rows, cols]: [u64; 2]) -> Vec<f32> {
-        let mut values = vec![0.0; (rows * cols) as usize];
-        self.copy(first_row, first_col..first_col + cols, DType::F32, bytemuck::cast_slice_mut(&mut values));
+    /// The values in a region, row by row. After the last row comes the first.
+    pub fn read(&self, region: Region) -> Vec<f32> {
+        let mut values = vec![0.0; region.elements()];
+        self.copy(region.first_row, region.col_range(), DType::F32, bytemuck::cast_slice_mut(&mut values));
         values
     }
 
     /// Fills `out` with these columns of consecutive rows, as f32 or bf16. After the last row comes the first.
     pub fn copy(&self, first_row: u64, cols: Range<u64>, dtype: DType, out: &mut [u8]) {
         let cols = cols.start as usize..cols.end as usize;
-        let rows_a_task = TASK.div_ceil(cols.len().max(1));
+        let rows_per_task = ELEMENTS_PER_TASK.div_ceil(cols.len().max(1));
         let row_bytes = cols.len() * dtype.bytes() as usize;
         let task = |(task, out): (usize, &mut [u8])| {
-            let first = first_row as usize + task * rows_a_task;
+            let first = first_row as usize + task * rows_per_task;
             let count = out.len() / row_bytes;
             let all = self.rows();
-            let rows: Vec<usize> = (first..first + count).map(|row| self.place(row % all as usize)).collect();
-            match (dtype, self.storage.number) {
-                (DType::Bf16, Number::Bf16) => self.convert(&rows, &cols, out, |half: [u8; 2]| half),
+            let rows: Vec<usize> =
+                (first..first + count).map(|row| self.row_offset(row % all as usize)).collect();
+            match (dtype, self.encoding.number) {
+                (DType::Bf16, NumberType::Bf16) => self.convert(&rows, &cols, out, |half: [u8; 2]| half),
                 (DType::Bf16, _) => {
                     self.through_f32(&rows, &cols, out, |value| bf16::from_f32(value).to_le_bytes())
                 }
-                _ => self.through_f32(&rows, &cols, out, f32::to_le_bytes),
+                (DType::F32, _) => self.through_f32(&rows, &cols, out, f32::to_le_bytes),
+                (DType::F16 | DType::U32, _) => unreachable!("a model's inputs and weights are f32 or bf16"),
             }
         };
-        if out.len() > rows_a_task * row_bytes {
-            out.par_chunks_mut(rows_a_task * row_bytes).enumerate().for_each(task);
+        if out.len() > rows_per_task * row_bytes {
+            out.par_chunks_mut(rows_per_task * row_bytes).enumerate().for_each(task);
         } else if !out.is_empty() {
             task((0, out));
         }
     }
 
-    /// Where a row's first element is among the file's.
-    fn place(&self, mut row: usize) -> usize {
-        if !self.storage.fortran {
+    /// The index in the file of a row's first element.
+    fn row_offset(&self, mut row: usize) -> usize {
+        if !self.encoding.fortran {
             return row * self.cols() as usize;
         }
         self.leading().iter().rfold(0, |place, &length| {
@@ -136,11 +139,13 @@ impl Array {
         out: &mut [u8],
         to: impl Fn(f32) -> [u8; N],
     ) {
-        match self.storage.number {
-            Number::F16 => self.convert(rows, cols, out, |bytes| to(f16::from_le_bytes(bytes).to_f32())),
-            Number::Bf16 => self.convert(rows, cols, out, |bytes| to(bf16::from_le_bytes(bytes).to_f32())),
-            Number::F32 => self.convert(rows, cols, out, |bytes| to(f32::from_le_bytes(bytes))),
-            Number::F64 => self.convert(rows, cols, out, |bytes| to(f64::from_le_bytes(bytes) as f32)),
+        match self.encoding.number {
+            NumberType::F16 => self.convert(rows, cols, out, |bytes| to(f16::from_le_bytes(bytes).to_f32())),
+            NumberType::Bf16 => {
+                self.convert(rows, cols, out, |bytes| to(bf16::from_le_bytes(bytes).to_f32()))
+            }
+            NumberType::F32 => self.convert(rows, cols, out, |bytes| to(f32::from_le_bytes(bytes))),
+            NumberType::F64 => self.convert(rows, cols, out, |bytes| to(f64::from_le_bytes(bytes) as f32)),
         }
     }
 
@@ -154,7 +159,7 @@ impl Array {
     ) {
         /// In Fortran order, this many columns are read side by side: their pages stay in the TLB.
         const BAND: usize = 32;
-        let Storage { big_endian, fortran, .. } = self.storage;
+        let Encoding { big_endian, fortran, .. } = self.encoding;
         let numbers = self.map[self.start..].as_chunks::<M>().0;
         let out = out.as_chunks_mut::<N>().0;
         let swapped = |mut number: [u8; M]| {

@@ -1,15 +1,21 @@
 //! A folder that results go to.
 
+use super::atomic::AtomicFile;
 use crate::Result;
 use crate::error::error;
 use serde::Serialize;
+use std::fs::{File, TryLockError};
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 /// A folder that was writable when it was opened.
-pub struct Folder(PathBuf);
+pub struct Folder {
+    path: PathBuf,
+    /// The open folder, if this process has locked it.
+    lock: Option<File>,
+}
 
 impl Folder {
     /// Makes the folder and proves that it takes a file, so that a run does not find out at its end.
@@ -17,12 +23,23 @@ impl Folder {
         if path.is_file() {
             return Err(error!(Input, "the folder {} cannot be written to: it is a file", path.display()));
         }
-        let folder = Self(path.into());
-        let proved = std::fs::create_dir_all(path).and_then(|()| folder.temporary()?.write_all(b"?"));
+        let folder = Self { path: path.into(), lock: None };
+        let proved = std::fs::create_dir_all(path).and_then(|()| folder.temporary("probe")?.write_all(b"?"));
         proved.map_err(|cause| {
             error!(Input, "the folder {} cannot be written to: {}", path.display(), cause.kind())
         })?;
         Ok(folder)
+    }
+
+    /// Takes a folder for a run's checkpoints, unless another run is saving to it. The lock lasts as long as the value.
+    pub fn lock(path: &Path) -> Result<Self> {
+        let name = path.display();
+        let handle = File::open(path).map_err(|cause| error!(Input, "{name} cannot be opened: {cause}"))?;
+        match handle.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(error!(Input, "another run is saving to {name}")),
+            // Some network file systems have no locks.
+            Ok(()) | Err(TryLockError::Error(_)) => Ok(Self { path: path.into(), lock: Some(handle) }),
+        }
     }
 
     /// The folder that a file would be in, and its name there.
@@ -35,7 +52,7 @@ impl Folder {
 
     /// Where a file or folder inside it is.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.join(name)
+        self.path.join(name)
     }
 
     /// Removes a file if it is there, so that an earlier run's result cannot pass for this one's.
@@ -48,21 +65,40 @@ impl Folder {
         }
     }
 
-    fn temporary(&self) -> io::Result<NamedTempFile> {
-        tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(&self.0)
+    /// A new file that is to be renamed to `name`. In a locked folder it is always `name.partial`, so what a killed run
+    /// left does not pile up. Elsewhere its name is random, because another process may be writing the same file.
+    pub(super) fn temporary(&self, name: &str) -> io::Result<NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        if self.lock.is_some() {
+            // If a stale one cannot be removed, creating the new one reports it.
+            let _ = std::fs::remove_file(self.path(&format!("{name}.partial")));
+            builder.prefix(name).rand_bytes(0).suffix(".partial");
+        }
+        builder.permissions(PermissionsExt::from_mode(0o666)).tempfile_in(&self.path)
     }
 
-    /// Writes a file whole or not at all: it is synced, then renamed into place.
+    /// Makes the renames in a locked folder survive a power cut.
+    pub(super) fn sync_renames(&self) -> Result<()> {
+        match self.lock.as_ref().map_or(Ok(()), File::sync_all) {
+            // Some file systems cannot sync a folder.
+            Err(cause)
+                if !matches!(cause.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+            {
+                Err(error!(Failed, "{} cannot be synced: {cause}", self.path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Writes a file whole or not at all.
     pub fn write(&self, name: &str, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-        let path = self.path(name);
-        let written = self.temporary().and_then(|file| {
+        let mut file = AtomicFile::create(self, name)?;
+        file.append(|file| {
             let mut buffered = BufWriter::new(file);
             content(&mut buffered)?;
-            let file = buffered.into_inner()?;
-            file.as_file().sync_data()?;
-            file.persist(&path).map(drop).map_err(io::Error::from)
-        });
-        written.map_err(|cause| error!(Failed, "{} cannot be written: {cause}", path.display()))
+            buffered.flush()
+        })?;
+        file.commit().map(drop)
     }
 
     /// Writes rows under their fields' names.

@@ -1,13 +1,17 @@
-//! Files of tensors: .npy and .safetensors through a memory map, and .safetensors written as a stream.
+//! Files: .npy and .safetensors read through a memory map, .safetensors written as a stream, and the atomic file that
+//! every result goes through. Nothing here knows a model.
 
 mod array;
+mod atomic;
 mod folder;
 mod npy;
+mod region;
 mod tensors;
 
 pub use array::Array;
 pub use folder::Folder;
-pub use tensors::{Tensors, header};
+pub use region::Region;
+pub use tensors::{TensorFile, TensorWriter};
 
 use crate::Result;
 use crate::error::{error, require};
@@ -25,7 +29,7 @@ pub fn open_array(spelled: &Path) -> Result<Array> {
         require!(name.is_none(), "{} is a .npy file, whose one array has no name", path.display());
         return npy::parse(bytes, path).map_err(|error| error.within(path.display()));
     }
-    let tensors = Tensors::parse(bytes, path)?;
+    let tensors = TensorFile::parse(bytes, path)?;
     match (name, &tensors.names()[..]) {
         (Some(name), _) => tensors.get(name),
         (None, [only]) => tensors.get(only),
@@ -36,7 +40,7 @@ pub fn open_array(spelled: &Path) -> Result<Array> {
     }
 }
 
-/// A path that exists is taken whole, even with a colon in it.
+/// Splits `FILE:TENSOR`. A path that exists is taken whole, even with a colon in it.
 fn split_name(spelled: &Path) -> (&Path, Option<&str>) {
     let bytes = spelled.as_os_str().as_bytes();
     let split = |colon: usize| {

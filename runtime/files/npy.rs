@@ -3,7 +3,7 @@
 //! It is read as JSON, after a change of spelling. The `npyz` crate overflows on a shape that lies.
 
 use super::Array;
-use super::array::{Number, Storage};
+use super::array::{Encoding, NumberType};
 use crate::Result;
 use crate::error::{error, require};
 use memmap2::Mmap;
@@ -15,7 +15,7 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER: usize = 1 << 16;
 
 #[derive(Deserialize)]
-struct Header {
+struct NpyHeader {
     descr: serde_json::Value,
     fortran_order: bool,
     shape: Vec<usize>,
@@ -33,21 +33,21 @@ pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
     };
     require!(length <= MAX_HEADER, "its header claims {length} bytes, and the limit is {MAX_HEADER}");
     let text = String::from_utf8_lossy(map.get(start..start + length).ok_or_else(truncated)?);
-    let Header { descr, fortran_order, shape } = serde_json::from_str(&as_json(&text))
+    let NpyHeader { descr, fortran_order, shape } = serde_json::from_str(&as_json(&text))
         .map_err(|cause| error!(Input, "its header is not that of a .npy file: {cause}"))?;
 
     let kind = descr.as_str().unwrap_or_default();
     let number = match kind.trim_start_matches(['<', '>', '=', '|']) {
-        "f2" => Number::F16,
+        "f2" => NumberType::F16,
         // NumPy has no bf16 of its own, and saves that of ml_dtypes and JAX as two raw bytes.
-        "V2" => Number::Bf16,
-        "f4" => Number::F32,
-        "f8" => Number::F64,
+        "V2" => NumberType::Bf16,
+        "f4" => NumberType::F32,
+        "f8" => NumberType::F64,
         _ => return Err(error!(Input, "its type is {descr}, and must be f16, bf16, f32 or f64")),
     };
-    let storage = Storage { number, big_endian: kind.starts_with('>'), fortran: fortran_order };
+    let encoding = Encoding { number, big_endian: kind.starts_with('>'), fortran: fortran_order };
     let bytes = start + length..map.len();
-    Array::new(path.display().to_string(), shape, storage, map, bytes)
+    Array::new(path.display().to_string(), shape, encoding, map, bytes)
 }
 
 /// Python 2 put an L after each length.

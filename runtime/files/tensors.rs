@@ -1,13 +1,15 @@
-//! A .safetensors file.
+//! Reading and writing .safetensors files.
 
-use super::array::{Number, Storage};
-use super::{Array, listed, map};
+use super::array::{Encoding, NumberType};
+use super::atomic::AtomicFile;
+use super::{Array, Folder, listed, map};
 use crate::Result;
 use crate::error::{error, require};
 use memmap2::Mmap;
 use safetensors::tensor::{Dtype, Metadata};
 use serde_json::json;
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,7 +17,7 @@ use std::sync::Arc;
 const MAX_HEADER: usize = 25_000_000;
 
 /// An open file whose header agrees with its length.
-pub struct Tensors {
+pub struct TensorFile {
     path: PathBuf,
     map: Arc<Mmap>,
     /// Where the header ends.
@@ -23,7 +25,7 @@ pub struct Tensors {
     metadata: Metadata,
 }
 
-impl Tensors {
+impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
         Self::parse(map(path)?, path)
     }
@@ -33,7 +35,7 @@ impl Tensors {
         Ok(Self { path: path.into(), map, start, metadata })
     }
 
-    /// In alphabetical order.
+    /// The tensors' names, in alphabetical order.
     pub fn names(&self) -> Vec<String> {
         let mut names = self.metadata.offset_keys();
         names.sort();
@@ -41,7 +43,7 @@ impl Tensors {
     }
 
     /// An entry of the header's `__metadata__`.
-    pub fn note(&self, key: &str) -> Option<&str> {
+    pub fn metadata(&self, key: &str) -> Option<&str> {
         self.metadata.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
@@ -50,10 +52,10 @@ impl Tensors {
         let missing = || error!(Input, "{path} has no tensor {name} among its {}", listed(&self.names()));
         let info = self.metadata.info(name).ok_or_else(missing)?;
         let number = match info.dtype {
-            Dtype::F16 => Number::F16,
-            Dtype::BF16 => Number::Bf16,
-            Dtype::F32 => Number::F32,
-            Dtype::F64 => Number::F64,
+            Dtype::F16 => NumberType::F16,
+            Dtype::BF16 => NumberType::Bf16,
+            Dtype::F32 => NumberType::F32,
+            Dtype::F64 => NumberType::F64,
             other => {
                 return Err(error!(
                     Input,
@@ -61,9 +63,9 @@ impl Tensors {
                 ));
             }
         };
-        let storage = Storage { number, big_endian: false, fortran: false };
+        let encoding = Encoding { number, big_endian: false, fortran: false };
         let bytes = self.start + info.data_offsets.0..self.start + info.data_offsets.1;
-        Array::new(format!("{path}:{name}"), info.shape.clone(), storage, self.map.clone(), bytes)
+        Array::new(format!("{path}:{name}"), info.shape.clone(), encoding, self.map.clone(), bytes)
     }
 }
 
@@ -79,13 +81,12 @@ fn read_header(bytes: &[u8]) -> Result<(usize, Metadata)> {
         serde_json::from_slice(text).map_err(|cause| error!(Input, "its header is wrong: {cause}"))?;
     let size = metadata.data_len();
     let there = data.len();
-    let verdict =
-        if there < size { "it is truncated, or its header is wrong" } else { "its header is wrong" };
-    require!(size == there, "{verdict}: its tensors take {size} bytes, and there are {there}");
+    let cause = if there < size { "it is truncated, or its header is wrong" } else { "its header is wrong" };
+    require!(size == there, "{cause}: its tensors take {size} bytes, and there are {there}");
     Ok((8 + length, metadata))
 }
 
-/// What a file seems to be that is not what it should.
+/// Says what a file seems to be that is not a .safetensors file.
 fn what_else(bytes: &[u8]) -> &'static str {
     match bytes {
         [] => "it is empty",
@@ -99,9 +100,46 @@ fn what_else(bytes: &[u8]) -> &'static str {
     }
 }
 
-/// What comes before these f32 tensors, which follow it in this order. Equal arguments give equal bytes.
-pub fn header(tensors: &[(String, Vec<usize>)], notes: &BTreeMap<String, String>) -> Result<Vec<u8>> {
-    let mut text = format!("{{\"__metadata__\":{}", json!(notes));
+/// A .safetensors file of f32 tensors for PyTorch, written as a stream. It replaces the file of its name on commit.
+pub struct TensorWriter<'a> {
+    name: &'a str,
+    file: AtomicFile<'a>,
+}
+
+impl<'a> TensorWriter<'a> {
+    /// Writes the header for these names and shapes. Their values must follow in the same order.
+    pub fn create(
+        folder: &'a Folder,
+        name: &'a str,
+        tensors: &[(String, Vec<usize>)],
+        mut metadata: BTreeMap<String, String>,
+    ) -> Result<Self> {
+        metadata.insert("format".into(), "pt".into());
+        let header = header(tensors, &metadata)?;
+        let mut file = AtomicFile::create(folder, name)?;
+        file.append(|file| file.write_all(&header))?;
+        Ok(Self { name, file })
+    }
+
+    /// The file's name in its folder.
+    pub fn name(&self) -> &str {
+        self.name
+    }
+
+    /// Appends the next values.
+    pub fn write(&mut self, values: &[f32]) -> Result<()> {
+        self.file.append(|file| file.write_all(bytemuck::cast_slice(values)))
+    }
+
+    /// Puts the file in place, and returns its path.
+    pub fn commit(self) -> Result<PathBuf> {
+        self.file.commit()
+    }
+}
+
+/// The header for f32 tensors that follow it in this order. Equal arguments give equal bytes.
+fn header(tensors: &[(String, Vec<usize>)], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+    let mut text = format!("{{\"__metadata__\":{}", json!(metadata));
     let mut end = 0;
     for (name, shape) in tensors {
         let start = end;

@@ -1,23 +1,34 @@
-//! Layers, schedules, recipes and the preset models. They lower to a [`crate::program::Program`] and know no backend.
+//! From a [`Recipe`] to one [`crate::program::Program`] for each rank. Nothing here knows a backend.
+//!
+//! [`Recipe::lower`] is the entry. An architecture in [`arch`] builds a rank's modules out of [`layers`], which declare
+//! their weights in [`params`]. [`pipeline`] emits their forward and backward passes in the order of a [`schedule`],
+//! [`gradient_sum`] sums the gradients over the replicas, and [`optimizer`] emits the update.
 
-pub(crate) mod activation;
-mod block;
-pub(crate) mod bucket;
-pub(crate) mod dispatch;
-mod experts;
-pub(crate) mod layer;
-pub(crate) mod linear;
-pub(crate) mod parallel;
-pub(crate) mod parameter;
-pub(crate) mod pipeline;
-mod residual;
-pub(crate) mod schedule;
-mod spec;
-mod teacher;
-mod training;
+pub mod arch;
+pub mod gradient_sum;
+pub mod layers;
+mod lower;
+pub mod module;
+pub mod optimizer;
+pub mod params;
+pub mod pipeline;
+mod recipe;
+pub mod schedule;
 
+pub use arch::stack::{Block, Stack};
 pub use gpu_kernels::control::{StepState, metric};
-pub use parameter::{Fill, Parameter, Weight};
-pub use schedule::{Pass, Schedule, Task};
-pub use spec::{Block, Model, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Source};
-pub use training::{Feed, Rows, Training};
+pub use lower::{Feed, Inspection, LoweredModel, TokenRows};
+pub use optimizer::{Optimizer, OptimizerKind};
+pub use params::{Init, Parameter, Weight};
+pub use recipe::{DataSource, Parallelism, Recipe};
+pub use schedule::ScheduleKind;
+
+use std::ops::Range;
+
+/// Cuts a range into `count` nearly equal pieces, the longer ones first, and returns piece number `index`.
+pub fn split_range(whole: Range<u64>, count: usize, index: usize) -> Range<u64> {
+    let length = whole.end - whole.start;
+    let count = count as u64;
+    let start = |index: u64| whole.start + length / count * index + index.min(length % count);
+    start(index as u64)..start(index as u64 + 1)
+}

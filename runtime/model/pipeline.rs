@@ -1,190 +1,192 @@
-//! Lowers one stage of a model under a schedule: its passes, and the messages between them.
+//! Emits one stage's forward and backward passes in the order of a schedule, and the messages between the stages.
 
-use super::layer::Layer;
-use super::schedule::{Pass, Schedule, Task};
-use crate::program::{Axis, Builder, Mat, Operation, Phase, Tag, Transfer, View};
+use super::gradient_sum::sum_gradient_over_replicas;
+use super::module::{Context, Layer, Microbatch, StageModule};
+use super::schedule::{Schedule, Task, TaskKind};
+use crate::program::{Axis, DType, Group, Operation, Phase, Tag, Transfer, View};
+use std::ops::Range;
 
-/// A model's blocks, each with its number for tags.
-pub type Blocks = Vec<(Option<usize>, Box<dyn Layer>)>;
+/// One rank's part of a model.
+pub struct PipelineStage {
+    /// The modules of each chunk, in order. The model's first chunk starts with its input, and its last chunk ends with
+    /// its loss.
+    pub chunks: Vec<Vec<StageModule>>,
+    /// The type of the activations that pass between stages.
+    pub dtype: DType,
+    /// The features of each token in those activations.
+    pub width: u64,
+}
 
-/// One rank's part of a model, and what lies beyond the model's two ends.
-pub trait Stage {
-    /// The blocks of one chunk, for one microbatch.
-    fn blocks(&mut self, builder: &mut Builder, chunk: usize, microbatch: usize) -> Blocks;
-
-    /// The type and shape of a microbatch as it arrives from the stage before.
-    fn arriving(&self, microbatch: usize) -> Mat;
-
-    /// Emits the model's input.
-    fn input(&mut self, builder: &mut Builder, microbatch: usize) -> View;
-
-    /// Emits the targets, unless they are zeros.
-    fn targets(&mut self, builder: &mut Builder, microbatch: usize) -> Option<View>;
-
-    /// Emits the loss, and returns its gradient.
-    fn loss(&mut self, builder: &mut Builder, microbatch: usize, output: View, targets: Option<View>)
-    -> View;
-
-    /// Is given the gradient of the model's input.
-    fn input_gradient(&mut self, _builder: &mut Builder, _gradient: View, _accumulate: bool) {}
-
-    /// Is told that a block's gradients hold every microbatch, at a point where GEMMs follow that a collective
-    /// could run beside, if there are any left.
-    fn gradients_ready(&mut self, _builder: &mut Builder, _block: usize) {}
+impl PipelineStage {
+    /// Emits this stage's tasks. Returns the output of its last chunk for each microbatch.
+    pub fn emit(&self, ctx: &mut Context, microbatches: &[Microbatch], schedule: &Schedule) -> Vec<View> {
+        let unstarted = |_| microbatches.iter().map(|_| InFlight::default()).collect();
+        let mut emitter = StageEmitter {
+            stage: self,
+            microbatches,
+            group: ctx.builder.group(Axis::Pp),
+            ctx,
+            in_flight: self.chunks.iter().map(unstarted).collect(),
+            weight_gradients_done: vec![0; self.chunks.len()],
+            unsummed_buckets: 0..0,
+        };
+        for tick in schedule.ticks() {
+            if let Some(task) = tick[emitter.group.me] {
+                emitter.emit_task(task);
+            }
+            emitter.exchange(&tick);
+        }
+        emitter.sum_finished_gradients();
+        emitter.in_flight.last().into_iter().flatten().map(|pass| pass.activation).collect()
+    }
 }
 
 /// A microbatch on its way through one chunk and back.
 #[derive(Default)]
-struct Flight {
-    blocks: Blocks,
+struct InFlight {
+    /// One for each of the chunk's modules.
+    layers: Vec<Box<dyn Layer>>,
     /// The chunk's input, and after the forward pass its output.
-    activation: Option<View>,
+    activation: View,
     /// The gradient of the chunk's output, and after the backward pass that of its input.
     gradient: View,
-    targets: Option<View>,
 }
 
-pub struct Pipeline<'a, S> {
-    stage: &'a mut S,
-    builder: &'a mut Builder,
+struct StageEmitter<'a> {
+    stage: &'a PipelineStage,
+    microbatches: &'a [Microbatch],
+    /// The pipeline's ranks.
+    group: Group,
+    ctx: &'a mut Context,
     /// By chunk and microbatch.
-    flights: Vec<Vec<Flight>>,
+    in_flight: Vec<Vec<InFlight>>,
     /// For each chunk, how many microbatches its weights' gradients hold.
-    summed: Vec<usize>,
-    /// A block whose gradients are complete, and not yet announced.
-    ready: Option<usize>,
+    weight_gradients_done: Vec<usize>,
+    /// Buckets whose gradients hold every microbatch, and have not been summed over the replicas yet.
+    unsummed_buckets: Range<usize>,
 }
 
-impl<'a, S: Stage> Pipeline<'a, S> {
-    /// Emits the whole schedule. Returns the last chunk's output for the first microbatch.
-    pub fn lower(stage: &'a mut S, builder: &'a mut Builder, schedule: Schedule) -> Option<View> {
-        let (chunks, microbatches) = schedule.size();
-        let flights = (0..chunks).map(|_| (0..microbatches).map(|_| Flight::default()).collect()).collect();
-        let mut this = Self { stage, builder, flights, summed: vec![0; chunks], ready: None };
-        let pipeline = this.builder.group(Axis::Pp);
-        for tasks in schedule {
-            // Other stages wait for the input's gradient, and none for the weights'. A lone stage takes both block by
-            // block, which frees activations sooner and lets the replicas' sums start.
-            match tasks[pipeline.me] {
-                Some(task) if task.pass == Pass::Forward => this.forward(task),
-                Some(task) if task.pass == Pass::InputGradient => {
-                    this.backward(task, true, pipeline.size == 1)
+impl StageEmitter<'_> {
+    fn emit_task(&mut self, Task { kind, chunk, microbatch }: Task) {
+        let modules = 0..self.stage.chunks[chunk].len();
+        let is_only_stage = self.group.size == 1;
+        match kind {
+            TaskKind::Forward => {
+                self.make_layers(chunk, microbatch);
+                modules.for_each(|module| self.forward(chunk, microbatch, module));
+            }
+            // No other stage waits for the input's gradient, so each module does both of its gradients at once. That
+            // frees activations sooner, and lets the sums over the replicas start.
+            TaskKind::InputGradient if is_only_stage => {
+                for module in modules.rev() {
+                    self.input_gradient(chunk, microbatch, module);
+                    self.weight_gradient(chunk, microbatch, module);
                 }
-                Some(task) if pipeline.size > 1 => this.backward(task, false, true),
-                _ => {}
             }
-            this.hand_over(&tasks);
-        }
-        this.announce();
-        this.flights[chunks - 1][0].activation
-    }
-
-    fn tag(&mut self, phase: Phase, microbatch: usize) {
-        self.builder.tag = Tag { phase, layer: None, microbatch: Some(microbatch) };
-    }
-
-    /// Whether a chunk is the model's first part, and whether it is its last.
-    fn ends(&self, chunk: usize) -> (bool, bool) {
-        let pipeline = self.builder.group(Axis::Pp);
-        (chunk == 0 && pipeline.me == 0, chunk + 1 == self.flights.len() && pipeline.me + 1 == pipeline.size)
-    }
-
-    fn forward(&mut self, Task { chunk, microbatch, .. }: Task) {
-        self.tag(Phase::Forward, microbatch);
-        let (_, is_last) = self.ends(chunk);
-        let tag = self.builder.tag;
-        let stage = &mut *self.stage;
-        let builder = &mut *self.builder;
-        let flight = &mut self.flights[chunk][microbatch];
-        let input = flight.activation.unwrap_or_else(|| stage.input(builder, microbatch));
-        flight.blocks = stage.blocks(builder, chunk, microbatch);
-        let output = (flight.blocks.iter_mut()).fold(input, |x, (layer, block)| {
-            builder.tagged(Tag { layer: *layer, ..tag }, |builder| block.forward(builder, x))
-        });
-        flight.activation = Some(output);
-        if is_last {
-            let targets = flight.targets.or_else(|| stage.targets(builder, microbatch));
-            flight.gradient = stage.loss(builder, microbatch, output, targets);
-        }
-    }
-
-    fn backward(&mut self, Task { chunk, microbatch, .. }: Task, inputs: bool, weights: bool) {
-        self.tag(Phase::Backward, microbatch);
-        let mut flight = std::mem::take(&mut self.flights[chunk][microbatch]);
-        let tag = self.builder.tag;
-        let accumulate = self.summed[chunk] > 0;
-        let completes = self.summed[chunk] + 1 == self.flights[chunk].len();
-        for (layer, block) in flight.blocks.iter_mut().rev() {
-            let tag = Tag { layer: *layer, ..tag };
-            let dy = flight.gradient;
-            if inputs {
-                flight.gradient = self.builder.tagged(tag, |builder| block.input_gradient(builder, dy));
+            TaskKind::WeightGradient if is_only_stage => {}
+            TaskKind::InputGradient => {
+                modules.rev().for_each(|module| self.input_gradient(chunk, microbatch, module))
             }
-            if weights {
-                self.announce();
-                self.builder.tagged(tag, |builder| block.weight_gradient(builder, accumulate));
-                self.ready = layer.filter(|_| completes);
+            TaskKind::WeightGradient => {
+                modules.rev().for_each(|module| self.weight_gradient(chunk, microbatch, module))
             }
         }
-        if weights && self.ends(chunk).0 {
-            self.stage.input_gradient(self.builder, flight.gradient, accumulate);
-        }
-        self.summed[chunk] += usize::from(weights);
-        self.flights[chunk][microbatch] = flight;
+        self.weight_gradients_done[chunk] += usize::from(kind == TaskKind::WeightGradient);
     }
 
-    fn announce(&mut self) {
-        if let Some(block) = self.ready.take() {
-            let tag = Tag { phase: Phase::DpGradient, layer: Some(block), microbatch: None };
-            self.builder.tagged(tag, |builder| self.stage.gradients_ready(builder, block));
+    /// Has each of a chunk's modules make its layer for a microbatch, unless they have done so.
+    fn make_layers(&mut self, chunk: usize, microbatch: usize) {
+        let layers = &mut self.in_flight[chunk][microbatch].layers;
+        if layers.is_empty() {
+            let microbatch = &self.microbatches[microbatch];
+            layers.extend(
+                self.stage.chunks[chunk].iter().map(|entry| entry.module.layer(self.ctx, microbatch)),
+            );
         }
     }
 
-    /// Sends what this stage made in a tick, and receives what its neighbours made for it.
-    fn hand_over(&mut self, tasks: &[Option<Task>]) {
-        let me = self.builder.group(Axis::Pp).me;
-        let stages = tasks.len();
-        let mut sends = vec![];
-        let mut receives = vec![];
-        for (from, task) in tasks.iter().enumerate() {
-            let Some(Task { pass, chunk, microbatch }) = *task else { continue };
-            let part = chunk * stages + from;
-            let (phase, next) = match pass {
-                Pass::Forward if part + 1 < stages * self.flights.len() => (Phase::Forward, part + 1),
-                Pass::InputGradient if part > 0 => (Phase::Backward, part - 1),
+    fn set_tag(&mut self, phase: Phase, chunk: usize, microbatch: usize, module: usize) {
+        let layer = self.stage.chunks[chunk][module].layer;
+        self.ctx.builder.tag = Tag { phase, layer, microbatch: Some(microbatch) };
+    }
+
+    fn forward(&mut self, chunk: usize, microbatch: usize, module: usize) {
+        self.set_tag(Phase::Forward, chunk, microbatch, module);
+        let pass = &mut self.in_flight[chunk][microbatch];
+        pass.activation = pass.layers[module].forward(self.ctx, pass.activation);
+    }
+
+    fn input_gradient(&mut self, chunk: usize, microbatch: usize, module: usize) {
+        self.set_tag(Phase::Backward, chunk, microbatch, module);
+        let pass = &mut self.in_flight[chunk][microbatch];
+        pass.gradient = pass.layers[module].input_gradient(self.ctx, pass.gradient);
+    }
+
+    fn weight_gradient(&mut self, chunk: usize, microbatch: usize, module: usize) {
+        // The sums of the module before are emitted here, because they can run beside the GEMMs that follow.
+        self.sum_finished_gradients();
+        self.set_tag(Phase::Backward, chunk, microbatch, module);
+        self.in_flight[chunk][microbatch].layers[module].weight_gradient(self.ctx);
+        if self.weight_gradients_done[chunk] + 1 == self.microbatches.len() {
+            self.unsummed_buckets = self.stage.chunks[chunk][module].buckets.clone();
+        }
+    }
+
+    fn sum_finished_gradients(&mut self) {
+        for bucket in &self.ctx.params.buckets[std::mem::take(&mut self.unsummed_buckets)] {
+            sum_gradient_over_replicas(&mut self.ctx.builder, bucket);
+        }
+    }
+
+    /// Emits one exchange that sends what this stage made in a tick, and receives what its neighbours made for it.
+    fn exchange(&mut self, tick: &[Option<Task>]) {
+        let Group { me, size: stages, .. } = self.group;
+        let mut sends = Vec::new();
+        let mut receives = Vec::new();
+        for (from, task) in tick.iter().enumerate() {
+            let Some(Task { kind, chunk, microbatch }) = *task else { continue };
+            let virtual_stage = chunk * stages + from;
+            let (phase, destination) = match kind {
+                TaskKind::Forward if virtual_stage + 1 < stages * self.stage.chunks.len() => {
+                    (Phase::Forward, virtual_stage + 1)
+                }
+                TaskKind::InputGradient if virtual_stage > 0 => (Phase::Backward, virtual_stage - 1),
                 _ => continue,
             };
-            let to = next % stages;
-            let forward = phase == Phase::Forward;
+            let to = destination % stages;
             if from != me && to != me {
                 continue;
             }
-            self.tag(phase, microbatch);
-            let ours = &self.flights[chunk][microbatch];
-            let theirs = &self.flights[next / stages][microbatch];
-            let data = match (from == me, forward) {
-                (true, true) => ours.activation.unwrap_or_default(),
-                (true, false) => ours.gradient,
-                (false, true) => self.builder.like(View { buffer: 0, mat: self.stage.arriving(microbatch) }),
-                (false, false) => self.builder.like(theirs.activation.unwrap_or_default()),
+            let data = if from == me {
+                let pass = &self.in_flight[chunk][microbatch];
+                if phase == Phase::Forward { pass.activation } else { pass.gradient }
+            } else {
+                let tokens = self.microbatches[microbatch].local_count();
+                let data = self.ctx.builder.temporary(self.stage.dtype, tokens, self.stage.width);
+                receives.push(Transfer::whole(from, data));
+                data
             };
             if to != me {
                 sends.push(Transfer::whole(to, data));
-                continue;
-            }
-            receives.extend((from != me).then(|| Transfer::whole(from, data)));
-            let is_last = self.ends(next / stages).1;
-            let flight = &mut self.flights[next / stages][microbatch];
-            if forward {
-                flight.activation = Some(data);
-                // They are made while the stage would only be waiting.
-                flight.targets = is_last.then(|| self.stage.targets(self.builder, microbatch)).flatten();
+            } else if phase == Phase::Forward {
+                self.accept_activation(destination / stages, microbatch, data);
             } else {
-                flight.gradient = data;
+                self.in_flight[destination / stages][microbatch].gradient = data;
             }
+            self.ctx.builder.tag = Tag { phase, layer: None, microbatch: Some(microbatch) };
         }
         if !sends.is_empty() || !receives.is_empty() {
-            self.builder.collective(Axis::Pp, Operation::Exchange { sends, receives });
+            self.ctx.builder.collective(Axis::Pp, Operation::Exchange { sends, receives });
+        }
+    }
+
+    /// Takes a chunk's input, and lets its layers do what they can while that is on its way.
+    fn accept_activation(&mut self, chunk: usize, microbatch: usize, activation: View) {
+        self.in_flight[chunk][microbatch].activation = activation;
+        self.make_layers(chunk, microbatch);
+        for module in 0..self.stage.chunks[chunk].len() {
+            self.set_tag(Phase::Forward, chunk, microbatch, module);
+            self.in_flight[chunk][microbatch].layers[module].prefetch(self.ctx);
         }
     }
 }

@@ -1,12 +1,29 @@
-//! Pipeline schedules: one table of what every stage does at every tick.
+//! Pipeline schedules.
 //!
-//! After each tick, whatever a stage produced for a neighbour is exchanged. Both sides read that from the same
-//! table, so their messages match by construction. A backward pass takes two ticks, so all tasks cost about the same.
+//! A schedule is a list of tasks for each stage: a warm-up, a steady state and a drain. [`Schedule::ticks`] turns any
+//! such lists into one table of what every stage does at every tick. After each tick, whatever a stage produced for a
+//! neighbour is exchanged. Both sides read that from the same table, so their messages match by construction. A
+//! backward pass takes two ticks, so that all tasks cost about the same.
 
-use super::ScheduleKind;
+use serde::{Deserialize, Serialize};
+
+/// The order of a pipeline's work.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "tools", derive(clap::ValueEnum))]
+#[serde(rename_all = "lowercase")]
+pub enum ScheduleKind {
+    /// Every forward pass, then every backward pass
+    Gpipe,
+    /// One forward pass and one backward pass in turn, which keeps fewer activations
+    #[cfg_attr(feature = "tools", value(name = "1f1b"))]
+    #[serde(rename = "1f1b")]
+    OneForwardOneBackward,
+    /// 1f1b with several chunks of layers on each stage, which shortens the bubble
+    Interleaved,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pass {
+pub enum TaskKind {
     Forward,
     InputGradient,
     WeightGradient,
@@ -15,122 +32,133 @@ pub enum Pass {
 /// What a stage does in one tick.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Task {
-    pub pass: Pass,
-    /// Which of the stage's runs of layers.
+    pub kind: TaskKind,
+    /// Which of the stage's chunks of layers it runs.
     pub chunk: usize,
     pub microbatch: usize,
 }
 
-/// Yields, for each tick, each stage's task. The model's parts go round the stages: part `p` is chunk `p / stages`
-/// of stage `p % stages`.
+/// The tasks of every stage. The model's chunks go round the stages: chunk `c` of stage `s` is *virtual stage*
+/// `c * stages + s`, and a microbatch passes through the virtual stages in order.
 pub struct Schedule {
-    kind: ScheduleKind,
     chunks: usize,
     microbatches: usize,
-    trains: bool,
-    stages: Vec<Stage>,
-    /// For each part, how many forward passes and how many input gradients it has done.
-    done: Vec<[usize; 2]>,
-}
-
-#[derive(Clone, Copy)]
-struct Stage {
-    /// It runs forward passes until this many wait for their backward: that is its warm-up. Then it alternates, and
-    /// drains once they run out.
-    in_flight: usize,
-    forwards: usize,
-    backwards: usize,
-    /// The weight gradient that follows the last tick's input gradient.
-    owed: Option<Task>,
+    /// For each stage, its tasks in order.
+    tasks: Vec<Vec<Task>>,
 }
 
 impl Schedule {
+    /// `chunks` is 1 unless the schedule is interleaved.
     pub fn new(kind: ScheduleKind, stages: usize, chunks: usize, microbatches: usize) -> Self {
-        let in_flight = |after: usize| match kind {
-            ScheduleKind::Gpipe => microbatches,
-            ScheduleKind::OneForwardOneBackward => after + 1,
-            ScheduleKind::Interleaved => 2 * after + (chunks - 1) * stages + 1,
+        let of_stage = |stage: usize| {
+            let later_stages = stages - 1 - stage;
+            match kind {
+                ScheduleKind::Gpipe => gpipe(microbatches),
+                ScheduleKind::OneForwardOneBackward => one_forward_one_backward(later_stages, microbatches),
+                ScheduleKind::Interleaved => interleaved(stages, later_stages, chunks, microbatches),
+            }
         };
-        let stage = |after| Stage { in_flight: in_flight(after), forwards: 0, backwards: 0, owed: None };
-        let done = vec![[0; 2]; stages * chunks];
-        let stages = (0..stages).rev().map(stage).collect();
-        Self { kind, chunks, microbatches, trains: true, stages, done }
+        Self { chunks, microbatches, tasks: (0..stages).map(of_stage).collect() }
     }
 
-    /// One microbatch passes down the stages.
-    pub fn forward_only(stages: usize) -> Self {
-        Self { trains: false, ..Self::new(ScheduleKind::Gpipe, stages, 1, 1) }
+    /// Every microbatch passes forward through the model, and none comes back.
+    pub fn forward_only(stages: usize, chunks: usize, microbatches: usize) -> Self {
+        let mut schedule = Self::new(ScheduleKind::Interleaved, stages, chunks, microbatches);
+        schedule.tasks.iter_mut().for_each(|tasks| tasks.retain(|task| task.kind == TaskKind::Forward));
+        schedule
     }
 
-    /// Its chunks on each stage, and its microbatches.
-    pub fn size(&self) -> (usize, usize) {
-        (self.chunks, self.microbatches)
-    }
-
-    /// A stage's `turn`th pass one way, as a chunk and a microbatch counted in that direction. As many microbatches
-    /// as there are stages go through a chunk, and then through the next.
-    fn turn(&self, turn: usize) -> (usize, usize) {
-        let stages = self.stages.len();
-        let first = turn / (stages * self.chunks) * stages;
-        let within = turn % (stages * self.chunks);
-        let together = stages.min(self.microbatches - first);
-        (within / together, first + within % together)
-    }
-
-    /// A stage's next task, if its input is there.
-    fn ready(&self, index: usize) -> Option<Task> {
-        let stage = self.stages[index];
-        let stages = self.stages.len();
-        let turns = self.chunks * self.microbatches;
-        if stage.owed.is_some() {
-            stage.owed
-        } else if stage.forwards < turns && stage.forwards - stage.backwards < stage.in_flight {
-            let (chunk, microbatch) = self.turn(stage.forwards);
-            let before = (chunk * stages + index).checked_sub(1);
-            let arrived = before.is_none_or(|before| self.done[before][0] > microbatch);
-            arrived.then_some(Task { pass: Pass::Forward, chunk, microbatch })
-        } else if stage.backwards < turns && self.trains {
-            let (from_last, count) = self.turn(stage.backwards);
-            let chunk = self.chunks - 1 - from_last;
-            let microbatch =
-                if self.kind == ScheduleKind::Gpipe { self.microbatches - 1 - count } else { count };
-            let part = chunk * stages + index;
-            let arrived =
-                self.done.get(part + 1).map_or(self.done[part][0] > microbatch, |after| after[1] > count);
-            arrived.then_some(Task { pass: Pass::InputGradient, chunk, microbatch })
-        } else {
-            None
-        }
+    /// Yields each stage's task, or none, for each tick. A stage takes its next task once an earlier tick has made that
+    /// task's input.
+    pub fn ticks(&self) -> impl Iterator<Item = Vec<Option<Task>>> {
+        let stages = self.tasks.len();
+        let virtual_stages = stages * self.chunks;
+        let mut remaining: Vec<&[Task]> = self.tasks.iter().map(Vec::as_slice).collect();
+        // A microbatch makes one hop for each virtual stage on its way forward, and one for each on its way back.
+        let mut hops_done = vec![0; self.microbatches];
+        let hop = move |stage: usize, task: Task| match task.kind {
+            TaskKind::Forward => Some(task.chunk * stages + stage),
+            TaskKind::InputGradient => Some(2 * virtual_stages - 1 - (task.chunk * stages + stage)),
+            TaskKind::WeightGradient => None,
+        };
+        std::iter::from_fn(move || {
+            let ready = |stage: usize| {
+                let next = remaining[stage].first().copied();
+                next.filter(|&task| hop(stage, task).is_none_or(|hop| hop == hops_done[task.microbatch]))
+            };
+            let tick: Vec<Option<Task>> = (0..stages).map(ready).collect();
+            if tick.iter().all(Option::is_none) {
+                assert!(
+                    remaining.iter().all(|tasks| tasks.is_empty()),
+                    "the stages' tasks wait for each other"
+                );
+                return None;
+            }
+            for (stage, task) in tick.iter().enumerate() {
+                if let Some(task) = *task {
+                    remaining[stage] = &remaining[stage][1..];
+                    hops_done[task.microbatch] += usize::from(hop(stage, task).is_some());
+                }
+            }
+            Some(tick)
+        })
     }
 }
 
-impl Iterator for Schedule {
-    type Item = Vec<Option<Task>>;
+/// A chunk and a microbatch.
+type Visit = (usize, usize);
 
-    fn next(&mut self) -> Option<Self::Item> {
-        let count = self.stages.len();
-        let ready = |this: &Self| (0..count).map(|stage| this.ready(stage)).collect::<Vec<_>>();
-        let mut tasks = ready(self);
-        // A last group with few microbatches can leave every stage waiting. A longer warm-up frees them.
-        while self.trains && tasks.iter().all(Option::is_none) && self.done[0][1] < self.microbatches {
-            self.stages.iter_mut().for_each(|stage| stage.in_flight += 1);
-            tasks = ready(self);
+/// GPipe is all warm-up and drain. The last microbatch comes back first.
+fn gpipe(microbatches: usize) -> Vec<Task> {
+    let forwards: Vec<Visit> = (0..microbatches).map(|microbatch| (0, microbatch)).collect();
+    let backwards: Vec<Visit> = forwards.iter().rev().copied().collect();
+    three_phases(&forwards, &backwards, microbatches)
+}
+
+/// 1F1B warms up with one forward pass for each later stage.
+fn one_forward_one_backward(later_stages: usize, microbatches: usize) -> Vec<Task> {
+    let visits: Vec<Visit> = (0..microbatches).map(|microbatch| (0, microbatch)).collect();
+    three_phases(&visits, &visits, later_stages)
+}
+
+/// Interleaved 1F1B takes a group of as many microbatches as there are stages through one chunk, and then through the
+/// next.
+///
+/// The warm-up's length avoids deadlock only for whole groups. So a short last group is scheduled as a whole one, and
+/// the tasks of the microbatches that do not exist are then removed.
+fn interleaved(stages: usize, later_stages: usize, chunks: usize, microbatches: usize) -> Vec<Task> {
+    let mut forwards = Vec::new();
+    for first in (0..microbatches).step_by(stages) {
+        for chunk in 0..chunks {
+            forwards.extend((first..first + stages).map(|microbatch| (chunk, microbatch)));
         }
-        for (index, (stage, task)) in self.stages.iter_mut().zip(&tasks).enumerate() {
-            let Some(task) = *task else { continue };
-            let done = &mut self.done[task.chunk * count + index];
-            match task.pass {
-                Pass::Forward => (stage.forwards, done[0]) = (stage.forwards + 1, done[0] + 1),
-                Pass::InputGradient => {
-                    stage.backwards += 1;
-                    done[1] = done[1] + 1;
-                    stage.owed = Some(Task { pass: Pass::WeightGradient, ..task });
-                }
-                Pass::WeightGradient => stage.owed = None,
-            }
-        }
-        tasks.iter().any(Option::is_some).then_some(tasks)
     }
+    let backwards: Vec<Visit> =
+        forwards.iter().map(|&(chunk, microbatch)| (chunks - 1 - chunk, microbatch)).collect();
+    let mut tasks = three_phases(&forwards, &backwards, 2 * later_stages + (chunks - 1) * stages);
+    tasks.retain(|task| task.microbatch < microbatches);
+    tasks
+}
+
+/// One stage's tasks, from the order of its forward passes, that of its backward passes, and the warm-up's length.
+fn three_phases(forwards: &[Visit], backwards: &[Visit], warm_up: usize) -> Vec<Task> {
+    let forward = |&(chunk, microbatch): &Visit| Task { kind: TaskKind::Forward, chunk, microbatch };
+    let backward = |&(chunk, microbatch): &Visit| {
+        [TaskKind::InputGradient, TaskKind::WeightGradient].map(|kind| Task { kind, chunk, microbatch })
+    };
+    let (warm_up, steady_forwards) = forwards.split_at(warm_up.min(forwards.len()));
+    let (steady_backwards, drain) = backwards.split_at(steady_forwards.len());
+
+    // Warm-up: forward passes only.
+    let mut tasks: Vec<Task> = warm_up.iter().map(forward).collect();
+    // Steady state: one forward pass, then one backward pass.
+    for (there, back) in steady_forwards.iter().zip(steady_backwards) {
+        tasks.push(forward(there));
+        tasks.extend(backward(back));
+    }
+    // Drain: the backward passes that are left.
+    tasks.extend(drain.iter().flat_map(backward));
+    tasks
 }
 
 #[cfg(test)]
@@ -149,28 +177,29 @@ mod tests {
             for (stages, microbatches) in (1..10).flat_map(|stages| (1..30).map(move |count| (stages, count)))
             {
                 let mut ticks = HashMap::new();
-                let parts = stages * chunks;
-                for (tick, tasks) in Schedule::new(kind, stages, chunks, microbatches).enumerate() {
+                let virtual_stages = stages * chunks;
+                for (tick, tasks) in Schedule::new(kind, stages, chunks, microbatches).ticks().enumerate() {
                     for (stage, task) in
                         tasks.into_iter().enumerate().filter_map(|(s, task)| Some((s, task?)))
                     {
-                        let key = (task.pass as usize, task.chunk * stages + stage, task.microbatch);
+                        let key = (task.kind as usize, task.chunk * stages + stage, task.microbatch);
                         assert_eq!(ticks.insert(key, tick), None);
                     }
                 }
                 assert_eq!(
                     ticks.len(),
-                    3 * parts * microbatches,
+                    3 * virtual_stages * microbatches,
                     "{kind:?} {stages} {chunks} {microbatches}"
                 );
                 for microbatch in 0..microbatches {
-                    let at = |pass: Pass, part| ticks[&(pass as usize, part, microbatch)];
-                    let forwards = (0..parts).map(|part| at(Pass::Forward, part));
-                    let chain = forwards.chain((0..parts).rev().map(|part| at(Pass::InputGradient, part)));
+                    let at = |kind: TaskKind, place| ticks[&(kind as usize, place, microbatch)];
+                    let forwards = (0..virtual_stages).map(|place| at(TaskKind::Forward, place));
+                    let chain = forwards
+                        .chain((0..virtual_stages).rev().map(|place| at(TaskKind::InputGradient, place)));
                     assert!(chain.is_sorted_by(|a, b| a < b));
-                    assert!(
-                        (0..parts).all(|part| at(Pass::InputGradient, part) < at(Pass::WeightGradient, part))
-                    );
+                    assert!((0..virtual_stages).all(
+                        |place| at(TaskKind::InputGradient, place) < at(TaskKind::WeightGradient, place)
+                    ));
                 }
             }
         }
@@ -179,12 +208,13 @@ mod tests {
     #[test]
     fn one_f_one_b_keeps_few_microbatches_and_interleaving_shortens_the_bubble() {
         let most_in_flight = |kind| {
-            let change = |tasks: Vec<Option<Task>>| tasks[0].map_or(0, |task| [1, 0, -1][task.pass as usize]);
-            let changes = Schedule::new(kind, 4, 1, 16).map(change);
+            let change = |tasks: Vec<Option<Task>>| tasks[0].map_or(0, |task| [1, 0, -1][task.kind as usize]);
+            let schedule = Schedule::new(kind, 4, 1, 16);
+            let changes = schedule.ticks().map(change);
             changes.fold((0, 0), |(now, most), change| (now + change, most.max(now + change))).1
         };
         assert_eq!([ScheduleKind::Gpipe, ONE_F_ONE_B].map(most_in_flight), [16, 4]);
-        let length = |kind, chunks| Schedule::new(kind, 4, chunks, 16).count();
+        let length = |kind, chunks| Schedule::new(kind, 4, chunks, 16).ticks().count();
         assert!(length(ScheduleKind::Interleaved, 2) < 2 * length(ONE_F_ONE_B, 1));
     }
 }

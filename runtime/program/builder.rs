@@ -4,17 +4,28 @@ use super::{
     Axis, Buffer, Collective, DType, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program, Routine,
     RoutineId, Tag, View, Work,
 };
+use std::collections::HashSet;
 use std::sync::Arc;
 
 const FIRST_TAG: Tag = Tag { phase: Phase::Forward, layer: None, microbatch: None };
 
-/// A program in the making.
+/// A matrix that several ops of a step add up in, such as a gradient, as one of those ops sees it.
+#[derive(Clone, Copy, Debug)]
+pub struct Accumulator {
+    pub out: View,
+    /// Whether the op adds to what is there. The first one stores, so nothing has to be zeroed between steps.
+    pub accumulate: bool,
+}
+
+/// A program that is being written.
 pub struct Builder {
-    /// It has the routines that have ended.
+    /// The buffers, and the routines that have ended.
     program: Program,
     /// The routine that is being written.
     routine: Routine,
-    /// Goes on the ops that follow.
+    /// The buffer and the offset of each view that [`Self::is_first_write`] has been asked about in this routine.
+    written: HashSet<(usize, u64)>,
+    /// The tag of the ops that follow.
     pub tag: Tag,
 }
 
@@ -22,7 +33,8 @@ impl Builder {
     /// An empty program whose main routine reports `metrics` numbers a step.
     pub fn new(mesh: Mesh, rank: usize, metrics: u64) -> Self {
         let program = Program { mesh, rank, buffers: Vec::new(), routines: Vec::new() };
-        let mut builder = Self { program, routine: Routine::default(), tag: FIRST_TAG };
+        let mut builder =
+            Self { program, routine: Routine::default(), written: HashSet::new(), tag: FIRST_TAG };
         builder.routine = builder.empty_routine(metrics);
         builder
     }
@@ -32,6 +44,7 @@ impl Builder {
         let next = self.empty_routine(metrics);
         self.program.routines.push(std::mem::replace(&mut self.routine, next));
         self.tag = FIRST_TAG;
+        self.written.clear();
         RoutineId(self.program.routines.len())
     }
 
@@ -58,7 +71,7 @@ impl Builder {
         self.routine.metrics
     }
 
-    /// One of them.
+    /// One of the routine's metrics.
     pub fn metric(&self, index: usize) -> View {
         self.routine.metrics.cols(index as u64, 1)
     }
@@ -94,6 +107,22 @@ impl Builder {
         self.keep(view)
     }
 
+    /// A persistent f32 matrix whose elements all start as `value`.
+    pub fn filled(&mut self, rows: u64, cols: u64, value: f32) -> View {
+        self.initialised(DType::F32, rows, cols, move || value.to_le_bytes().repeat((rows * cols) as usize))
+    }
+
+    /// Whether this is the first call for a view in this routine. The caller must then emit an op that writes the view.
+    /// Views that are asked about must be equal or disjoint.
+    pub fn is_first_write(&mut self, view: View) -> bool {
+        self.written.insert((view.buffer, view.mat.address))
+    }
+
+    /// Tells the next op whether to store its term of a sum in `out`, or to add it to those of earlier ops.
+    pub fn accumulator(&mut self, out: View) -> Accumulator {
+        Accumulator { out, accumulate: !self.is_first_write(out) }
+    }
+
     /// Makes [`Routine::feed`].
     pub fn feed(&mut self, dtype: DType, rows: u64, cols: u64) -> View {
         let view = self.temporary(dtype, rows, cols);
@@ -101,7 +130,7 @@ impl Builder {
         self.keep(view)
     }
 
-    /// Makes a persistent f32 [`Routine::stop`].
+    /// Makes a persistent f32 the [`Routine::stop`] flag.
     pub fn stop(&mut self, view: View) {
         self.routine.stop = Some(view);
     }

@@ -15,7 +15,7 @@ mod streams;
 
 pub use arena::Arena;
 pub use buffer::{Buffer, View};
-pub use builder::Builder;
+pub use builder::{Accumulator, Builder};
 pub use check::{Chain, check, check_chains};
 pub use collective::{Collective, Operation, Transfer};
 pub use fused::{Fused, Piece};
@@ -27,5 +27,6 @@ pub use gpu_kernels::random::Draw;
 pub use kernels::{Epilogue, Gemm, Kernel, Over, padded_rows};
 pub use mesh::{Axis, Group, Mesh};
 pub use op::{Op, Phase, Tag, Work};
+pub use rewrite::CollectivePolicy;
 pub use routine::{Program, Routine, RoutineId};
 pub use streams::{StreamKind, StreamOrder};

@@ -6,25 +6,41 @@ use crate::program::kernels::{Pointwise, Unpack};
 /// Up to this size a collective takes about as long as handing it to the other stream and back.
 const SMALL_COLLECTIVE_BYTES: u64 = 2 << 20;
 
+/// How a program's collectives run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CollectivePolicy {
+    /// Each is an op of its own on the communication stream.
+    AsWritten,
+    /// Each is an op of its own, and the small ones stay on the compute stream.
+    Unfused,
+    /// As `Unfused`, but a collective next to a GEMM is fused with it. The shapes must allow that on all members of a
+    /// group or on none.
+    Fused,
+}
+
 impl Program {
-    /// Turns each pointwise op that follows a GEMM into its epilogue, and likewise a sum that follows an unpack.
-    pub fn fuse_epilogues(self) -> Self {
+    /// Applies every rewrite, in the one order that presets and models share.
+    pub fn optimized(self, policy: CollectivePolicy) -> Self {
+        self.without_dead_ops().fuse_epilogues().with_collective_policy(policy)
+    }
+
+    /// Turns a pointwise op that follows a GEMM into its epilogue, and an addition that follows an unpack into its addend.
+    fn fuse_epilogues(self) -> Self {
         self.merge_neighbours(fuse_epilogue).merge_neighbours(add_while_unpacking)
     }
 
-    /// For our own transports: fuses GEMMs with the collectives next to them, and keeps those and the small
-    /// collectives on the compute stream.
-    pub fn for_peer_memory(self) -> Self {
-        self.fuse_collectives().small_collectives_in_line()
+    /// Applies only the rewrites of collectives.
+    pub fn with_collective_policy(self, policy: CollectivePolicy) -> Self {
+        match policy {
+            CollectivePolicy::AsWritten => self,
+            CollectivePolicy::Unfused => self.small_collectives_on_compute_stream(),
+            CollectivePolicy::Fused => {
+                self.merge_neighbours(fuse_collective).small_collectives_on_compute_stream()
+            }
+        }
     }
 
-    /// Fuses GEMMs with the collectives next to them. Their shapes must allow it on all members or on none.
-    pub fn fuse_collectives(self) -> Self {
-        self.merge_neighbours(fuse_collective)
-    }
-
-    /// Keeps the small collectives on the compute stream.
-    pub fn small_collectives_in_line(mut self) -> Self {
+    fn small_collectives_on_compute_stream(mut self) -> Self {
         for op in self.routines.iter_mut().flat_map(|routine| &mut routine.ops) {
             op.on_compute_stream = op
                 .collective()
@@ -105,7 +121,8 @@ fn fuse_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -
         matches!(epilogue.function, Function::Gelu | Function::SwiGlu) && epilogue.second.is_none();
     let keep = needed_later(input.buffer);
     let fits = plain.function == Function::Store
-        && (plain.out, plain.second) == (*input, None)
+        && plain.out == *input
+        && plain.second.is_none()
         && (epilogue.bias.is_none() || (plain.bias.is_none() && !keep))
         && epilogue.out.mat.dtype == input.mat.dtype
         && (passes_on || !keep)
@@ -121,6 +138,7 @@ fn fuse_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -
     fits
 }
 
+/// Makes an addition in `next` part of the unpack before it if it can, and says whether it did.
 fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let (
         Work::Kernel(Kernel::Unpack(Unpack { input: rows, addend: addend @ None, out, .. })),
@@ -131,7 +149,8 @@ fn add_while_unpacking(unpack: &mut Op, next: &Op, needed_later: &dyn Fn(usize) 
     };
     let Some(other) = epilogue.inputs[0].filter(|other| other.buffer != out.buffer) else { return false };
     let fits = *epilogue == Epilogue::new(Function::Add, epilogue.out, &[other])
-        && (input, epilogue.out.mat.dtype) == (out, out.mat.dtype)
+        && input == out
+        && epilogue.out.mat.dtype == out.mat.dtype
         && epilogue.out.buffer != rows.buffer
         && !needed_later(out.buffer);
     if fits {

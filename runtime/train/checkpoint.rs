@@ -1,18 +1,17 @@
 //! What a checkpoint holds, and under which names. The manual describes the format.
 
-use super::Part;
+use super::TensorKind;
 use crate::Result;
 use crate::error::{error, require};
-use crate::files::{Array, Tensors};
-use crate::model::{Block, Model, Optimizer, OptimizerKind, Recipe, Weight};
-use std::collections::BTreeMap;
+use crate::files::{Array, Folder, TensorFile, TensorWriter};
+use crate::model::arch::CheckpointKey;
+use crate::model::{Optimizer, OptimizerKind, Recipe, Weight};
 use std::path::{Path, PathBuf};
 
 pub(super) const FILE: &str = "checkpoint.safetensors";
-pub(super) const SHARES: &str = "expert_shares";
-const VERSION: (&str, &str) = ("warpweave_checkpoint", "1");
-/// The settings that decide which tensors there are and what they mean. A resumed run may change the others.
-const FIXED: [&str; 8] = ["model", "layers", "d-model", "hidden", "experts", "top-k", "bare", "optimizer"];
+const EXPERT_LOAD: &str = "expert_shares";
+const VERSION_KEY: &str = "warpweave_checkpoint";
+const VERSION: &str = "1";
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,56 +28,60 @@ pub struct Checkpoint {
     pub progress: Progress,
     /// The settings that differ from the recipe's, each as `name old -> new`.
     pub changes: Vec<String>,
-    tensors: Tensors,
+    tensors: TensorFile,
 }
 
 impl Checkpoint {
     /// Opens the file, or the one in a folder, and checks that it has all that the recipe needs.
     pub fn open(given: &Path, recipe: &Recipe, data_rows: Option<u64>) -> Result<Self> {
         let path = if given.is_file() { given.into() } else { given.join(FILE) };
-        let tensors = Tensors::open(&path)?;
+        let tensors = TensorFile::open(&path)?;
         let name = path.display();
-        let Some(version) = tensors.note(VERSION.0) else {
+        let Some(version) = tensors.metadata(VERSION_KEY) else {
             return Err(error!(Input, "{name} is not a checkpoint. To start from its weights, use --init"));
         };
         require!(
-            version == VERSION.1,
-            "{name} has checkpoint format {version}, and this release reads format {}",
-            VERSION.1
+            version == VERSION,
+            "{name} has checkpoint format {version}, and this release reads format {VERSION}"
         );
-        let note =
-            |key: &str| tensors.note(key).ok_or_else(|| error!(Input, "{name}: its header has no {key}"));
+        let metadata =
+            |key: &str| tensors.metadata(key).ok_or_else(|| error!(Input, "{name}: its header has no {key}"));
         let number = |key: &str| {
-            let number = note(key)?.parse().ok().filter(|&number: &u64| number < 1 << 62);
+            let number = metadata(key)?.parse().ok().filter(|&number: &u64| number < 1 << 62);
             number.ok_or_else(|| error!(Input, "{name}: its header's {key} is not a count"))
         };
         let progress = Progress { step: number("step")?, position: number("position")? };
 
         let mut changes = Vec::new();
-        for (key, now) in settings(recipe, data_rows) {
-            let then = note(key)?;
+        for CheckpointKey { name: key, value: now, must_match } in settings(recipe, data_rows) {
+            let then = metadata(key)?;
             require!(
-                then == now || !FIXED.contains(&key),
+                then == now || !must_match,
                 "{name} was made with --{key} {then}, and this run has --{key} {now}"
             );
             changes.extend((then != now).then(|| format!("{key} {then} -> {now}")));
         }
         let checkpoint = Self { path: path.clone(), progress, changes, tensors };
-        for weight in recipe.model.weights(recipe.seed) {
-            parts(recipe).iter().try_for_each(|&part| checkpoint.part(&weight, part).map(drop))?;
+        for weight in recipe.weights() {
+            for &kind in tensor_kinds(recipe) {
+                checkpoint.tensor(&weight, kind)?;
+            }
         }
-        checkpoint.shares(&recipe.model).map(drop).map(|()| checkpoint)
+        if let Some(shape) = recipe.architecture().expert_load_shape() {
+            checkpoint.expert_load(shape)?;
+        }
+        Ok(checkpoint)
     }
 
-    pub(super) fn part(&self, weight: &Weight, part: Part) -> Result<Array> {
-        self.tensor(&name(weight, part), &weight.shape())
+    pub(super) fn tensor(&self, weight: &Weight, kind: TensorKind) -> Result<Array> {
+        self.array(&tensor_name(weight, kind), &weight.dimensions())
     }
 
-    pub(super) fn shares(&self, model: &Model) -> Result<Option<Array>> {
-        (model.block == Block::Moe).then(|| self.tensor(SHARES, &[model.layers, model.experts])).transpose()
+    pub(super) fn expert_load(&self, shape: [usize; 2]) -> Result<Array> {
+        self.array(EXPERT_LOAD, &shape)
     }
 
-    fn tensor(&self, name: &str, shape: &[usize]) -> Result<Array> {
+    fn array(&self, name: &str, shape: &[usize]) -> Result<Array> {
         let array = self.tensors.get(name)?;
         require!(
             array.shape == shape,
@@ -90,58 +93,69 @@ impl Checkpoint {
     }
 }
 
+/// Starts a checkpoint. The caller writes each weight's [`tensor_kinds`] in turn, then any expert load, and commits.
+pub(super) fn begin<'a>(
+    folder: &'a Folder,
+    recipe: &Recipe,
+    weights: &[Weight],
+    data_rows: Option<u64>,
+    progress: Progress,
+) -> Result<TensorWriter<'a>> {
+    let mut entries = Vec::new();
+    for weight in weights {
+        entries.extend(
+            tensor_kinds(recipe).iter().map(|&kind| (tensor_name(weight, kind), weight.dimensions())),
+        );
+    }
+    entries.extend(recipe.architecture().expert_load_shape().map(|shape| (EXPERT_LOAD.into(), shape.into())));
+    let state = [
+        (VERSION_KEY, VERSION.into()),
+        ("step", progress.step.to_string()),
+        ("position", progress.position.to_string()),
+    ];
+    let settings = settings(recipe, data_rows).into_iter().map(|key| (key.name, key.value));
+    let metadata = settings.chain(state).map(|(key, value)| (key.into(), value)).collect();
+    TensorWriter::create(folder, FILE, &entries, metadata)
+}
+
 /// What a checkpoint holds of each weight.
-pub(super) fn parts(recipe: &Recipe) -> &'static [Part] {
+pub(super) fn tensor_kinds(recipe: &Recipe) -> &'static [TensorKind] {
     match recipe.optimizer.kind {
-        OptimizerKind::Sgd => &[Part::Master],
-        OptimizerKind::Adamw => &[Part::Master, Part::Moment(0), Part::Moment(1)],
+        OptimizerKind::Sgd => &[TensorKind::Master],
+        OptimizerKind::Adamw => &[TensorKind::Master, TensorKind::FirstMoment, TensorKind::SecondMoment],
     }
 }
 
 /// The moments have PyTorch's names.
-pub(super) fn name(weight: &Weight, part: Part) -> String {
-    match part {
-        Part::Master => weight.name.clone(),
-        Part::Gradient => format!("{}.grad", weight.name),
-        Part::Moment(which) => format!("{}.{}", weight.name, ["exp_avg", "exp_avg_sq"][which]),
-    }
+pub(super) fn tensor_name(weight: &Weight, kind: TensorKind) -> String {
+    let suffix = match kind {
+        TensorKind::Master => "",
+        TensorKind::Gradient => ".grad",
+        TensorKind::FirstMoment => ".exp_avg",
+        TensorKind::SecondMoment => ".exp_avg_sq",
+    };
+    format!("{}{suffix}", weight.name)
 }
 
-/// The header's `__metadata__`.
-pub(super) fn notes(recipe: &Recipe, data_rows: Option<u64>, progress: Progress) -> BTreeMap<String, String> {
-    let state = [
-        (VERSION.0, VERSION.1.into()),
-        ("step", progress.step.to_string()),
-        ("position", progress.position.to_string()),
-    ];
-    settings(recipe, data_rows).into_iter().chain(state).map(|(key, value)| (key.into(), value)).collect()
-}
-
-/// All that a run's results depend on, by its flag's name. The layout is not among it.
-fn settings(recipe: &Recipe, data_rows: Option<u64>) -> Vec<(&'static str, String)> {
-    let Model { block, layers, d_model, hidden, experts, top_k, bare, balance, epsilon } = recipe.model;
-    let Optimizer { kind, rate, warmup, decay_steps, clip, betas, weight_decay, .. } = recipe.optimizer;
-    vec![
-        ("model", format!("{block:?}").to_lowercase()),
-        ("layers", layers.to_string()),
-        ("d-model", d_model.to_string()),
-        ("hidden", hidden.to_string()),
-        ("experts", experts.to_string()),
-        ("top-k", top_k.to_string()),
-        ("bare", bare.to_string()),
-        ("balance", balance.to_string()),
-        ("norm-eps", epsilon.to_string()),
-        ("optimizer", format!("{kind:?}").to_lowercase()),
-        ("lr", rate.to_string()),
-        ("lr-warmup", warmup.to_string()),
-        ("lr-decay-steps", decay_steps.to_string()),
-        ("clip", clip.map_or("none".into(), |clip| clip.to_string())),
-        ("betas", format!("{},{}", betas[0], betas[1])),
-        ("adam-eps", recipe.optimizer.epsilon.to_string()),
-        ("weight-decay", weight_decay.to_string()),
-        ("batch", recipe.batch.to_string()),
-        ("dtype", recipe.dtype.name().into()),
-        ("seed", recipe.seed.to_string()),
-        ("data-rows", data_rows.map_or("none".into(), |rows| rows.to_string())),
-    ]
+/// All that a run's results depend on: the architecture's own keys, and those that every run has. The layout is not
+/// among them. Opening a checkpoint requires each key, so a new one belongs to the architecture that needs it.
+fn settings(recipe: &Recipe, data_rows: Option<u64>) -> Vec<CheckpointKey> {
+    let Optimizer { kind, learning_rate, warmup, decay_steps, clip, betas, epsilon, weight_decay } =
+        recipe.optimizer;
+    let mut keys = recipe.architecture().checkpoint_keys();
+    keys.extend([
+        CheckpointKey::fixed("optimizer", format!("{kind:?}").to_lowercase()),
+        CheckpointKey::changeable("lr", learning_rate),
+        CheckpointKey::changeable("lr-warmup", warmup),
+        CheckpointKey::changeable("lr-decay-steps", decay_steps),
+        CheckpointKey::changeable("clip", clip.map_or("none".into(), |clip| clip.to_string())),
+        CheckpointKey::changeable("betas", format!("{},{}", betas[0], betas[1])),
+        CheckpointKey::changeable("adam-eps", epsilon),
+        CheckpointKey::changeable("weight-decay", weight_decay),
+        CheckpointKey::changeable("batch", recipe.batch),
+        CheckpointKey::changeable("dtype", recipe.dtype.name()),
+        CheckpointKey::changeable("seed", recipe.seed),
+        CheckpointKey::changeable("data-rows", data_rows.map_or("none".into(), |rows| rows.to_string())),
+    ]);
+    keys
 }

@@ -1,19 +1,19 @@
-//! A user's rows and their targets.
+//! A user's data: a row of inputs and a row of targets for each token.
 
+use super::DataFiles;
 use crate::Result;
 use crate::error::require;
-use crate::files::{Array, open_array};
-use crate::model::{Feed, Rows};
-use std::path::Path;
+use crate::files::{Array, Region, open_array};
+use crate::model::{Feed, TokenRows};
 
 /// Two matrices of one shape, with at least one row.
-pub struct Data {
+pub struct Dataset {
     pub inputs: Array,
     pub targets: Array,
 }
 
-impl Data {
-    pub fn open(inputs: &Path, targets: &Path, d_model: u64) -> Result<Self> {
+impl Dataset {
+    pub fn open(files: &DataFiles, d_model: u64) -> Result<Self> {
         let open = |path| {
             let array = open_array(path)?;
             let Array { name, shape, .. } = &array;
@@ -24,8 +24,8 @@ impl Data {
             require!(array.rows() > 0, "{name} has no rows: its shape is {shape:?}");
             Ok(array)
         };
-        let inputs = open(inputs)?;
-        let targets = open(targets)?;
+        let inputs = open(&files.inputs)?;
+        let targets = open(&files.targets)?;
         require!(
             inputs.rows() == targets.rows(),
             "{} has {} rows and {} has {}: each row needs one target",
@@ -45,17 +45,20 @@ impl Data {
     pub fn first_not_finite(&self, position: u64, count: u64) -> Option<(u64, &str)> {
         (position..position + count.min(self.rows())).map(|row| row % self.rows()).find_map(|row| {
             let is_bad = |array: &&Array| {
-                array.block([row, 0], [1, array.cols()]).iter().any(|value| !value.is_finite())
+                array
+                    .read(Region { first_row: row, ..Region::whole(1, array.cols()) })
+                    .iter()
+                    .any(|value| !value.is_finite())
             };
             [&self.inputs, &self.targets].into_iter().find(is_bad).map(|array| (row, array.name.as_str()))
         })
     }
 
-    /// Fills a rank's feed with its rows of the batch that starts at row `position`.
+    /// Fills a rank's feed with its tokens of the batch that starts at row `position`.
     pub fn feed(&self, feeds: &[Feed], position: u64, bytes: &mut [u8]) {
         for feed in feeds {
-            let (array, Rows { first, view }) = match *feed {
-                Feed::Data(rows) => (&self.inputs, rows),
+            let (array, TokenRows { first, view }) = match *feed {
+                Feed::Inputs(rows) => (&self.inputs, rows),
                 Feed::Targets(rows) => (&self.targets, rows),
             };
             let out = &mut bytes[view.mat.address as usize..][..view.mat.extent() as usize];

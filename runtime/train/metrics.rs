@@ -13,8 +13,8 @@ const HEADER: &str = "step,loss,balance_loss,grad_norm,lr,step_ms,rows_per_secon
 
 /// What one step measured.
 #[derive(Clone, Copy, Debug)]
-pub struct Record {
-    /// Counted from 1.
+pub struct StepRecord {
+    /// The step's number, counted from 1.
     pub step: u64,
     pub loss: f32,
     pub balance_loss: f32,
@@ -23,24 +23,29 @@ pub struct Record {
     pub seconds: f64,
 }
 
-impl Record {
+impl StepRecord {
     pub(super) fn new(step: u64, report: &Step) -> Self {
-        let [loss, balance_loss, grad_norm, lr] =
-            [metric::LOSS, metric::BALANCE, metric::NORM, metric::LEARNING_RATE]
-                .map(|place| report.metrics[place]);
-        Self { step, loss, balance_loss, grad_norm, lr, seconds: report.device_us.max(1e-3) / 1e6 }
+        Self {
+            step,
+            loss: report.metrics[metric::LOSS],
+            balance_loss: report.metrics[metric::BALANCE],
+            grad_norm: report.metrics[metric::NORM],
+            lr: report.metrics[metric::LEARNING_RATE],
+            seconds: report.device_us.max(1e-3) / 1e6,
+        }
     }
 }
 
-pub(super) struct Metrics {
+pub(super) struct MetricsFile {
     path: PathBuf,
     writer: csv::Writer<File>,
     batch: f64,
-    flops_per_row: f64,
-    place: (String, &'static str),
+    flops_per_token: f64,
+    device: String,
+    transport: &'static str,
 }
 
-impl Metrics {
+impl MetricsFile {
     /// Keeps the rows of an earlier run up to the step that this one starts after.
     pub fn open(folder: &Path, after: u64, recipe: &Recipe, placement: &Placement) -> Result<Self> {
         let path = folder.join("metrics.csv");
@@ -55,22 +60,24 @@ impl Metrics {
             writer: csv::Writer::from_writer(open().map_err(|cause| unwritten(&path, cause))?),
             path,
             batch: recipe.batch as f64,
-            flops_per_row: recipe.model.flops_per_row(),
-            place: (placement.device.clone(), placement.backend.transport()),
+            flops_per_token: recipe.architecture().flops_per_token(),
+            device: placement.device.clone(),
+            transport: placement.backend.transport(),
         })
     }
 
-    pub fn write(&mut self, record: &Record) -> Result<()> {
-        let Record { step, loss, balance_loss, grad_norm, lr, seconds } = *record;
-        let rows = self.batch / seconds;
-        let speed = [seconds * 1e3, rows, rows * self.flops_per_row / 1e12].map(|figure| figure as f32);
-        let row = (step, loss, balance_loss, grad_norm, lr, speed, &self.place);
+    pub fn write(&mut self, record: &StepRecord) -> Result<()> {
+        let StepRecord { step, loss, balance_loss, grad_norm, lr, seconds } = *record;
+        let tokens_per_second = self.batch / seconds;
+        let speed = [seconds * 1e3, tokens_per_second, tokens_per_second * self.flops_per_token / 1e12]
+            .map(|figure| figure as f32);
+        let row = (step, loss, balance_loss, grad_norm, lr, speed, &self.device, self.transport);
         let written = self.writer.serialize(row).map_err(io::Error::from).and_then(|()| self.writer.flush());
         written.map_err(|cause| unwritten(&self.path, cause))
     }
 }
 
-/// The bytes of our header and of the whole rows up to a step.
+/// The length of the file's start that holds our header and the complete rows up to the step `last`.
 fn length_up_to(file: &File, last: u64) -> io::Result<u64> {
     let mut reader = BufReader::new(file);
     let mut line = Vec::new();

@@ -1,22 +1,25 @@
-//! Training: a preset, or a user's model with its data and its checkpoints.
+//! Training a model: the loop, its data, checkpoints, and the import and export of weights.
 
 mod checkpoint;
 mod data;
+mod driver;
+mod initial;
 mod metrics;
+mod preflight;
 mod pretrained;
-mod programs;
 mod run;
-mod save_dir;
-mod start;
+mod run_files;
+mod save;
 mod trace;
 mod transfer;
 
 pub use checkpoint::Checkpoint;
-pub use data::Data;
-pub use metrics::Record;
-pub use pretrained::Pretrained;
-pub use programs::{check_recipe, device_bytes};
-pub use run::{EXPORT, Ending, Event, Files, Run};
-pub use start::Start;
+pub use data::Dataset;
+pub use initial::InitialState;
+pub use metrics::StepRecord;
+pub use preflight::{check_recipe, device_bytes};
+pub use run::{Ending, RunEvent, TrainingRun};
+pub use run_files::{DataFiles, PretrainedFile, RunFiles};
+pub use save::begin_export;
 pub use trace::{Span, Trace};
-pub use transfer::{Part, gather, upload};
+pub use transfer::{Gatherer, TensorKind, WeightSource, upload};

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Trace {
-    trace_events: Vec<Event>,
+    trace_events: Vec<TraceEvent>,
     other_data: Value,
 }
 
 /// A rank is a process, and a stream is a thread.
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "ph")]
-enum Event {
+enum TraceEvent {
     #[serde(rename = "M")]
     Name { name: String, pid: usize, tid: usize, args: Value },
     #[serde(rename = "X")]
@@ -39,11 +39,11 @@ pub struct Span {
     pub start: f64,
     #[serde(rename = "dur")]
     pub duration: f64,
-    pub args: Details,
+    pub args: SpanArgs,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Details {
+pub struct SpanArgs {
     pub iteration: usize,
     pub layer: Option<usize>,
     pub microbatch: Option<usize>,
@@ -52,12 +52,12 @@ pub struct Details {
 }
 
 impl Trace {
-    /// From each rank's program, and steps in which it stamped every op.
+    /// Makes a trace from each rank's program, and steps in which that rank recorded the end of every op.
     pub fn new(config: &str, placement: &Placement, ranks: &[(&Program, &[Step])]) -> Self {
         let origin = ranks.iter().flat_map(|(_, steps)| *steps).map(|step| step.began_ns).min().unwrap_or(0);
         let mut events = Vec::new();
         for (rank, &(program, steps)) in ranks.iter().enumerate() {
-            let name = |kind: &str, stream: StreamKind, name: &str| Event::Name {
+            let name = |kind: &str, stream: StreamKind, name: &str| TraceEvent::Name {
                 name: kind.into(),
                 pid: rank,
                 tid: stream as usize,
@@ -72,7 +72,7 @@ impl Trace {
                 _ => StreamOrder::new(program, program.main()).waits,
             };
             for (iteration, step) in steps.iter().enumerate() {
-                events.extend(spans(program, &waits, iteration, step, origin).map(Event::Span));
+                events.extend(spans(program, &waits, iteration, step, origin).map(TraceEvent::Span));
             }
         }
         let other_data = json!({
@@ -89,13 +89,13 @@ impl Trace {
 
     pub fn spans(&self) -> impl Iterator<Item = &Span> {
         self.trace_events.iter().filter_map(|event| match event {
-            Event::Span(span) => Some(span),
-            Event::Name { .. } => None,
+            TraceEvent::Span(span) => Some(span),
+            TraceEvent::Name { .. } => None,
         })
     }
 }
 
-/// Only ends are stamped. An op starts when its stream is free and the op that it waits for has ended.
+/// Only the ends of ops are recorded. An op starts when its stream is free and the op that it waits for has ended.
 fn spans(
     program: &Program,
     waits: &[Option<usize>],
@@ -123,7 +123,7 @@ fn spans(
             start: began + start,
             // Viewers drop a span that overlaps its neighbour, as rounding could make it do.
             duration: (end - start - 0.002).max(0.0),
-            args: Details {
+            args: SpanArgs {
                 iteration,
                 layer: op.tag.layer,
                 microbatch: op.tag.microbatch,

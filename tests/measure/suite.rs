@@ -5,8 +5,8 @@ use crate::{has_columns, table};
 use std::time::Duration;
 use warpweave::files::Folder;
 use warpweave::launch::{Backend, Device, Placement, Transport};
-use warpweave::program::{Op, Operation, Phase, Work};
-use warpweave::tools::presets::{Lowered, Settings, Training, TrainingReport};
+use warpweave::program::{Op, Operation, Phase, RoutineId, Work};
+use warpweave::tools::presets::{Settings, Training, TrainingReport};
 use warpweave::tools::suite::{
     CONFIGURATIONS, NsysProfile, Run, Suite, SuiteReport, TrainCommand, kernel_counts,
 };
@@ -104,8 +104,9 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
         Settings { preset, warmup: 0, cycles: run.cycles, profile: false, timeline: true, export: false };
     let mut training = Training::new(settings, Backend::Cpu)?;
     training.traced = run.trace.is_some();
-    let change = |ranks: &mut [Lowered], phase: Phase, fault: fn(&mut Op)| {
-        let ops = ranks.iter_mut().flat_map(|lowered| &mut lowered.program.main_mut().ops);
+    let evaluation = training.ranks[0].evaluation;
+    let mut change = |routine: RoutineId, phase: Phase, fault: fn(&mut Op)| {
+        let ops = training.ranks.iter_mut().flat_map(|lowered| &mut lowered.program.routines[routine.0].ops);
         ops.filter(|op| op.tag.phase == phase && op.collective().is_some()).for_each(fault);
     };
     let lose_a_row = |op: &mut Op| {
@@ -114,11 +115,9 @@ fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
         [input, out].into_iter().for_each(|view| view.mat.rows -= 1);
     };
     match name {
-        "tp_ar_b32" => change(&mut training.evaluations, Phase::Forward, lose_a_row),
-        "pp_mb1" => change(&mut training.steps, Phase::DpGradient, lose_a_row),
-        "ep_skewed" => {
-            change(&mut training.steps, Phase::BackwardDispatch, |op| op.tag.phase = Phase::Backward)
-        }
+        "tp_ar_b32" => change(evaluation, Phase::Forward, lose_a_row),
+        "pp_mb1" => change(RoutineId::MAIN, Phase::DpGradient, lose_a_row),
+        "ep_skewed" => change(RoutineId::MAIN, Phase::BackwardDispatch, |op| op.tag.phase = Phase::Backward),
         _ => {}
     }
     let outcome = job(Backend::Cpu, 4).run_on_cpus(|rank| training.run(rank))?;

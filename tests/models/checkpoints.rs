@@ -1,6 +1,6 @@
 //! Stopping, resuming, and saves that are cut short.
 
-use crate::fixtures::{Desk, is_close, load, note};
+use crate::fixtures::{WorkDir, assert_near_largest, load, metadata};
 use crate::ranks::{PEER, flags, is_refused, turn};
 use crate::support::recipe;
 use std::io::{BufRead, BufReader};
@@ -18,27 +18,27 @@ const EXPERTS: &str = "--model moe --experts 4 --layers 2 --d-model 16 --hidden 
 const DATA: &str = "--data x.npy --targets y.npy";
 
 #[track_caller]
-fn are_the_same(desk: &Desk, [a, b]: [&str; 2]) {
+fn are_the_same(dir: &WorkDir, [a, b]: [&str; 2]) {
     for column in ["step", "loss", "balance_loss", "grad_norm", "lr"] {
-        let left = desk.column(a, column);
-        let right = desk.column(b, column);
+        let left = dir.column(a, column);
+        let right = dir.column(b, column);
         let first = left.iter().zip(&right).enumerate().find(|(_, (left, right))| left != right);
         assert!(left == right, "{column}: {} and {} rows, and first {first:?}", left.len(), right.len());
     }
     for file in ["checkpoint.safetensors", "model.safetensors"] {
-        assert!(desk.read(&format!("{a}/{file}")) == desk.read(&format!("{b}/{file}")), "{file}");
+        assert!(dir.read(&format!("{a}/{file}")) == dir.read(&format!("{b}/{file}")), "{file}");
     }
 }
 
 /// Six steps of `run`, against three, a restart and three more.
 fn restarts_to_the_bit(run: &str, d_model: usize) {
-    let desk = Desk::new();
-    desk.put_data(47, d_model);
-    desk.train(&format!("{run} --steps 6 --save straight"));
-    desk.train(&format!("{run} --steps 3 --save out"));
-    desk.train(&format!("{run} --steps 6 --save out --resume out --save-every 2"));
-    assert_eq!(desk.column("out", "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
-    are_the_same(&desk, ["straight", "out"]);
+    let dir = WorkDir::new();
+    dir.put_data(47, d_model);
+    dir.train(&format!("{run} --steps 6 --save straight"));
+    dir.train(&format!("{run} --steps 3 --save out"));
+    dir.train(&format!("{run} --steps 6 --save out --resume out --save-every 2"));
+    assert_eq!(dir.column("out", "step"), [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
+    are_the_same(&dir, ["straight", "out"]);
 }
 
 #[test]
@@ -67,20 +67,20 @@ fn bf16_adamw_restarts_to_the_bit_on_the_gpu() {
 #[test]
 fn a_checkpoint_resumes_under_any_other_layout() {
     for source in [DATA, ""] {
-        let desk = Desk::new();
+        let dir = WorkDir::new();
         let run = format!("{EXPERTS} --adam-eps 1e-4 {source}");
-        desk.put_data(47, 16);
-        desk.train(&format!("{run} --steps 6 --save straight"));
-        desk.train(&format!("{run} --steps 2 --save out --tp 3 --pp 2 --microbatches 3"));
-        let before = desk.read(CHECKPOINT);
-        desk.train(&format!("{run} --steps 2 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
-        assert!(desk.read(CHECKPOINT) == before);
-        desk.train(&format!("{run} --steps 4 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
-        desk.train(&format!("{run} --steps 6 --save out --resume out"));
-        is_close("loss", &desk.column("out", "loss"), &desk.column("straight", "loss"), 1e-5);
-        let resumed = load(&desk.path(CHECKPOINT));
-        for (name, (_, expected)) in load(&desk.path("straight/checkpoint.safetensors")) {
-            is_close(&name, &resumed[&name].1, &expected, 1e-4);
+        dir.put_data(47, 16);
+        dir.train(&format!("{run} --steps 6 --save straight"));
+        dir.train(&format!("{run} --steps 2 --save out --tp 3 --pp 2 --microbatches 3"));
+        let before = dir.read(CHECKPOINT);
+        dir.train(&format!("{run} --steps 2 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
+        assert!(dir.read(CHECKPOINT) == before);
+        dir.train(&format!("{run} --steps 4 --save out --resume out --tp 2 --sp --dp 4 --ep 2"));
+        dir.train(&format!("{run} --steps 6 --save out --resume out"));
+        assert_near_largest("loss", &dir.column("out", "loss"), &dir.column("straight", "loss"), 1e-5);
+        let resumed = load(&dir.path(CHECKPOINT));
+        for (name, (_, expected)) in load(&dir.path("straight/checkpoint.safetensors")) {
+            assert_near_largest(&name, &resumed[&name].1, &expected, 1e-4);
         }
     }
 }
@@ -96,46 +96,46 @@ fn running(mut command: Command) -> Child {
 
 fn a_signal_and_a_restart_give_the_same_bits_as_not_stopping(backend: Backend) {
     let _turn = turn(backend);
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let run = format!("{EXPERTS} --dtype bf16 --dp 2 --ep 2 {DATA} {}", flags(backend));
-    desk.put_data(47, 16);
-    let mut child = running(desk.command(&format!("train {run} --steps 100000 --save out")));
+    dir.put_data(47, 16);
+    let mut child = running(dir.command(&format!("train {run} --steps 100000 --save out")));
     // SAFETY: the child has not been waited for, so its id is still its own.
     unsafe { libc::kill(child.id() as libc::pid_t, libc::SIGTERM) };
     let status = child.wait().unwrap();
     assert!(status.success(), "{status}");
-    let stopped: usize = note(&desk.path(CHECKPOINT), "step").parse().unwrap();
-    assert!(stopped < 100000 && desk.column("out", "step").len() == stopped, "{stopped}");
-    desk.train(&format!("{run} --steps {} --save out --resume out", stopped + 3));
-    desk.train(&format!("{run} --steps {} --save straight", stopped + 3));
-    are_the_same(&desk, ["straight", "out"]);
+    let stopped: usize = metadata(&dir.path(CHECKPOINT), "step").parse().unwrap();
+    assert!(stopped < 100000 && dir.column("out", "step").len() == stopped, "{stopped}");
+    dir.train(&format!("{run} --steps {} --save out --resume out", stopped + 3));
+    dir.train(&format!("{run} --steps {} --save straight", stopped + 3));
+    are_the_same(&dir, ["straight", "out"]);
 }
 
 #[test]
 fn a_kill_at_any_moment_of_a_save_leaves_a_checkpoint_that_opens() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let run = "--model swiglu --layers 2 --d-model 128 --hidden 256 --batch 2 --tp 2";
-    desk.train(&format!("{run} --steps 1 --save out"));
-    let partial = desk.path("out/checkpoint.safetensors.partial");
-    let whole = desk.read(CHECKPOINT).len() as u64;
+    dir.train(&format!("{run} --steps 1 --save out"));
+    let partial = dir.path("out/checkpoint.safetensors.partial");
+    let whole = dir.read(CHECKPOINT).len() as u64;
     let mut cut_short = 0;
     for part in 0..=12 {
         let _ = std::fs::remove_file(&partial);
         let line = format!("train {run} --steps 100000 --save out --resume out --save-every 1");
-        let mut child = running(desk.command(&line));
+        let mut child = running(dir.command(&line));
         let start = Instant::now();
         while !partial.metadata().is_ok_and(|file| file.len() >= whole * part / 12) {
             assert!(start.elapsed() < Duration::from_secs(60), "no save began");
         }
         child.kill().and_then(|()| child.wait()).unwrap();
         cut_short += usize::from(partial.exists());
-        Checkpoint::open(&desk.path("out"), &recipe(run), None).unwrap();
+        Checkpoint::open(&dir.path("out"), &recipe(run), None).unwrap();
     }
     assert!(cut_short > 0);
-    let steps = note(&desk.path(CHECKPOINT), "step").parse::<u64>().unwrap() + 2;
-    desk.train(&format!("{run} --steps {steps} --save out --resume out"));
-    desk.train(&format!("{run} --steps {steps} --save straight"));
-    are_the_same(&desk, ["straight", "out"]);
+    let steps = metadata(&dir.path(CHECKPOINT), "step").parse::<u64>().unwrap() + 2;
+    dir.train(&format!("{run} --steps {steps} --save out --resume out"));
+    dir.train(&format!("{run} --steps {steps} --save straight"));
+    are_the_same(&dir, ["straight", "out"]);
     assert!(!partial.exists());
 }
 
@@ -161,71 +161,71 @@ fn with_room_for(bytes: u64, mut command: Command) -> Command {
 
 #[test]
 fn a_full_disk_is_an_error_and_the_previous_checkpoint_survives() {
-    let desk = Desk::new();
-    desk.train(&format!("{EXPERTS} --steps 2 --save out"));
-    let before = desk.read(CHECKPOINT);
+    let dir = WorkDir::new();
+    dir.train(&format!("{EXPERTS} --steps 2 --save out"));
+    let before = dir.read(CHECKPOINT);
     let line = format!("train {EXPERTS} --dp 2 --steps 4 --save out --resume out");
     for room in [2000, before.len() / 2, before.len() - 1] {
         fails(
-            &mut with_room_for(room as u64, desk.command(&line)),
+            &mut with_room_for(room as u64, dir.command(&line)),
             "checkpoint.safetensors cannot be written",
         );
-        assert!(desk.read(CHECKPOINT) == before);
-        assert_eq!(desk.path("out").read_dir().unwrap().count(), 3);
+        assert!(dir.read(CHECKPOINT) == before);
+        assert_eq!(dir.path("out").read_dir().unwrap().count(), 3);
     }
 }
 
 #[test]
 fn a_run_that_cannot_write_its_metrics_saves_its_work_and_fails() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let line = "train --model mlp --layers 1 --d-model 2 --hidden 2 --dp 2 --steps 100000 --save out";
-    fails(&mut with_room_for(4000, desk.command(line)), "metrics.csv cannot be written");
-    assert!((20..200).contains(&note(&desk.path(CHECKPOINT), "step").parse::<u64>().unwrap()));
+    fails(&mut with_room_for(4000, dir.command(line)), "metrics.csv cannot be written");
+    assert!((20..200).contains(&metadata(&dir.path(CHECKPOINT), "step").parse::<u64>().unwrap()));
 }
 
 #[test]
 fn a_step_that_is_not_finite_ends_the_run_and_leaves_the_last_good_checkpoint() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let run = format!("{EXPERTS} --pp 2 --dp 2 --ep 2 {DATA}");
-    desk.put_data(200, 16);
-    let mut file = desk.read("x.npy");
+    dir.put_data(200, 16);
+    let mut file = dir.read("x.npy");
     let row_117 = file.len() - 4 * 16 * 83;
     file[row_117..][..4].copy_from_slice(&f32::INFINITY.to_le_bytes());
-    desk.put("x.npy", file);
+    dir.put("x.npy", file);
     let line = format!("train {run} --steps 9 --save out --save-every 2");
-    fails(&mut desk.command(&line), "not finite at step 6, because row 117 of x.npy is not finite");
-    desk.train(&format!("{run} --steps 4 --save straight"));
-    assert!(desk.read(CHECKPOINT) == desk.read("straight/checkpoint.safetensors"));
-    assert!(!desk.path("out/model.safetensors").exists());
+    fails(&mut dir.command(&line), "not finite at step 6, because row 117 of x.npy is not finite");
+    dir.train(&format!("{run} --steps 4 --save straight"));
+    assert!(dir.read(CHECKPOINT) == dir.read("straight/checkpoint.safetensors"));
+    assert!(!dir.path("out/model.safetensors").exists());
 }
 
 #[test]
 fn an_update_that_overflows_is_not_saved() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let run = "--model mlp --layers 1 --d-model 4 --hidden 4 --save out";
-    desk.train(&format!("{run} --steps 1"));
-    let before = desk.read(CHECKPOINT);
+    dir.train(&format!("{run} --steps 1"));
+    let before = dir.read(CHECKPOINT);
     fails(
-        &mut desk.command(&format!("train {run} --steps 2 --resume out --lr 1e30 --weight-decay 1e30")),
+        &mut dir.command(&format!("train {run} --steps 2 --resume out --lr 1e30 --weight-decay 1e30")),
         "not finite",
     );
-    assert!(desk.read(CHECKPOINT) == before);
+    assert!(dir.read(CHECKPOINT) == before);
 }
 
 #[test]
 fn a_checkpoint_that_does_not_suit_is_refused_and_none_is_overwritten() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let model = "--model mlp --d-model 4 --hidden 4";
-    desk.train(&format!("{model} --steps 3 --save out"));
-    let before = desk.read(CHECKPOINT);
+    dir.train(&format!("{model} --steps 3 --save out"));
+    let before = dir.read(CHECKPOINT);
     let edited = |from: &[u8], to: &[u8]| {
         let at = before.windows(from.len()).position(|window| window == from).unwrap();
         [&before[..at], to, &before[at + from.len()..]].concat()
     };
-    desk.put("newer", edited(b"checkpoint\":\"1\"", b"checkpoint\":\"2\""));
-    desk.put("renamed", edited(b"up_proj.bias.exp_avg_sq", b"up_proj.bias.exp_avg_xx"));
-    desk.put("stepless", edited(b"\"step\":\"3\"", b"\"step\":\"-\""));
-    desk.put("cut", &before[..before.len() - 4]);
+    dir.put("newer", edited(b"checkpoint\":\"1\"", b"checkpoint\":\"2\""));
+    dir.put("renamed", edited(b"up_proj.bias.exp_avg_sq", b"up_proj.bias.exp_avg_xx"));
+    dir.put("stepless", edited(b"\"step\":\"3\"", b"\"step\":\"-\""));
+    dir.put("cut", &before[..before.len() - 4]);
     for (flags, cause) in [
         ("--save out", "out already has a checkpoint"),
         ("--resume out --layers 3", "made with --layers 4, and this run has --layers 3"),
@@ -238,19 +238,19 @@ fn a_checkpoint_that_does_not_suit_is_refused_and_none_is_overwritten() {
         ("--resume stepless", "step is not a count"),
         ("--resume cut", "cut: it is truncated"),
     ] {
-        is_refused(&mut desk.command(&format!("train {model} {flags}")), cause);
+        is_refused(&mut dir.command(&format!("train {model} {flags}")), cause);
     }
-    assert!(desk.read(CHECKPOINT) == before);
-    let printed = desk.train(&format!("{model} --resume out --steps 4 --lr 0.5 --batch 8"));
+    assert!(dir.read(CHECKPOINT) == before);
+    let printed = dir.train(&format!("{model} --resume out --steps 4 --lr 0.5 --batch 8"));
     assert!(printed.contains("changed      lr 0.001 -> 0.5, batch 64 -> 8\n"), "{printed}");
 }
 
 #[test]
 fn two_runs_cannot_save_to_one_folder() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let line = "train --model mlp --d-model 4 --hidden 4 --steps 100000000 --save out";
-    let mut first = running(desk.command(line));
-    let second = desk.command(line).output().unwrap();
+    let mut first = running(dir.command(line));
+    let second = dir.command(line).output().unwrap();
     first.kill().and_then(|()| first.wait()).unwrap();
     assert!(String::from_utf8_lossy(&second.stderr).contains("another run is saving to out"), "{second:?}");
 }
@@ -258,13 +258,13 @@ fn two_runs_cannot_save_to_one_folder() {
 #[test]
 fn a_checkpoint_of_format_1_resumes() {
     let run = "--model moe --experts 2 --top-k 1 --layers 1 --d-model 4 --hidden 3 --batch 5 --balance 0.5 --lr 0.05";
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let fixture = include_bytes!("../data/checkpoint-1.safetensors");
-    desk.put_data(7, 4);
-    desk.put(CHECKPOINT, fixture);
-    desk.train(&format!("{run} {DATA} --steps 3 --save out --resume out --dp 2 --ep 2"));
-    assert!(desk.read(CHECKPOINT) == fixture, "format 1 is no longer written as it was");
-    desk.train(&format!("{run} {DATA} --steps 6 --save out --resume out --dp 2 --ep 2"));
-    desk.train(&format!("{run} {DATA} --steps 6 --save straight"));
-    is_close("loss", &desk.column("out", "loss"), &desk.column("straight", "loss")[3..], 1e-5);
+    dir.put_data(7, 4);
+    dir.put(CHECKPOINT, fixture);
+    dir.train(&format!("{run} {DATA} --steps 3 --save out --resume out --dp 2 --ep 2"));
+    assert!(dir.read(CHECKPOINT) == fixture, "format 1 is no longer written as it was");
+    dir.train(&format!("{run} {DATA} --steps 6 --save out --resume out --dp 2 --ep 2"));
+    dir.train(&format!("{run} {DATA} --steps 6 --save straight"));
+    assert_near_largest("loss", &dir.column("out", "loss"), &dir.column("straight", "loss")[3..], 1e-5);
 }

@@ -1,6 +1,6 @@
 //! `runtime train --model` and `runtime verify`, as a user meets them.
 
-use crate::fixtures::{Desk, is_close, npy};
+use crate::fixtures::{WorkDir, assert_near_largest, npy};
 use crate::ranks::{PEER, flags, is_refused, succeeds, turn};
 use std::io::Read;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -16,15 +16,15 @@ fn learns_the_teacher_alike_on_any_layout(backend: Backend) {
     for (block, layout) in
         [("mlp", "--tp 2 --dp 2"), ("swiglu", "--tp 2 --sp --pp 2"), ("moe", "--dp 4 --ep 2")]
     {
-        let desk = Desk::new();
+        let dir = WorkDir::new();
         let run = format!("--model {block} {SMALL} --lr 0.01");
-        desk.train(&format!("{run} --steps 5 --output-dir alone"));
-        desk.train(&format!(
+        dir.train(&format!("{run} --steps 5 --output-dir alone"));
+        dir.train(&format!(
             "{run} --steps 200 --output-dir out {layout} --microbatches 2 {}",
             flags(backend)
         ));
-        let losses = desk.column("out", "loss");
-        is_close(block, &losses[..5], &desk.column("alone", "loss"), 1e-4);
+        let losses = dir.column("out", "loss");
+        assert_near_largest(block, &losses[..5], &dir.column("alone", "loss"), 1e-4);
         assert!(losses[199] < 0.7 * losses[0], "{block}: {} after {}", losses[199], losses[0]);
     }
 }
@@ -42,28 +42,31 @@ fn a_model_learns_the_teacher_on_the_gpu_as_on_the_cpu() {
 
 #[test]
 fn a_pipe_gets_plain_lines_and_the_metrics_have_their_columns() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let printed =
-        desk.train(&format!("--model swiglu {SMALL} --pp 2 --pp-microbatches 4 --steps 3 --save out"));
+        dir.train(&format!("--model swiglu {SMALL} --pp 2 --pp-microbatches 4 --steps 3 --save out"));
     for part in ["2 threads on the CPU", "in 4 microbatches", "step 3/3     loss ", " rows/s ", " TFLOP/s\n"]
     {
         assert!(printed.contains(part) && !printed.contains(['\r', '\x1b']), "{printed}");
     }
-    let metrics = String::from_utf8(desk.read("out/metrics.csv")).unwrap();
+    let metrics = String::from_utf8(dir.read("out/metrics.csv")).unwrap();
     let columns = "step,loss,balance_loss,grad_norm,lr,step_ms,rows_per_second,tflops,device,transport\n1,";
     assert!(metrics.starts_with(columns) && metrics.ends_with(",cpu,threads\n"), "{metrics}");
-    let [ms, rows, tflops] = ["step_ms", "rows_per_second", "tflops"].map(|name| desk.column("out", name)[2]);
-    is_close("rows", &[rows * ms / 1e3], &[64.0], 1e-5);
-    is_close("flops", &[tflops * 1e12 / rows], &[6.0 * 2.0 * 3.0 * 16.0 * 32.0], 1e-5);
+    let [ms, rows, tflops] = ["step_ms", "rows_per_second", "tflops"].map(|name| dir.column("out", name)[2]);
+    assert_near_largest("rows", &[rows * ms / 1e3], &[64.0], 1e-5);
+    assert_near_largest("flops", &[tflops * 1e12 / rows], &[6.0 * 2.0 * 3.0 * 16.0 * 32.0], 1e-5);
 }
 
 #[test]
-fn a_run_says_when_its_rate_runs_out_before_its_steps() {
-    let desk = Desk::new();
+fn a_run_says_when_its_learning_rate_runs_out_before_its_steps() {
+    let dir = WorkDir::new();
     let run = format!("--model mlp {SMALL} --lr-warmup 2 --lr-decay-steps 3");
-    assert!(!desk.train(&format!("{run} --steps 5")).contains("note"));
-    assert!(desk.train(&format!("{run} --steps 6 --output-dir out")).contains("the rate is 0 after step 5"));
-    let rates = desk.column("out", "lr");
+    assert!(!dir.train(&format!("{run} --steps 5")).contains("note"));
+    assert!(
+        dir.train(&format!("{run} --steps 6 --output-dir out"))
+            .contains("the learning rate is 0 after step 5")
+    );
+    let rates = dir.column("out", "lr");
     assert!(rates[4] > 0.0 && rates[5] == 0.0, "{rates:?}");
 }
 
@@ -71,14 +74,14 @@ fn a_run_says_when_its_rate_runs_out_before_its_steps() {
 fn a_terminal_gets_a_bar() {
     let mut ours = 0;
     let mut theirs = 0;
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     // SAFETY: it opens two descriptors, which nothing else owns.
     let [ours, theirs] = unsafe {
         assert_eq!(libc::openpty(&raw mut ours, &raw mut theirs, null_mut(), null(), null()), 0);
         [ours, theirs].map(|raw| OwnedFd::from_raw_fd(raw).try_clone().unwrap())
     };
     let line = format!("train --model mlp {SMALL} --steps 5");
-    succeeds(desk.command(&line).env("TERM", "xterm").env_remove("NO_COLOR").stdout(theirs));
+    succeeds(dir.command(&line).env("TERM", "xterm").env_remove("NO_COLOR").stdout(theirs));
     let mut shown = Vec::new();
     // A terminal's end is an error.
     let _ = std::fs::File::from(ours).read_to_end(&mut shown);
@@ -88,13 +91,13 @@ fn a_terminal_gets_a_bar() {
 
 #[test]
 fn verify_takes_trains_flags_and_names_the_worst_tensor() {
-    let desk = Desk::new();
-    desk.put_data(50, 16);
+    let dir = WorkDir::new();
+    dir.put_data(50, 16);
     let run = format!("--model moe {SMALL} --tp 2 --sp --dp 2 --ep 2");
     let files = "--data x.npy --targets y.npy --steps 3 --save out";
-    desk.train(&format!("{run} {files}"));
+    dir.train(&format!("{run} {files}"));
     for more in ["", "--dtype bf16", files, "--init out", &format!("{files} --resume out")] {
-        let printed = succeeds(&mut desk.command(&format!("verify {run} {more}")));
+        let printed = succeeds(&mut dir.command(&format!("verify {run} {more}")));
         assert!(
             printed.contains("worst        layers.") && printed.contains("all 52 gradients agree"),
             "{printed}"
@@ -104,14 +107,14 @@ fn verify_takes_trains_flags_and_names_the_worst_tensor() {
 
 #[test]
 fn verify_fails_where_f32_cannot_hold_the_gradient() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let huge = [1e30f32; 16];
-    desk.put("x.npy", npy("<f4", false, &[1, 16], bytemuck::cast_slice(&huge)));
+    dir.put("x.npy", npy("<f4", false, &[1, 16], bytemuck::cast_slice(&huge)));
     for (flags, cause) in [
         ("--layers 1 --data x.npy --targets x.npy", "differs from the float64 model"),
         ("--layers 14 --batch 2", "unproved"),
     ] {
-        let output = desk
+        let output = dir
             .command(&format!("verify --model swiglu --bare --d-model 16 --hidden 32 {flags}"))
             .output()
             .unwrap();
@@ -124,7 +127,7 @@ fn verify_fails_where_f32_cannot_hold_the_gradient() {
 
 #[test]
 fn bad_flags_are_refused_with_their_cause() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     for (flags, cause) in [
         ("mlp --layers 0", "--layers is 0"),
         ("mlp --layers 2 --pp 3", "--layers 2 is too few"),
@@ -146,10 +149,10 @@ fn bad_flags_are_refused_with_their_cause() {
         ("mlp --d-model 4 --hidden 4 --dp 5000 --batch 5000", "5000 ranks are too many for the CPU"),
     ] {
         for command in ["train", "verify"] {
-            is_refused(&mut desk.command(&format!("{command} --model {flags}")), cause);
+            is_refused(&mut dir.command(&format!("{command} --model {flags}")), cause);
         }
     }
-    desk.put("nan.npy", npy("<f4", false, &[3, 1], bytemuck::cast_slice(&[0.0, 1.0, f32::NAN])));
+    dir.put("nan.npy", npy("<f4", false, &[3, 1], bytemuck::cast_slice(&[0.0, 1.0, f32::NAN])));
     for (line, cause) in [
         ("verify --model mlp --d-model 1 --data nan.npy --targets nan.npy", "row 2 of nan.npy is not finite"),
         ("train --model mlp --save nan.npy", "it is a file"),
@@ -161,13 +164,13 @@ fn bad_flags_are_refused_with_their_cause() {
         ("train --model mlp --save out --save-every 0", "--save-every is 0"),
         ("train --model mlp --save /proc", "/proc cannot be written to"),
     ] {
-        is_refused(&mut desk.command(line), cause);
+        is_refused(&mut dir.command(line), cause);
     }
 }
 
 /// The most memory that a run had which no file backs, in KiB.
-fn peak_memory(desk: &Desk, line: &str) -> u64 {
-    let mut child = desk.command(line).stdout(Stdio::null()).spawn().unwrap();
+fn peak_memory(dir: &WorkDir, line: &str) -> u64 {
+    let mut child = dir.command(line).stdout(Stdio::null()).spawn().unwrap();
     let mut peak = 0;
     while child.try_wait().unwrap().is_none() {
         let status = std::fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
@@ -184,12 +187,12 @@ fn peak_memory(desk: &Desk, line: &str) -> u64 {
 #[test]
 fn ten_times_the_data_takes_no_more_memory_or_time_a_step() {
     let [(small_memory, small_ms), (large_memory, large_ms)] = [4_000, 40_000].map(|rows| {
-        let desk = Desk::new();
-        desk.put("x.npy", npy("<f4", false, &[rows, 256], bytemuck::cast_slice(&vec![0.5f32; rows * 256])));
+        let dir = WorkDir::new();
+        dir.put("x.npy", npy("<f4", false, &[rows, 256], bytemuck::cast_slice(&vec![0.5f32; rows * 256])));
         let run = "train --model mlp --layers 1 --d-model 256 --hidden 4 --batch 200 --steps 200";
-        let memory = peak_memory(&desk, &format!("{run} --data x.npy --targets x.npy --output-dir out"));
+        let memory = peak_memory(&dir, &format!("{run} --data x.npy --targets x.npy --output-dir out"));
         // Other work on the machine can only slow a step.
-        (memory, desk.column("out", "step_ms").into_iter().fold(f64::INFINITY, f64::min))
+        (memory, dir.column("out", "step_ms").into_iter().fold(f64::INFINITY, f64::min))
     });
     assert!(large_memory < small_memory + 2048, "{small_memory} KiB, then {large_memory}");
     assert!(large_ms < 2.0 * small_ms, "{small_ms} ms, then {large_ms}");

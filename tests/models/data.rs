@@ -1,9 +1,9 @@
 //! Every form of a data file gives the same rows, and a bad one is refused with its name and the cause.
 
-use crate::fixtures::{Desk, npy, npy_with, safetensors};
+use crate::fixtures::{WorkDir, npy, npy_with, safetensors};
 use crate::ranks::is_refused;
 use safetensors::tensor::Dtype;
-use warpweave::files::open_array;
+use warpweave::files::{Region, open_array};
 use warpweave::program::DType;
 use warpweave::values::{decode, encode};
 use warpweave::{bf16, f16};
@@ -24,7 +24,7 @@ fn little_endian(kind: &str, value: f32) -> Vec<u8> {
 
 #[test]
 fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let shape @ [a, b, cols] = [3, 4, 37];
     for (kind, order, fortran) in ["f2", "V2", "f4", "f8"].into_iter().flat_map(|kind| {
         [("<", false), ("<", true), (">", false), (">", true)].map(|(order, f)| (kind, order, f))
@@ -36,7 +36,7 @@ fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
             if order == "<" { bytes } else { bytes.into_iter().rev().collect() }
         });
         let file = npy(&format!("{order}{kind}"), fortran, &shape, &stored.collect::<Vec<_>>());
-        let array = open_array(&desk.put("x.npy", file)).unwrap();
+        let array = open_array(&dir.put("x.npy", file)).unwrap();
         assert_eq!((array.rows(), array.cols()), (12, 37));
         // From row 10, so that the rows run out twice.
         let expected: Vec<f32> =
@@ -51,51 +51,50 @@ fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
 
 #[test]
 fn a_batch_that_threads_share_keeps_its_order() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let values = (0..1001 * 300).map(value).collect::<Vec<_>>();
-    let array =
-        open_array(&desk.put("x.npy", npy("<f4", false, &[1001, 300], bytemuck::cast_slice(&values))));
+    let array = open_array(&dir.put("x.npy", npy("<f4", false, &[1001, 300], bytemuck::cast_slice(&values))));
     let expected: Vec<f32> = values.iter().cycle().skip(7 * 300).take(2500 * 300).copied().collect();
-    assert!(array.unwrap().block([7, 0], [2500, 300]) == expected);
+    assert!(array.unwrap().read(Region { first_row: 7, ..Region::whole(2500, 300) }) == expected);
 }
 
 #[test]
 fn other_writers_headers_are_read() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let data = encode(DType::F32, &[1.0, 2.0]);
     let header = "{\"shape\":(1L,2L),\"fortran_order\":False,\"descr\":\"=f4\"}";
     let version_2 =
         [b"\x93NUMPY\x02\x00", &(header.len() as u32).to_le_bytes()[..], header.as_bytes(), &data].concat();
     for file in [npy_with(header, &data), version_2, npy("<f4", false, &[2], &data)] {
-        assert_eq!(open_array(&desk.put("a:b", file)).unwrap().block([0, 0], [1, 2]), [1.0, 2.0]);
+        assert_eq!(open_array(&dir.put("a:b", file)).unwrap().read(Region::whole(1, 2)), [1.0, 2.0]);
     }
 }
 
 #[test]
 fn a_safetensors_file_gives_its_only_tensor_or_the_one_named() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let expected = (0..12).map(value).collect::<Vec<_>>();
     for (kind, dtype) in [("f2", Dtype::F16), ("V2", Dtype::BF16), ("f4", Dtype::F32), ("f8", Dtype::F64)] {
         let bytes: Vec<u8> = expected.iter().flat_map(|&value| little_endian(kind, value)).collect();
         let rows = ("out:0", dtype, vec![2, 2, 3], &bytes[..]);
-        desk.put("one.safetensors", safetensors([rows.clone()]));
-        desk.put("two.safetensors", safetensors([("mask", Dtype::U8, vec![1], &[7][..]), rows]));
+        dir.put("one.safetensors", safetensors([rows.clone()]));
+        dir.put("two.safetensors", safetensors([("mask", Dtype::U8, vec![1], &[7][..]), rows]));
         for name in ["one.safetensors", "two.safetensors:out:0"] {
-            assert_eq!(open_array(&desk.path(name)).unwrap().block([0, 0], [4, 3]), expected, "{name}");
+            assert_eq!(open_array(&dir.path(name)).unwrap().read(Region::whole(4, 3)), expected, "{name}");
         }
     }
 }
 
 #[test]
 fn a_bad_file_is_refused_with_its_name_and_the_cause() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let data = [0; 96];
     let good = npy("<f4", false, &[6, 4], &data);
     let tensor = |name| (name, Dtype::F32, vec![6, 4], &data[..]);
     let one = safetensors([tensor("x")]);
     let edited =
         |from: &str, to: &str| String::from_utf8(one.clone()).unwrap().replace(from, to).into_bytes();
-    desk.put("y.npy", &good);
+    dir.put("y.npy", &good);
     let cases = [
         (good[..good.len() - 1].to_vec(), "bad: it is truncated, or its header is wrong"),
         (good[..30].to_vec(), "bad: it is truncated: it ends inside its header"),
@@ -132,12 +131,12 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause() {
         (b"1.0,2.0,3.0,4.0\n".to_vec(), "bad: it is neither"),
     ];
     let train =
-        |data: &str| desk.command(&format!("train --model mlp --d-model 4 --data {data} --targets y.npy"));
+        |data: &str| dir.command(&format!("train --model mlp --d-model 4 --data {data} --targets y.npy"));
     for (bytes, cause) in cases {
-        desk.put("bad", bytes);
+        dir.put("bad", bytes);
         is_refused(&mut train("bad"), cause);
     }
-    desk.put("one", &one);
+    dir.put("one", &one);
     for (name, cause) in [
         ("absent", "absent cannot be read"),
         (".", ". is not a regular file"),
@@ -150,11 +149,11 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause() {
 
 #[test]
 fn a_file_cut_anywhere_is_refused() {
-    let desk = Desk::new();
+    let dir = WorkDir::new();
     let data = [0; 8];
     for file in [npy("<f4", false, &[1, 2], &data), safetensors([("x", Dtype::F32, vec![1, 2], &data[..])])] {
         for length in 1..file.len() {
-            let message = open_array(&desk.put("cut", &file[..length])).unwrap_err().to_string();
+            let message = open_array(&dir.put("cut", &file[..length])).unwrap_err().to_string();
             assert!(message.contains("cut: it is truncated"), "{length} bytes: {message}");
         }
     }

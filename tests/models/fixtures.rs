@@ -10,9 +10,9 @@ use warpweave::program::DType;
 use warpweave::values::decode;
 
 /// A folder that commands run in.
-pub struct Desk(tempfile::TempDir);
+pub struct WorkDir(tempfile::TempDir);
 
-impl Desk {
+impl WorkDir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -90,14 +90,14 @@ pub fn load(path: &Path) -> BTreeMap<String, (Vec<usize>, Vec<f32>)> {
 }
 
 /// An entry of a file's `__metadata__`.
-pub fn note(path: &Path, key: &str) -> String {
+pub fn metadata(path: &Path, key: &str) -> String {
     let (_, metadata) = SafeTensors::read_metadata(&std::fs::read(path).unwrap()).unwrap();
     metadata.metadata().as_ref().unwrap()[key].clone()
 }
 
 /// Panics unless every element is within `bound` times the largest that is expected.
 #[track_caller]
-pub fn is_close<A: Copy + Into<f64>, B: Copy + Into<f64>>(
+pub fn assert_near_largest<A: Copy + Into<f64>, B: Copy + Into<f64>>(
     name: &str,
     actual: &[A],
     expected: &[B],

@@ -1,9 +1,9 @@
-//! The float64 model against finite differences, and the verdict against faults made on purpose.
+//! The float64 model against finite differences, and the comparison against faults made on purpose.
 
 use crate::support::{observe, recipe};
 use warpweave::launch::Backend;
 use warpweave::model::metric;
-use warpweave::tools::verify::{Case, Dense, Named, Observed};
+use warpweave::tools::verify::{NamedMatrices, ObservedStep, ReferenceModel, TestStep};
 
 const SMALL: &str = "--layers 2 --d-model 5 --hidden 4 --batch 6";
 
@@ -13,15 +13,15 @@ fn every_gradient_is_the_slope_of_the_loss() {
     let routed = [1, 2, 3].map(|k| format!("moe --experts 3 --top-k {k} --balance 0.5"));
     for block in ["mlp", "swiglu"].into_iter().chain(routed.iter().map(String::as_str)) {
         for bare in ["", "--bare"] {
-            let case = Case::random(recipe(&format!("--model {block} {bare} {SMALL} --norm-eps 0.1")));
-            let pass = case.dense().pass(&case.inputs, &case.targets);
-            assert!(pass.gradients.keys().eq(case.weights.keys()));
-            let loss = |weights: &Named| {
-                let dense = Dense { weights, choices: Some(&pass.choices), ..case.dense() };
-                let pass = dense.pass(&case.inputs, &case.targets);
-                pass.loss + pass.balance
+            let case = TestStep::random(recipe(&format!("--model {block} {bare} {SMALL} --norm-eps 0.1")));
+            let reference = case.reference().step(&case.inputs, &case.targets);
+            assert!(reference.gradients.keys().eq(case.weights.keys()));
+            let loss = |weights: &NamedMatrices| {
+                let model = ReferenceModel { weights, choices: Some(&reference.choices), ..case.reference() };
+                let reference = model.step(&case.inputs, &case.targets);
+                reference.loss + reference.balance
             };
-            for (name, gradient) in &pass.gradients {
+            for (name, gradient) in &reference.gradients {
                 for (index, gradient) in gradient.values.iter().enumerate() {
                     let [above, below] = [STEP, -STEP].map(|step| {
                         let mut weights = case.weights.clone();
@@ -40,52 +40,54 @@ fn every_gradient_is_the_slope_of_the_loss() {
 }
 
 /// What a faultless step would bring back.
-fn faultless(case: &Case) -> Observed {
-    let pass = case.dense().pass(&case.inputs, &case.targets);
+fn faultless(case: &TestStep) -> ObservedStep {
+    let reference = case.reference().step(&case.inputs, &case.targets);
     let mut metrics = vec![0.0; metric::STATE + 1];
-    for (place, value) in
-        [(metric::LOSS, pass.loss), (metric::BALANCE, pass.balance), (metric::NORM, pass.norm())]
-    {
+    for (place, value) in [
+        (metric::LOSS, reference.loss),
+        (metric::BALANCE, reference.balance),
+        (metric::NORM, reference.norm()),
+    ] {
         metrics[place] = value as f32;
     }
-    let shares = pass.shares.to_f32();
+    let expert_load = reference.expert_load.to_f32();
     let disagreements = Vec::new();
-    Observed {
-        gradients: pass.gradients,
-        output: pass.output,
-        choices: pass.choices,
-        shares,
+    ObservedStep {
+        gradients: reference.gradients,
+        output: reference.output,
+        choices: reference.choices,
+        expert_load,
         metrics,
         disagreements,
     }
 }
 
-fn router(observed: &mut Observed) -> &mut Vec<f64> {
+fn router(observed: &mut ObservedStep) -> &mut Vec<f64> {
     &mut observed.gradients.get_mut("layers.1.router.weight").unwrap().values
 }
 
 #[test]
 fn each_kind_of_fault_is_named() {
-    type Fault = fn(&mut Observed);
-    let faults: [(Fault, &str); 10] = [
+    type Damage = fn(&mut ObservedStep);
+    let faults: [(Damage, &str); 10] = [
         (|run| router(run).iter_mut().for_each(|value| *value *= 1.5), "layers.1.router.weight"),
         (|run| router(run)[3] = f64::NAN, "layers.1.router.weight"),
         (|run| router(run).clear(), "layers.1.router.weight"),
         (|run| run.output.values[7] += 1.0, "output"),
         (|run| run.metrics[metric::LOSS] *= 2.0, "loss"),
         (|run| run.metrics[metric::NORM] *= 2.0, "gradient norm"),
-        (|run| run.shares[0] += 0.01, "expert shares"),
+        (|run| run.expert_load[0] += 0.01, "expert load"),
         (|run| run.choices[0].iter_mut().for_each(|chosen| chosen.reverse()), "routing of layer 0"),
-        (|run| run.choices[1][4] = vec![2, 2], "layer 1 sends row 4"),
-        (|run| run.choices[1][4] = vec![0, 4], "layer 1 sends row 4"),
+        (|run| run.choices[1][4] = vec![2, 2], "layer 1 sends token 4"),
+        (|run| run.choices[1][4] = vec![0, 4], "layer 1 sends token 4"),
     ];
     for dtype in ["f32", "bf16"] {
-        let case = Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dtype {dtype}")));
-        assert_eq!(case.judge(&faultless(&case)).mismatches(), [""; 0]);
+        let case = TestStep::random(recipe(&format!("--model moe --experts 4 {SMALL} --dtype {dtype}")));
+        assert_eq!(case.compare(&faultless(&case)).mismatches(), [""; 0]);
         for (fault, name) in faults {
             let mut observed = faultless(&case);
             fault(&mut observed);
-            let found = case.judge(&observed).mismatches();
+            let found = case.compare(&observed).mismatches();
             assert!(found.len() == 1 && found[0].starts_with(name), "{dtype}, {name}: {found:?}");
         }
     }
@@ -93,18 +95,18 @@ fn each_kind_of_fault_is_named() {
 
 #[test]
 fn f32_is_held_to_1e_5_and_a_zero_gradient_to_an_absolute_bound() {
-    let case = Case::random(recipe(&format!("--model moe --experts 4 {SMALL}")));
+    let case = TestStep::random(recipe(&format!("--model moe --experts 4 {SMALL}")));
     for (factor, holds) in [(1.0 + 0.9e-5, true), (1.0 + 1.1e-5, false)] {
         let mut observed = faultless(&case);
         router(&mut observed).iter_mut().for_each(|value| *value *= factor);
-        assert_eq!(case.judge(&observed).mismatches().is_empty(), holds);
+        assert_eq!(case.compare(&observed).mismatches().is_empty(), holds);
     }
     // With one expert the router has no effect.
-    let case = Case::random(recipe(&format!("--model moe --experts 1 {SMALL}")));
+    let case = TestStep::random(recipe(&format!("--model moe --experts 1 {SMALL}")));
     for (value, holds) in [(1e-10, true), (1e-5, false)] {
         let mut observed = faultless(&case);
         router(&mut observed)[0] = value;
-        let worst = case.judge(&observed).gradients.remove(0);
+        let worst = case.compare(&observed).gradients.remove(0);
         assert!(worst.absolute && worst.holds() == holds, "{worst}");
     }
 }
@@ -115,14 +117,14 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
         ("swiglu --layers 12 --d-model 9 --hidden 3", 1.0001),
         ("moe --layers 8 --d-model 31 --hidden 8 --experts 3 --dtype bf16", 1.5),
     ] {
-        let case = Case::random(recipe(&format!("--model {line} --batch 20")));
+        let case = TestStep::random(recipe(&format!("--model {line} --batch 20")));
         let mut observed = observe(Backend::Cpu, &[&case]).remove(0);
-        assert_eq!(case.judge(&observed).mismatches(), [""; 0], "{line}");
+        assert_eq!(case.compare(&observed).mismatches(), [""; 0], "{line}");
         for gradient in observed.gradients.values_mut() {
             gradient.values.iter_mut().for_each(|value| *value *= factor);
         }
-        let verdict = case.judge(&observed);
-        let missed = verdict.gradients.iter().find(|gradient| gradient.holds() && !gradient.absolute);
+        let comparison = case.compare(&observed);
+        let missed = comparison.gradients.iter().find(|gradient| gradient.holds() && !gradient.absolute);
         assert!(missed.is_none(), "{line}: {missed:?}");
     }
 }
@@ -131,40 +133,44 @@ fn a_deep_narrow_stack_passes_and_a_wrong_factor_in_it_does_not() {
 #[test]
 fn a_saturated_router_keeps_the_digits_of_its_gradient() {
     let line = "--model moe --bare --layers 2 --d-model 5 --hidden 30 --batch 17 --experts 2 --top-k 1";
-    let cases: Vec<_> = (0..100).map(|seed| Case::random(recipe(&format!("{line} --seed {seed}")))).collect();
+    let cases: Vec<_> =
+        (0..100).map(|seed| TestStep::random(recipe(&format!("{line} --seed {seed}")))).collect();
     for (case, mut observed) in cases.iter().zip(observe(Backend::Cpu, &cases.iter().collect::<Vec<_>>())) {
-        assert_eq!(case.judge(&observed).mismatches(), [""; 0], "seed {}", case.recipe.seed);
+        assert_eq!(case.compare(&observed).mismatches(), [""; 0], "seed {}", case.recipe.seed);
         router(&mut observed).iter_mut().for_each(|value| *value *= 1.01);
-        assert_eq!(case.judge(&observed).mismatches().len(), 1, "seed {}", case.recipe.seed);
+        assert_eq!(case.compare(&observed).mismatches().len(), 1, "seed {}", case.recipe.seed);
     }
 }
 
 #[test]
 fn gradients_whose_squares_underflow_are_no_fault() {
-    let case =
-        Case::random(recipe("--model swiglu --bare --layers 6 --d-model 6 --hidden 4 --batch 12 --seed 556"));
+    let case = TestStep::random(recipe(
+        "--model swiglu --bare --layers 6 --d-model 6 --hidden 4 --batch 12 --seed 556",
+    ));
     let observed = observe(Backend::Cpu, &[&case]).remove(0);
     assert_eq!(observed.metrics[metric::NORM], 0.0);
-    assert_eq!(case.judge(&observed).mismatches(), [""; 0]);
+    assert_eq!(case.compare(&observed).mismatches(), [""; 0]);
 }
 
 #[test]
 fn a_run_that_leaves_out_the_balance_loss_has_wrong_router_gradients() {
     let [meant, run] = ["0.01", "0"].map(|balance| {
-        Case::random(recipe(&format!("--model moe --experts 4 {SMALL} --dp 2 --ep 2 --balance {balance}")))
+        TestStep::random(recipe(&format!(
+            "--model moe --experts 4 {SMALL} --dp 2 --ep 2 --balance {balance}"
+        )))
     });
-    let worst = meant.judge(&observe(Backend::Cpu, &[&run])[0]).gradients.remove(0);
+    let worst = meant.compare(&observe(Backend::Cpu, &[&run])[0]).gradients.remove(0);
     assert!(!worst.holds() && worst.name.ends_with("router.weight"), "{worst}");
 }
 
 #[test]
 fn a_tie_that_goes_to_the_higher_expert_is_a_fault() {
     let mut case =
-        Case::random(recipe("--model moe --experts 3 --layers 1 --d-model 4 --hidden 4 --batch 2"));
+        TestStep::random(recipe("--model moe --experts 3 --layers 1 --d-model 4 --hidden 4 --batch 2"));
     case.weights.get_mut("layers.0.router.weight").unwrap().values.fill(0.0);
     let mut observed = faultless(&case);
     assert_eq!(observed.choices, [[[0, 1], [0, 1]]]);
-    assert!(case.judge(&observed).mismatches().is_empty());
+    assert!(case.compare(&observed).mismatches().is_empty());
     observed.choices[0][1].reverse();
-    assert!(case.judge(&observed).mismatches()[0].starts_with("routing of layer 0"));
+    assert!(case.compare(&observed).mismatches()[0].starts_with("routing of layer 0"));
 }

@@ -3,17 +3,17 @@
 use crate::support::{agrees, recipe};
 use warpweave::launch::Backend;
 use warpweave::model::metric;
-use warpweave::tools::verify::{Case, Matrix};
+use warpweave::tools::verify::{MatrixF64, TestStep};
 
 everywhere!(every_token_goes_to_expert_0);
 
 const SMALL: &str = "--d-model 6 --hidden 8";
 
-/// Two ranks with an expert each, whose router sends a row to expert 0 if its first element is positive.
-pub fn two_experts() -> Case {
+/// Two ranks with an expert each, whose router sends a token to expert 0 if its first element is positive.
+pub fn two_experts() -> TestStep {
     let line = "--model moe --bare --layers 1 --experts 2 --top-k 1 --dp 2 --ep 2 --batch 8 --optimizer sgd";
-    let mut case = Case::random(recipe(&format!("{line} {SMALL}")));
-    let router = Matrix::from_fn(2, 6, |expert, col| if col == 0 { [1.0, -1.0][expert] } else { 0.0 });
+    let mut case = TestStep::random(recipe(&format!("{line} {SMALL}")));
+    let router = MatrixF64::from_fn(2, 6, |expert, col| if col == 0 { [1.0, -1.0][expert] } else { 0.0 });
     case.weights.insert("layers.0.router.weight".into(), router);
     case
 }
@@ -22,7 +22,7 @@ fn every_token_goes_to_expert_0(backend: Backend) {
     let mut case = two_experts();
     case.inputs = case.inputs.map(f64::abs);
     let Some(observed) = agrees(backend, "two ranks", &case) else { return };
-    assert_eq!(observed.shares, [1.0, 0.0]);
+    assert_eq!(observed.expert_load, [1.0, 0.0]);
     for (name, gradient) in &observed.gradients {
         assert_eq!(gradient.values.iter().all(|&value| value == 0.0), name.contains("experts.1."), "{name}");
     }
@@ -30,7 +30,7 @@ fn every_token_goes_to_expert_0(backend: Backend) {
 
 #[test]
 fn equal_scores_go_to_the_lowest_experts() {
-    let mut case = Case::random(recipe(&format!("--model moe --layers 1 --experts 4 --batch 5 {SMALL}")));
+    let mut case = TestStep::random(recipe(&format!("--model moe --layers 1 --experts 4 --batch 5 {SMALL}")));
     case.weights.get_mut("layers.0.router.weight").unwrap().values.fill(0.0);
     assert_eq!(agrees(Backend::Cpu, "a router of zeros", &case).unwrap().choices, [[[0, 1]; 5]]);
 }
@@ -40,14 +40,14 @@ fn the_gradient_is_the_same_at_tp_1_2_and_4() {
     for block in ["mlp", "swiglu", "moe"] {
         for layout in ["--tp 1", "--tp 2", "--tp 4", "--tp 2 --sp", "--tp 4 --sp"] {
             let line = format!("--model {block} --layers 2 --batch 8 --optimizer sgd {SMALL} {layout}");
-            agrees(Backend::Cpu, &line, &Case::random(recipe(&line)));
+            agrees(Backend::Cpu, &line, &TestStep::random(recipe(&line)));
         }
     }
 }
 
 /// A bare MLP that puts out zeros, so that the output's gradient is -2 / count times the targets.
-pub fn silent(flags: &str) -> Case {
-    let mut case = Case::random(recipe(&format!("--model mlp --bare --optimizer sgd {flags}")));
+pub fn silent(flags: &str) -> TestStep {
+    let mut case = TestStep::random(recipe(&format!("--model mlp --bare --optimizer sgd {flags}")));
     case.weights.values_mut().for_each(|weight| weight.values.fill(0.0));
     case
 }
@@ -82,17 +82,17 @@ fn four_stages_give_the_one_stage_gradient_under_every_schedule() {
         for microbatches in [1, 2, 3, 5] {
             let layout = format!("--pp 4 --schedule {schedule} --microbatches {microbatches}");
             let line = format!("--model swiglu --layers 8 --batch 11 {SMALL} {layout}");
-            agrees(Backend::Cpu, &line, &Case::random(recipe(&line)));
+            agrees(Backend::Cpu, &line, &TestStep::random(recipe(&line)));
         }
     }
 }
 
 #[test]
-fn uneven_shares_of_the_batch_are_weighted_by_their_rows() {
+fn uneven_splits_of_the_batch_are_weighted_by_their_tokens() {
     for block in ["mlp", "moe --balance 0.5"] {
         for layout in ["--batch 8 --microbatches 3", "--batch 7 --dp 2", "--batch 7 --tp 2 --sp"] {
             let line = format!("--model {block} --layers 2 {SMALL} {layout}");
-            agrees(Backend::Cpu, &line, &Case::random(recipe(&line)));
+            agrees(Backend::Cpu, &line, &TestStep::random(recipe(&line)));
         }
     }
 }

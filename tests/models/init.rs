@@ -1,6 +1,6 @@
 //! `--init`, and the export.
 
-use crate::fixtures::{Desk, load, random, safetensors};
+use crate::fixtures::{WorkDir, load, random, safetensors};
 use crate::ranks::is_refused;
 use safetensors::tensor::Dtype;
 use warpweave::program::DType;
@@ -20,8 +20,8 @@ fn bf16_values(layer: usize, part: usize) -> Vec<u8> {
 }
 
 /// Three layers in `whole/` as one file, and in `sharded/` as a file for each kind of weight.
-fn llama() -> Desk {
-    let desk = Desk::new();
+fn llama() -> WorkDir {
+    let dir = WorkDir::new();
     let name = |layer, part: usize| format!("model.layers.{layer}.{}", PARTS[part].0);
     let all: Vec<_> = (0..12).map(|at| (at % 4, name(at / 4, at % 4), bf16_values(at / 4, at % 4))).collect();
     let file = |only: Option<usize>| {
@@ -30,25 +30,25 @@ fn llama() -> Desk {
             taken.map(|(part, name, bytes)| (&name[..], Dtype::BF16, PARTS[*part].2.to_vec(), &bytes[..])),
         )
     };
-    desk.put("whole/model.safetensors", file(None));
-    desk.put("whole/config.json", "{\"hidden_act\": \"silu\"}");
-    (0..4).for_each(|part| drop(desk.put(&format!("sharded/part-{part}.safetensors"), file(Some(part)))));
+    dir.put("whole/model.safetensors", file(None));
+    dir.put("whole/config.json", "{\"hidden_act\": \"silu\"}");
+    (0..4).for_each(|part| drop(dir.put(&format!("sharded/part-{part}.safetensors"), file(Some(part)))));
     let mut places: serde_json::Map<_, _> =
         all.iter().map(|(part, name, _)| (name.clone(), format!("part-{part}.safetensors").into())).collect();
     places.insert("lm_head.weight".into(), "never-downloaded.safetensors".into());
     let index = serde_json::json!({"metadata": {"total_size": 576}, "weight_map": places});
-    desk.put("sharded/model.safetensors.index.json", index.to_string());
-    desk
+    dir.put("sharded/model.safetensors.index.json", index.to_string());
+    dir
 }
 
 #[test]
 fn llama_layers_load_under_their_own_names() {
-    let desk = llama();
+    let dir = llama();
     let sources = ["whole", "whole/model.safetensors", "sharded", "sharded/model.safetensors.index.json"];
     for (run, source) in sources.into_iter().enumerate() {
         let model = format!("--model swiglu --layers 2 {SIZES} --tp 2 --pp 2");
-        desk.train(&format!("{model} --init {source} --init-layer 1 --steps 0 --save {run}"));
-        let export = load(&desk.path(&format!("{run}/model.safetensors")));
+        dir.train(&format!("{model} --init {source} --init-layer 1 --steps 0 --save {run}"));
+        let export = load(&dir.path(&format!("{run}/model.safetensors")));
         assert_eq!(export.len(), 8);
         for (layer, (part, (_, ours, shape))) in
             [0, 1].into_iter().flat_map(|n| [n; 4].into_iter().zip(PARTS.into_iter().enumerate()))
@@ -64,23 +64,23 @@ fn initial_weights_and_an_export_loaded_again_do_not_depend_on_the_layout() {
     for (block, layout) in
         [("mlp", "--tp 3 --pp 2"), ("moe --experts 4", "--tp 2 --sp --dp 4 --ep 2 --dtype bf16")]
     {
-        let desk = Desk::new();
+        let dir = WorkDir::new();
         let model = format!("--model {block} --layers 2 {SIZES} --steps 0");
-        desk.train(&format!("{model} --seed 5 --save alone"));
-        desk.train(&format!("{model} --seed 5 {layout} --save sharded"));
-        desk.train(&format!("{model} {layout} --init alone --save loaded"));
-        desk.train(&format!("{model} --save other"));
+        dir.train(&format!("{model} --seed 5 --save alone"));
+        dir.train(&format!("{model} --seed 5 {layout} --save sharded"));
+        dir.train(&format!("{model} {layout} --init alone --save loaded"));
+        dir.train(&format!("{model} --save other"));
         let [alone, sharded, loaded, other] = ["alone", "sharded", "loaded", "other"]
-            .map(|folder| desk.read(&format!("{folder}/model.safetensors")));
+            .map(|folder| dir.read(&format!("{folder}/model.safetensors")));
         assert!(alone == sharded && alone == loaded && alone != other, "{block}");
     }
 }
 
 #[test]
 fn weights_that_do_not_suit_the_model_are_refused() {
-    let desk = llama();
-    std::fs::remove_file(desk.path("sharded/part-3.safetensors")).unwrap();
-    desk.put("config.json", "{\"hidden_size\": 6}");
+    let dir = llama();
+    std::fs::remove_file(dir.path("sharded/part-3.safetensors")).unwrap();
+    dir.put("config.json", "{\"hidden_size\": 6}");
     let ones = encode(DType::F32, &[1.0; 30]);
     let nans = encode(DType::F32, &[f32::NAN; 30]);
     let layer = |gate: &[u8], extra: Option<&'static str>| {
@@ -89,11 +89,11 @@ fn weights_that_do_not_suit_the_model_are_refused() {
             .map(|at| (names[at], Dtype::F32, PARTS[at].2.to_vec(), if at == 0 { gate } else { &ones }));
         safetensors(weights.chain(extra.map(|name| (name, Dtype::F32, vec![5], &ones[..20]))))
     };
-    desk.put("biased", layer(&ones, Some("layers.0.up_proj.bias")));
-    desk.put("shared", layer(&ones, Some("layers.0.mlp.shared_expert_gate.weight")));
-    desk.put("gemma/model.safetensors", layer(&ones, None));
-    desk.put("gemma/config.json", "{\"hidden_act\": \"gelu_pytorch_tanh\"}");
-    desk.put("nans", layer(&nans, None));
+    dir.put("biased", layer(&ones, Some("layers.0.up_proj.bias")));
+    dir.put("shared", layer(&ones, Some("layers.0.mlp.shared_expert_gate.weight")));
+    dir.put("gemma/model.safetensors", layer(&ones, None));
+    dir.put("gemma/config.json", "{\"hidden_act\": \"gelu_pytorch_tanh\"}");
+    dir.put("nans", layer(&nans, None));
     let cases = [
         ("swiglu --layers 4 --init whole", "model.layers.3.mlp.gate_proj.weight"),
         ("swiglu --layers 1 --init whole --init-layer 18446744073709551615", "--init-layer"),
@@ -108,12 +108,12 @@ fn weights_that_do_not_suit_the_model_are_refused() {
         ("swiglu --layers 1 --init owner/model", "hf download owner/model"),
     ];
     for (flags, cause) in cases {
-        is_refused(&mut desk.command(&format!("train {SIZES} --model {flags}")), cause);
+        is_refused(&mut dir.command(&format!("train {SIZES} --model {flags}")), cause);
     }
     is_refused(
-        &mut desk.command("train --model swiglu --init whole"),
+        &mut dir.command("train --model swiglu --init whole"),
         "[5, 6], and the flags ask for [1024, 512]",
     );
     let line = format!("verify {SIZES} --model swiglu --layers 1 --bare --init nans");
-    is_refused(&mut desk.command(&line), "nans:layers.0.gate_proj.weight has values that are not finite");
+    is_refused(&mut dir.command(&line), "nans:layers.0.gate_proj.weight has values that are not finite");
 }

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 use warpweave::launch::Backend;
-use warpweave::tools::verify::Case;
+use warpweave::tools::verify::TestStep;
 
 /// Flags for up to 16 ranks, with sizes that seldom divide evenly.
 fn any_run() -> impl Strategy<Value = String> {
@@ -23,10 +23,10 @@ fn any_run() -> impl Strategy<Value = String> {
     (layout, model, widths, select(&["sgd", "adamw"][..]), 0..1000u64).prop_map(|(layout, model, widths, optimizer, seed)| {
         let ([tp, pp, dp, ep], sp, (schedule, chunks), microbatches) = layout;
         let (block, bare, more_layers) = model;
-        let (d_model, more_hidden, more_rows, each, top_k) = widths;
+        let (d_model, more_hidden, more_tokens, each, top_k) = widths;
         let layers = pp * chunks + more_layers;
         let hidden = tp.max(3) + more_hidden;
-        let batch = dp * microbatches * if sp { tp } else { 1 } + more_rows;
+        let batch = dp * microbatches * if sp { tp } else { 1 } + more_tokens;
         let mut line = format!(
             "--model {block} --layers {layers} --d-model {d_model} --hidden {hidden} --batch {batch} --tp {tp} \
              --pp {pp} --dp {dp} --schedule {schedule} --chunks {chunks} --microbatches {microbatches} \
@@ -43,7 +43,7 @@ fn any_run() -> impl Strategy<Value = String> {
 }
 
 fn holds(line: &str) -> Result<(), TestCaseError> {
-    let case = Case::random(recipe(line));
+    let case = TestStep::random(recipe(line));
     let wrong = mismatches(&case, &observe(Backend::Cpu, &[&case])[0]);
     prop_assert!(wrong.is_empty(), "runtime verify {line}\n{}", wrong[..wrong.len().min(8)].join("\n"));
     Ok(())
@@ -82,7 +82,7 @@ fn both_types_agree(backend: Backend, layout: &str) {
     let lines =
         ["--d-model 37 --hidden 53 --batch 101", "--d-model 256 --hidden 384 --batch 576 --dtype bf16"]
             .map(|sizes| format!("{layout} {sizes}"));
-    let cases = lines.each_ref().map(|line| Case::random(recipe(line)));
+    let cases = lines.each_ref().map(|line| TestStep::random(recipe(line)));
     let mut report = String::new();
     for ((line, case), observed) in lines.iter().zip(&cases).zip(observe(backend, &cases.each_ref())) {
         let wrong = mismatches(case, &observed);
@@ -140,6 +140,6 @@ layouts! {
 fn the_smallest_sizes_agree() {
     for block in ["mlp", "swiglu", "moe --experts 1", "moe --experts 2"] {
         let line = format!("--model {block} --bare --layers 1 --d-model 1 --hidden 1 --batch 1");
-        agrees(Backend::Cpu, &line, &Case::random(recipe(&line)));
+        agrees(Backend::Cpu, &line, &TestStep::random(recipe(&line)));
     }
 }

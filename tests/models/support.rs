@@ -6,16 +6,16 @@ use warpweave::cli::ModelFlags;
 use warpweave::launch::Backend;
 use warpweave::model::Recipe;
 use warpweave::program::{DType, check};
-use warpweave::tools::verify::{Case, Observed};
+use warpweave::tools::verify::{ObservedStep, TestStep};
 
 #[derive(Parser)]
-struct Line {
+struct FlagsLine {
     #[command(flatten)]
     flags: ModelFlags,
 }
 
 pub fn flags(line: &str) -> ModelFlags {
-    Line::try_parse_from(["runtime"].into_iter().chain(line.split_whitespace())).unwrap().flags
+    FlagsLine::try_parse_from(["runtime"].into_iter().chain(line.split_whitespace())).unwrap().flags
 }
 
 pub fn recipe(line: &str) -> Recipe {
@@ -23,7 +23,7 @@ pub fn recipe(line: &str) -> Recipe {
 }
 
 /// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
-pub fn observe(backend: Backend, cases: &[&Case]) -> Vec<Observed> {
+pub fn observe(backend: Backend, cases: &[&TestStep]) -> Vec<ObservedStep> {
     let _turn = turn(backend);
     let world = cases[0].recipe.mesh().world();
     for case in cases {
@@ -36,23 +36,23 @@ pub fn observe(backend: Backend, cases: &[&Case]) -> Vec<Observed> {
 }
 
 /// What `verify` would report, and in f32 also any gradient that needs more than the plain tolerance.
-pub fn mismatches(case: &Case, observed: &Observed) -> Vec<String> {
-    let verdict = case.judge(observed);
+pub fn mismatches(case: &TestStep, observed: &ObservedStep) -> Vec<String> {
+    let report = case.compare(observed);
     let is_strict = case.recipe.dtype == DType::F32;
-    let loose = verdict.gradients.iter().filter(|gradient| {
+    let loose = report.gradients.iter().filter(|gradient| {
         gradient.holds() && !gradient.absolute && is_strict && gradient.error > case.tolerance()
     });
-    verdict
+    report
         .mismatches()
         .into_iter()
         .chain(loose.map(|gradient| format!("{gradient}, but over 1e-5")))
-        .chain((verdict.unproved() > 0).then(|| format!("{} gradients are unproved", verdict.unproved())))
+        .chain((report.unproved() > 0).then(|| format!("{} gradients are unproved", report.unproved())))
         .collect()
 }
 
 /// Panics unless a case's step agrees with float64.
 #[track_caller]
-pub fn agrees(backend: Backend, name: &str, case: &Case) -> Option<Observed> {
+pub fn agrees(backend: Backend, name: &str, case: &TestStep) -> Option<ObservedStep> {
     let observed = observe(backend, &[case]).pop()?;
     let wrong = mismatches(case, &observed);
     assert!(wrong.is_empty(), "{name}: {} mismatches\n{}", wrong.len(), wrong.join("\n"));

@@ -1,6 +1,6 @@
 //! Several steps of the command against the float64 model and a float64 optimiser.
 
-use crate::fixtures::{Desk, is_close, load, npy, safetensors};
+use crate::fixtures::{WorkDir, assert_near_largest, load, npy, safetensors};
 use crate::hazards::two_experts;
 use crate::ranks::{flags, turn};
 use crate::support::recipe;
@@ -8,11 +8,11 @@ use safetensors::tensor::Dtype;
 use std::collections::BTreeMap;
 use warpweave::launch::Backend;
 use warpweave::model::{Optimizer, OptimizerKind};
-use warpweave::tools::verify::{Case, Matrix};
+use warpweave::tools::verify::{MatrixF64, TestStep};
 
 everywhere!(adamw_with_warm_up_decay_and_clipping_follows_float64);
 
-fn rate(optimizer: &Optimizer, step: u64) -> f64 {
+fn learning_rate(optimizer: &Optimizer, step: u64) -> f64 {
     let Optimizer { warmup, decay_steps, .. } = *optimizer;
     let factor = if step < warmup {
         (step + 1) as f64 / warmup as f64
@@ -22,61 +22,65 @@ fn rate(optimizer: &Optimizer, step: u64) -> f64 {
         (1.0 + (std::f64::consts::PI * (step - warmup).min(decay_steps) as f64 / decay_steps as f64).cos())
             / 2.0
     };
-    f64::from(optimizer.rate) * factor
+    f64::from(optimizer.learning_rate) * factor
 }
 
-/// Trains the case's weights on its rows, which repeat. Gives each step's loss, balance loss, norm and rate.
-fn train_in_float64(case: &mut Case, batch: usize, steps: u64) -> Vec<[f64; 4]> {
+/// Trains the case's weights on its rows, which repeat. Gives each step's loss, balance loss, norm and learning rate.
+fn train_in_float64(case: &mut TestStep, batch: usize, steps: u64) -> Vec<[f64; 4]> {
     let optimizer = case.recipe.optimizer;
     let [beta1, beta2] = optimizer.betas.map(f64::from);
     let mut moments = BTreeMap::<(String, usize), [f64; 2]>::new();
-    case.shares = case.shares.like(|_, _| 1.0 / case.shares.cols as f64);
+    case.expert_load = case.expert_load.like(|_, _| 1.0 / case.expert_load.cols as f64);
     let step = |step: u64| {
-        let rows = |all: &Matrix| {
-            Matrix::from_fn(batch, all.cols, |row, col| all.at((step as usize * batch + row) % all.rows, col))
+        let rows = |all: &MatrixF64| {
+            MatrixF64::from_fn(batch, all.cols, |row, col| {
+                all.at((step as usize * batch + row) % all.rows, col)
+            })
         };
-        let pass = case.dense().pass(&rows(&case.inputs), &rows(&case.targets));
-        let norm = pass.norm();
-        let rate = rate(&optimizer, step);
+        let reference = case.reference().step(&rows(&case.inputs), &rows(&case.targets));
+        let norm = reference.norm();
+        let learning_rate = learning_rate(&optimizer, step);
         let scale = optimizer.clip.map_or(1.0, |clip| (f64::from(clip) / (norm + 1e-6)).min(1.0));
         for (name, weight) in &mut case.weights {
             for (index, value) in weight.values.iter_mut().enumerate() {
-                let gradient = scale * pass.gradients[name].values[index];
+                let gradient = scale * reference.gradients[name].values[index];
                 if optimizer.kind == OptimizerKind::Sgd {
-                    *value -= rate * gradient;
+                    *value -= learning_rate * gradient;
                     continue;
                 }
                 let [mean, square] = moments.entry((name.clone(), index)).or_default();
                 *mean = beta1 * *mean + (1.0 - beta1) * gradient;
                 *square = beta2 * *square + (1.0 - beta2) * gradient * gradient;
                 let [first, second] = [beta1, beta2].map(|beta| 1.0 - beta.powi(step as i32 + 1));
-                *value *= 1.0 - rate * f64::from(optimizer.weight_decay);
-                *value -= rate * (*mean / first) / ((*square / second).sqrt() + f64::from(optimizer.epsilon));
+                *value *= 1.0 - learning_rate * f64::from(optimizer.weight_decay);
+                *value -= learning_rate * (*mean / first)
+                    / ((*square / second).sqrt() + f64::from(optimizer.epsilon));
             }
         }
-        case.shares = pass.shares;
-        [pass.loss, pass.balance, norm, rate]
+        case.expert_load = reference.expert_load;
+        [reference.loss, reference.balance, norm, learning_rate]
     };
     (0..steps).map(step).collect()
 }
 
 /// Runs `line` from the case's weights on its rows, and compares the metrics and the weights' changes.
-fn follows_float64(backend: Backend, line: &str, mut case: Case, steps: u64) -> (Desk, Vec<[f64; 4]>) {
+fn follows_float64(backend: Backend, line: &str, mut case: TestStep, steps: u64) -> (WorkDir, Vec<[f64; 4]>) {
     let _turn = turn(backend);
-    let desk = Desk::new();
-    let weights = case.recipe.model.weights(0);
+    let dir = WorkDir::new();
+    let weights = case.recipe.weights();
     let values: Vec<_> = weights.iter().map(|weight| case.weights[&weight.name].to_f32()).collect();
     let tensors = weights.iter().zip(&values);
-    desk.put(
+    dir.put(
         "first",
         safetensors(
-            tensors.map(|(w, values)| (&w.name[..], Dtype::F32, w.shape(), bytemuck::cast_slice(values))),
+            tensors
+                .map(|(w, values)| (&w.name[..], Dtype::F32, w.dimensions(), bytemuck::cast_slice(values))),
         ),
     );
     for (name, rows) in [("x.npy", &case.inputs), ("y.npy", &case.targets)] {
-        desk.put(name, npy("<f8", false, &[rows.rows, rows.cols], bytemuck::cast_slice(&rows.values)));
+        dir.put(name, npy("<f8", false, &[rows.rows, rows.cols], bytemuck::cast_slice(&rows.values)));
     }
-    desk.train(&format!(
+    dir.train(&format!(
         "{line} --init first --data x.npy --targets y.npy --steps {steps} --save out {}",
         flags(backend)
     ));
@@ -85,29 +89,34 @@ fn follows_float64(backend: Backend, line: &str, mut case: Case, steps: u64) -> 
     let batch = case.recipe.batch as usize;
     let expected = train_in_float64(&mut case, batch, steps);
     for (at, column) in ["loss", "balance_loss", "grad_norm", "lr"].into_iter().enumerate() {
-        let actual = desk.column("out", column);
+        let actual = dir.column("out", column);
         let expected = expected.iter().map(|row| row[at]).collect::<Vec<_>>();
-        is_close(&format!("{line}: {actual:?} for {expected:?}: {column}"), &actual, &expected, 1e-5);
+        assert_near_largest(
+            &format!("{line}: {actual:?} for {expected:?}: {column}"),
+            &actual,
+            &expected,
+            1e-5,
+        );
     }
-    let export = load(&desk.path("out/model.safetensors"));
+    let export = load(&dir.path("out/model.safetensors"));
     for (weight, first) in weights.iter().zip(&values) {
         let actual: Vec<f32> =
             export[&weight.name].1.iter().zip(first).map(|(now, first)| now - first).collect();
         let expected =
             case.weights[&weight.name].values.iter().zip(first).map(|(now, &first)| now - f64::from(first));
-        is_close(
+        assert_near_largest(
             &format!("{line}: the change in {}", weight.name),
             &actual,
             &expected.collect::<Vec<_>>(),
             3e-4,
         );
     }
-    (desk, expected)
+    (dir, expected)
 }
 
 /// 29 rows, so that a batch of 12 runs over their end.
-fn case(line: &str) -> Case {
-    Case::random(warpweave::model::Recipe { batch: 29, ..recipe(line) })
+fn case(line: &str) -> TestStep {
+    TestStep::random(warpweave::model::Recipe { batch: 29, ..recipe(line) })
 }
 
 fn adamw_with_warm_up_decay_and_clipping_follows_float64(backend: Backend) {
@@ -132,19 +141,20 @@ fn each_optimiser_follows_float64_on_other_layouts() {
 }
 
 #[test]
-fn an_expert_that_had_four_rows_and_then_has_none_is_left_exactly_as_it_was() {
+fn an_expert_that_had_four_tokens_and_then_has_none_is_left_exactly_as_it_was() {
     let line = "--model moe --bare --layers 1 --experts 2 --top-k 1 --dp 2 --ep 2 --batch 8 --optimizer sgd \
                 --d-model 6 --hidden 8 --lr 0.1";
     let [first, second] = [1, 2].map(|steps| {
         let mut case = two_experts();
         let sign = |row: usize| if row < 8 && row % 2 == 1 { -1.0 } else { 1.0 };
-        case.inputs = Matrix::from_fn(
-            16,
-            6,
-            |row, col| if col == 0 { sign(row) } else { case.inputs.at(row % 8, col) },
-        );
+        case.inputs =
+            MatrixF64::from_fn(
+                16,
+                6,
+                |row, col| if col == 0 { sign(row) } else { case.inputs.at(row % 8, col) },
+            );
         load(
-            &follows_float64(Backend::Cpu, line, Case { targets: case.inputs.clone(), ..case }, steps)
+            &follows_float64(Backend::Cpu, line, TestStep { targets: case.inputs.clone(), ..case }, steps)
                 .0
                 .path("out/checkpoint.safetensors"),
         )

@@ -88,7 +88,7 @@ fn a_group_takes_the_network_only_if_it_leaves_a_node() {
 }
 
 #[test]
-fn one_rank_with_every_row_takes_as_long_as_its_whole_expert_group() {
+fn one_rank_with_every_token_takes_as_long_as_its_whole_expert_group() {
     let sizes = "--d-model 2048 --hidden 8192 --batch 65536 --experts 16 --top-k 2 --dp 8 --ep 8";
     let experts = plan(&format!("moe {sizes} {IDEAL}"));
     assert_near(
@@ -157,7 +157,7 @@ fn bad_flags_are_refused_with_their_cause() {
         ("", "--model is missing"),
         ("--model mlp --tp 2 --gpus 4", "is 2, and --gpus is 4"),
         ("--model mlp --gpus 0", "--gpus 0"),
-        ("--model mlp --gpus 67", "no layout of 67 GPUs can run: --batch 64 is too few rows"),
+        ("--model mlp --gpus 67", "no layout of 67 GPUs can run: --batch 64 is too few tokens"),
         ("--model mlp --gpus 4 --layers 0", "--layers is 0"),
         ("--model mlp --pp 5", "--layers 4 is too few"),
         ("--model mlp --gpu-memory 0", "--gpu-memory"),

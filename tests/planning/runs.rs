@@ -7,18 +7,19 @@ use warpweave::Result;
 use warpweave::backend::{Executor, Rank};
 use warpweave::cuda::Gpu;
 use warpweave::cudarc::driver::result::mem_get_info;
+use warpweave::files::Region;
 use warpweave::launch::Backend;
-use warpweave::model::{Recipe, StepState};
+use warpweave::model::{Recipe, StepState, Weight};
 use warpweave::program::{Axis, Collective, Op, Operation, Transfer, View, Work};
-use warpweave::tools::plan::{Hardware, Plan};
-use warpweave::train::{Part, Start, upload};
+use warpweave::tools::plan::{Hardware, LayoutPlan};
+use warpweave::train::{WeightSource, upload};
 
 /// A rank's calls and bytes in a step, by group and collective.
-type Log = BTreeMap<(String, String), [u64; 2]>;
+type TrafficLog = BTreeMap<(String, String), [u64; 2]>;
 
-struct Observed<T> {
+struct ObservedRun<T> {
     /// By rank.
-    logs: Vec<Log>,
+    logs: Vec<TrafficLog>,
     /// The last step's, on the slowest rank.
     seconds: f64,
     /// What was sampled after that step, with every rank still loaded.
@@ -42,16 +43,32 @@ fn sent_bytes(send: &Transfer<View>, executor: &mut dyn Executor) -> Result<u64>
     Ok(rows * data.cols * data.dtype.bytes())
 }
 
-/// Runs two steps and logs the second. With `one_sided` the routers are 0, so every row picks the first experts.
+/// How the tokens spread over the experts.
+#[derive(Clone, Copy, PartialEq)]
+enum Load {
+    /// As random routers send them.
+    Spread,
+    /// The routers are 0, so every token picks the first experts.
+    Worst,
+}
+
+impl WeightSource for Load {
+    fn master(&self, weight: &Weight, region: Region) -> Result<Vec<f32>> {
+        let is_zero = *self == Self::Worst && weight.name.ends_with("router.weight");
+        Ok(if is_zero { vec![0.0; region.elements()] } else { weight.initial(region) })
+    }
+}
+
+/// Runs two steps and logs the second.
 fn observe<T: Send>(
     backend: Backend,
     recipe: &Recipe,
-    one_sided: bool,
+    load: Load,
     sample: impl Fn() -> T + Sync,
-) -> Observed<T> {
+) -> ObservedRun<T> {
     let body = |rank: &dyn Rank| {
-        let mut training = recipe.lower(rank.rank());
-        let program = &mut training.program;
+        let mut lowered = recipe.lower(rank.rank());
+        let program = &mut lowered.program;
         for extent in program.routines[0].ops.iter().flat_map(sends).filter_map(|send| send.extent) {
             program.buffers[extent.buffer].persistent = true;
         }
@@ -60,11 +77,8 @@ fn observe<T: Send>(
         );
         let mut executor = rank.load(program, &timed)?;
         let mut steps = Vec::new();
-        let mut log = Log::new();
-        upload(&mut *executor, &training.parameters, |weight, part, origin, size| {
-            let zeros = one_sided && weight.name.ends_with("router.weight");
-            Start::Fresh.block(weight, if zeros { Part::Gradient } else { part }, origin, size)
-        })?;
+        let mut log = TrafficLog::new();
+        upload(&mut *executor, &lowered.parameters, &load)?;
         rank.barrier()?;
         executor.run(2, &mut |step| steps.push(step))?;
         assert!(StepState::of(&steps[1].metrics) == StepState::Running, "{:?}", steps[1].metrics);
@@ -87,17 +101,17 @@ fn observe<T: Send>(
         let (logs, times): (_, Vec<f64>) =
             rank.all_gather_value(&(log, steps[1].device_us))?.into_iter().unzip();
         let observed =
-            Observed { logs, seconds: times.into_iter().fold(0.0, f64::max) / 1e6, sample: sample() };
+            ObservedRun { logs, seconds: times.into_iter().fold(0.0, f64::max) / 1e6, sample: sample() };
         rank.barrier().map(|()| observed)
     };
     job(backend, recipe.mesh().world()).run(body).unwrap().unwrap()
 }
 
 /// What a plan says that each stage's first rank sends.
-fn planned(plan: &Plan, worst: bool) -> Vec<Log> {
-    let logs = plan.kinds.iter().map(|kind| {
+fn planned(plan: &LayoutPlan, load: Load) -> Vec<TrafficLog> {
+    let logs = plan.stages.iter().map(|kind| {
         let rows = kind.traffic.iter().map(|row| {
-            let bytes = if worst { row.worst_bytes } else { row.bytes };
+            let bytes = if load == Load::Worst { row.worst_bytes } else { row.bytes };
             ((row.group.into(), row.collective.into()), [row.calls, bytes])
         });
         rows.collect()
@@ -105,13 +119,14 @@ fn planned(plan: &Plan, worst: bool) -> Vec<Log> {
     logs.collect()
 }
 
-/// What those ranks logged. However the rows are routed, an expert group's mean is that of balanced experts.
-fn logged(recipe: &Recipe, logs: &[Log], worst: bool) -> Vec<Log> {
+/// What those ranks logged. However the tokens are routed, an expert group's mean is that of balanced experts.
+fn logged(recipe: &Recipe, logs: &[TrafficLog], load: Load) -> Vec<TrafficLog> {
     let mesh = recipe.mesh();
     let of_stage = |stage: usize| {
         let mut log = logs[stage * mesh.tp].clone();
         let group = mesh.group(Axis::Ep, stage * mesh.tp);
-        for (key, [_, bytes]) in log.iter_mut().filter(|(key, _)| key.1 == "AllToAll" && !worst) {
+        for (key, [_, bytes]) in log.iter_mut().filter(|(key, _)| key.1 == "AllToAll" && load == Load::Spread)
+        {
             *bytes = (0..group.size).map(|member| logs[group.rank(member)][key][1]).sum::<u64>()
                 / group.size as u64;
         }
@@ -120,12 +135,12 @@ fn logged(recipe: &Recipe, logs: &[Log], worst: bool) -> Vec<Log> {
     (0..mesh.pp).map(of_stage).collect()
 }
 
-fn traffic_is_exact_on_the_cpu(flags: &str, worst: bool) {
+fn traffic_is_exact_on_the_cpu(flags: &str, load: Load) {
     let recipe = recipe(&format!("--layers 4 --d-model 16 --hidden 48 --lr 0 --model {flags}"));
-    let plan = Plan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap();
-    let logs = observe(Backend::Cpu, &recipe, worst, || ()).logs;
+    let plan = LayoutPlan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap();
+    let logs = observe(Backend::Cpu, &recipe, load, || ()).logs;
     assert!(!logs[0].is_empty());
-    assert_eq!(planned(&plan, worst), logged(&recipe, &logs, worst), "{flags}");
+    assert_eq!(planned(&plan, load), logged(&recipe, &logs, load), "{flags}");
 }
 
 #[test]
@@ -139,15 +154,15 @@ fn planned_traffic_is_what_a_run_sends() {
         "moe --dp 4 --ep 4 --experts 8 --top-k 3",
         "moe --tp 2 --dp 4 --ep 2 --experts 4 --microbatches 2 --dtype bf16",
     ] {
-        traffic_is_exact_on_the_cpu(flags, false);
+        traffic_is_exact_on_the_cpu(flags, Load::Spread);
     }
 }
 
 #[test]
-fn the_worst_case_is_what_a_rank_sends_when_every_row_picks_its_experts() {
+fn the_worst_case_is_what_a_rank_sends_when_every_token_picks_its_experts() {
     for flags in ["moe --dp 4 --ep 4 --experts 8 --top-k 3", "moe --pp 2 --dp 2 --ep 2 --batch 37 --top-k 1"]
     {
-        traffic_is_exact_on_the_cpu(flags, true);
+        traffic_is_exact_on_the_cpu(flags, Load::Worst);
     }
 }
 
@@ -165,16 +180,16 @@ fn large(flags: &str) -> Recipe {
 }
 
 /// What all ranks allocate. Threads have no NCCL, and their one context is there before them.
-fn allocated(plan: &Plan) -> u64 {
-    let each = plan.kinds.iter().map(|kind| kind.memory.peak_bytes - kind.memory.allowance_bytes);
-    each.sum::<u64>() * (plan.world / plan.kinds.len()) as u64
+fn allocated(plan: &LayoutPlan) -> u64 {
+    let each = plan.stages.iter().map(|kind| kind.memory.peak_bytes - kind.memory.allowance_bytes);
+    each.sum::<u64>() * (plan.world / plan.stages.len()) as u64
 }
 
 #[test]
 fn the_layouts_for_the_gpu_take_8_to_60_gb() {
     for flags in LARGE {
         let recipe = large(flags);
-        let bytes = allocated(&Plan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap());
+        let bytes = allocated(&LayoutPlan::new(&recipe, &Hardware::h100(recipe.dtype)).unwrap());
         assert!((8e9..60e9).contains(&(bytes as f64)), "{flags}: {bytes}");
     }
 }
@@ -198,15 +213,15 @@ fn five_large_layouts_have_the_planned_traffic_and_memory() {
             link_bytes_per_second: h100.memory_bytes_per_second / ranks / 2.0,
             ..h100
         };
-        let plan = Plan::new(&recipe, &share).unwrap();
+        let plan = LayoutPlan::new(&recipe, &share).unwrap();
         let before = used();
-        let Observed { logs, seconds, sample } = observe(PEER, &recipe, false, used);
+        let ObservedRun { logs, seconds, sample } = observe(PEER, &recipe, Load::Spread, used);
         let bytes = allocated(&plan) as f64 / 1e9;
         let fall = sample - before;
         let modelled = 1e3 * plan.modelled_step_seconds;
         let measured = 1e3 * seconds;
         let [memory, time] = [bytes / fall, modelled / measured].map(|ratio| 100.0 * (ratio - 1.0));
-        let exact = planned(&plan, false) == logged(&recipe, &logs, false);
+        let exact = planned(&plan, Load::Spread) == logged(&recipe, &logs, Load::Spread);
         let traffic = if exact { "exact" } else { "WRONG" };
         println!(
             "{bytes:>10.2} {fall:>12.2} {memory:>+6.1}% {modelled:>12.1} {measured:>12.1} {time:>+6.1}% {traffic:>8}  {flags}"

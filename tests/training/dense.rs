@@ -6,14 +6,15 @@ use gpu_kernels::random::normal;
 use warpweave::backend::Rank;
 use warpweave::launch::Backend;
 use warpweave::program::{DType, View};
+use warpweave::tools::presets::{InitialWeights, Settings, Training};
 use warpweave::tools::presets::{LOSS, Mode, Preset};
-use warpweave::tools::presets::{Settings, Training, Weights};
+use warpweave::train::upload;
 use warpweave::values::{decode, round};
 
 everywhere!(ragged_sizes_and_an_idle_expert_agree_with_float64);
 
-/// One step of the whole model, a row at a time.
-struct Dense {
+/// One step of the whole model, a token at a time.
+struct Float64Step {
     /// By rank.
     losses: [f64; 4],
     input_gradients: [Vec<f64>; 4],
@@ -35,23 +36,24 @@ fn back(w: &[f64], dw: &mut [f64], x: &[f64], dy: &[f64]) -> Vec<f64> {
     dx
 }
 
-impl Dense {
+impl Float64Step {
     fn new(preset: &Preset) -> Self {
-        let weights = preset
-            .weights()
-            .map(|w| w.initial().iter().map(|&v| f64::from(round(preset.dtype, v))).collect::<Vec<_>>());
+        let weights = preset.weights().map(|w| {
+            w.initial(w.whole()).iter().map(|&v| f64::from(round(preset.dtype, v))).collect::<Vec<_>>()
+        });
         let gradients = weights.clone().map(|weight| vec![0.0; weight.len()]);
         let mut dense = Self { losses: [0.0; 4], input_gradients: Default::default(), gradients };
         let is_pipeline = preset.mode == Mode::Pp;
         let width = preset.d_model;
         let draws = if is_pipeline { preset.microbatches } else { 1 };
-        let mean = 1.0 / (draws * preset.rows() * width) as f64;
+        let mean = 1.0 / (draws * preset.tokens() * width) as f64;
 
         // Every rank with a loss adds its gradient, so the two of a tensor-parallel pair count theirs twice.
         for rank in (0..4).filter(|rank| !is_pipeline || rank % 2 == 1) {
-            for (draw, row) in (0..draws).flat_map(|draw| (0..preset.rows()).map(move |row| (draw, row))) {
+            for (draw, row) in (0..draws).flat_map(|draw| (0..preset.tokens()).map(move |row| (draw, row))) {
                 let element = |col| {
-                    round(preset.dtype, normal(preset.input_seeds(rank)[0], draw, row * width + col)).into()
+                    round(preset.dtype, normal(preset.input_seeds(rank).training, draw, row * width + col))
+                        .into()
                 };
                 let x: Vec<f64> = (0..width).map(element).collect();
                 let first = usize::from(preset.mode.has_experts() && row >= preset.expert_counts()[0]);
@@ -84,16 +86,12 @@ impl Dense {
 fn compare(rank: &dyn Rank, backend: Backend, settings: Settings) -> warpweave::Result<()> {
     let preset = settings.preset;
     let me = rank.rank();
-    let dense = Dense::new(&preset);
+    let dense = Float64Step::new(&preset);
     let training = Training::new(settings, backend)?;
-    let mut lowered = training.steps[me].clone();
-    lowered
-        .parameters
-        .iter()
-        .for_each(|parameter| lowered.program.buffers[parameter.gradient.buffer].persistent = true);
+    let lowered = &training.ranks[me];
     let mut executor = rank.load(&lowered.program, &[])?;
     let mut loss = f32::NAN;
-    Weights::new(preset.weights().into()).upload(&mut *executor, &lowered.parameters)?;
+    upload(&mut *executor, &lowered.parameters, &InitialWeights::new(preset.weights()))?;
     executor.run(1, &mut |step| loss = step.metrics[LOSS])?;
 
     let tolerance: f64 = if preset.dtype == DType::F32 { 1e-5 } else { 5e-2 };
@@ -112,19 +110,20 @@ fn compare(rank: &dyn Rank, backend: Backend, settings: Settings) -> warpweave::
     };
     assert_close("loss", &[loss.into()], &[dense.losses[me]], tolerance.min(1e-2), 0.0);
     for parameter in &lowered.parameters {
-        let index = preset.weights().iter().position(|weight| *weight == parameter.weight).unwrap();
-        let expected: Vec<f64> =
-            parameter.rows_in_whole().flat_map(|row| dense.gradients[index][row].to_vec()).collect();
+        let index = preset.weights().iter().position(|weight| weight.name == parameter.weight.name).unwrap();
+        let expected: Vec<f64> = parameter.region.cut(&dense.gradients[index], parameter.weight.cols());
         let gradient = check("gradient", parameter.gradient, &expected, tolerance);
-        let initial = parameter.weight.initial();
-        let rate = if matches!(preset.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
-        let shard = parameter.rows_in_whole().flat_map(|row| &initial[row]);
-        let updated: Vec<f64> =
-            shard.zip(gradient).map(|(&w, gradient)| f64::from(w) - rate * gradient / 2.0).collect();
+        let initial = parameter.weight.initial(parameter.region);
+        let learning_rate = if matches!(preset.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
+        let updated: Vec<f64> = initial
+            .iter()
+            .zip(gradient)
+            .map(|(&w, gradient)| f64::from(w) - learning_rate * gradient / 2.0)
+            .collect();
         check("updated weight", parameter.master, &updated, 7e-8);
     }
-    assert_eq!(lowered.result.is_some(), preset.mode.has_experts());
-    lowered.result.map(|view| check("input gradient", view, &dense.input_gradients[me], tolerance));
+    assert_eq!(lowered.input_gradient.is_some(), preset.mode.has_experts());
+    lowered.input_gradient.map(|view| check("input gradient", view, &dense.input_gradients[me], tolerance));
     Ok(())
 }
 

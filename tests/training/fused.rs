@@ -118,7 +118,7 @@ impl Comparison {
         let be_late = |milliseconds| {
             std::thread::sleep(Duration::from_millis(if rank.rank() == 1 { milliseconds } else { 0 }))
         };
-        let program = self.builder.finish().for_peer_memory();
+        let program = self.builder.finish().with_collective_policy(CollectivePolicy::Fused);
         assert_eq!(
             program.main().ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count(),
             self.fused_ops

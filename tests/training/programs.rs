@@ -13,9 +13,14 @@ use warpweave::tools::presets::{Mode, Preset, Settings, Training};
 everywhere!(loading_refuses_a_view_outside_its_buffer, two_routines_share_weights_and_count_their_own_steps);
 
 /// What the checker says about a preset's programs after `damage` has changed them.
+/// A preset's program with nothing fused.
+fn as_written(preset: Preset, rank: usize) -> Program {
+    preset.as_written(rank, Backend::Cpu).program.without_dead_ops()
+}
+
 fn checker_error(mode: Mode, damage: impl Fn(&mut Vec<Program>)) -> String {
     let mut programs: Vec<Program> =
-        (0..4).map(|rank| settings(mode, 8, 2).preset.training(rank, true).program).collect();
+        (0..4).map(|rank| as_written(settings(mode, 8, 2).preset, rank)).collect();
     check(&programs.iter().collect::<Vec<_>>()).unwrap();
     damage(&mut programs);
     check(&programs.iter().collect::<Vec<_>>()).unwrap_err().to_string()
@@ -55,9 +60,8 @@ fn the_checker_rejects_swapped_collectives() {
 
 #[test]
 fn the_checker_rejects_unequal_sizes() {
-    let message = checker_error(Mode::TpAr, |programs| {
-        programs[1] = settings(Mode::TpAr, 9, 1).preset.training(1, true).program
-    });
+    let message =
+        checker_error(Mode::TpAr, |programs| programs[1] = as_written(settings(Mode::TpAr, 9, 1).preset, 1));
     assert!(message.contains("with 16384 bytes of f32, where rank 1 has 18432"), "{message}");
 }
 
@@ -91,7 +95,7 @@ fn the_checker_rejects_a_cycle_of_sends_and_accepts_it_as_one_exchange() {
 fn a_check_of_some_ranks_sees_the_faults_between_them() {
     let check = |batches: [u64; 2]| {
         let chain = |(rank, batch)| {
-            Chain::new(&settings(Mode::TpAr, batch, 1).preset.training(rank, true).program, &[2, 3]).unwrap()
+            Chain::new(&as_written(settings(Mode::TpAr, batch, 1).preset, rank), &[2, 3]).unwrap()
         };
         check_chains([2, 3].into_iter().zip(batches).map(chain).collect())
     };
@@ -116,9 +120,11 @@ fn fusing_saves_kernels_and_keeps_the_bits() {
     let weights =
         |training: &Training| job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap().weights;
     let fused = weights(&training);
-    let kernels = training.steps[0].program.main().ops.len();
-    training.steps = (0..4).map(|rank| settings.preset.training(rank, true)).collect();
-    assert_eq!(training.steps[0].program.main().ops.len(), kernels + 2);
+    let kernels = training.ranks[0].program.main().ops.len();
+    for (rank, lowered) in training.ranks.iter_mut().enumerate() {
+        lowered.program = as_written(settings.preset, rank);
+    }
+    assert_eq!(training.ranks[0].program.main().ops.len(), kernels + 2);
     assert!(weights(&training) == fused);
 }
 
@@ -238,7 +244,8 @@ fn assert_one_collective_in_flight(program: &Program) -> usize {
 
 /// The same for a program as it was lowered, and after each rewrite that moves collectives to the compute stream.
 fn assert_one_in_flight_on_every_transport(program: Program) -> usize {
-    let variants = [program.clone().fuse_collectives(), program.clone().for_peer_memory(), program];
+    let policies = [CollectivePolicy::AsWritten, CollectivePolicy::Unfused, CollectivePolicy::Fused];
+    let variants = policies.map(|policy| program.clone().with_collective_policy(policy));
     variants.iter().map(assert_one_collective_in_flight).sum()
 }
 
@@ -256,7 +263,7 @@ fn presets_have_at_most_one_collective_in_flight() {
             ..settings(mode, 128, microbatches).preset
         };
         for rank in 0..4 {
-            crossings += assert_one_in_flight_on_every_transport(preset.training(rank, true).program);
+            crossings += assert_one_in_flight_on_every_transport(as_written(preset, rank));
         }
     }
     assert!(crossings > 0);

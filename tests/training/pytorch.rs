@@ -48,19 +48,24 @@ fn recorded(name: &str) -> Vec<Recorded> {
 /// How the trained weights differ from PyTorch's, if they do.
 fn weight_mismatch(name: &str, settings: Settings, trained: &[Vec<f32>]) -> Option<String> {
     for (rank, recorded) in recorded(name).iter().enumerate() {
-        let parameters = settings.preset.training(rank, true).parameters;
+        let parameters = settings.preset.lower(rank, Backend::Cpu).parameters;
         assert_eq!(parameters.len(), recorded.weights.len());
         for (parameter, expected) in parameters.iter().zip(&recorded.weights) {
             let shard = |whole: &[f32]| {
                 parameter
-                    .rows_in_whole()
-                    .flat_map(|row| &whole[row])
-                    .map(|&v| f64::from(v))
+                    .region
+                    .cut(whole, parameter.weight.cols())
+                    .into_iter()
+                    .map(f64::from)
                     .collect::<Vec<_>>()
             };
-            let index =
-                settings.preset.weights().iter().position(|weight| *weight == parameter.weight).unwrap();
-            let initial = shard(&parameter.weight.initial());
+            let index = settings
+                .preset
+                .weights()
+                .iter()
+                .position(|weight| weight.name == parameter.weight.name)
+                .unwrap();
+            let initial = shard(&parameter.weight.initial(parameter.weight.whole()));
             let last = shard(&trained[index]);
             assert_eq!([parameter.master.mat.rows, parameter.master.mat.cols], expected.shape);
             assert_close("initial values", &initial[..4], &expected.first_initial, 0.0, 2e-8);
@@ -160,8 +165,8 @@ fn the_seven_configurations_give_pytorchs_numbers(backend: Backend) {
         let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
         let trained = settings.preset.weights().map(|weight| {
             let tensor = tensors.tensor(&weight.name).unwrap();
-            assert_eq!(tensor.shape(), [weight.rows as usize, weight.cols as usize]);
-            Host(Mat::dense(0, DType::F32, weight.rows, weight.cols), tensor.data())
+            assert_eq!(tensor.shape(), weight.dimensions());
+            Host(Mat::dense(0, DType::F32, weight.rows(), weight.cols()), tensor.data())
                 .values()
                 .iter()
                 .map(|&v| v as f32)
@@ -176,9 +181,14 @@ fn train_with(fault: impl Fn(usize, &mut Op) -> bool) -> (Option<String>, Option
     let settings = settings(Mode::TpAr, 32, 1);
     let mut training = Training::new(settings, Backend::Cpu).unwrap();
     let mut faults = 0;
-    for lowered in training.steps.iter_mut().chain(&mut training.evaluations) {
+    for lowered in &mut training.ranks {
         let rank = lowered.program.rank;
-        lowered.program.main_mut().ops.iter_mut().for_each(|op| faults += usize::from(fault(rank, op)));
+        lowered
+            .program
+            .routines
+            .iter_mut()
+            .flat_map(|routine| &mut routine.ops)
+            .for_each(|op| faults += usize::from(fault(rank, op)));
     }
     assert!(faults > 0);
     let outcome = job(Backend::Cpu, 4).run(|rank| training.run(rank)).unwrap().unwrap();

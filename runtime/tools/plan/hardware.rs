@@ -3,18 +3,18 @@
 use crate::program::{DType, Group};
 use serde::Serialize;
 
-/// Rates are sustained ones, and each link's is one GPU's in one direction.
+/// Speeds are sustained ones, and a link's bandwidth is that of one GPU in one direction.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Hardware {
     pub memory_bytes: u64,
-    /// Of GEMMs in the recipe's type.
+    /// The speed of GEMMs in the recipe's type.
     pub flops_per_second: f64,
     pub memory_bytes_per_second: f64,
     /// Ranks fill the nodes in order.
     pub gpus_per_node: usize,
-    /// Within a node.
+    /// The bandwidth within a node.
     pub link_bytes_per_second: f64,
-    /// Between nodes.
+    /// The bandwidth between nodes.
     pub network_bytes_per_second: f64,
 }
 

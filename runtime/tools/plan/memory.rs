@@ -7,18 +7,19 @@ use crate::program::{Arena, Group, Program, StreamOrder, Work};
 use serde::Serialize;
 use std::collections::BTreeMap;
 
-/// For a process's CUDA context, its kernels and graph, and their scratch memory.
+/// The bytes allowed for a process's CUDA context, its kernels and graph, and their scratch memory.
 pub const CUDA_ALLOWANCE: u64 = 768 << 20;
-/// For each of its NCCL communicators: one for each group that it communicates in, and one more for the host's use.
+/// The bytes allowed for each NCCL communicator. There is one for each group that the rank communicates in, and one
+/// more for the host's use.
 pub const NCCL_ALLOWANCE: u64 = 512 << 20;
 /// Sums of sizes up to this cannot overflow.
 const MAX_BYTES: u64 = 1 << 60;
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Memory {
+pub struct RankMemory {
     /// What lasts from step to step: weights, gradients, the optimiser's state, and data on its way in.
     pub state_bytes: u64,
-    /// Everything else of the arena.
+    /// The temporaries, as the arena packs them.
     pub activation_bytes: u64,
     /// The windows of fused operations.
     pub workspace_bytes: u64,
@@ -26,7 +27,7 @@ pub struct Memory {
     pub peak_bytes: u64,
 }
 
-impl Memory {
+impl RankMemory {
     pub fn of(program: &Program, orders: &[StreamOrder]) -> Result<Self> {
         let unpacked = program.buffers.iter().fold(0, |sum: u64, buffer| sum.saturating_add(buffer.bytes));
         require!(

@@ -1,7 +1,7 @@
 //! What a recipe would cost, worked out from its programs with nothing run.
 //!
-//! The ranks of a stage differ only in their shares of the rows and weights, and the first has the largest. So a
-//! stage is one *kind* of rank, and only its first is costed.
+//! The ranks of a stage differ only in their shards of the weights and their tokens, and the first has the most of
+//! both. So only that rank is costed.
 
 mod hardware;
 mod memory;
@@ -11,9 +11,9 @@ mod time;
 mod traffic;
 
 pub use hardware::Hardware;
-pub use memory::{CUDA_ALLOWANCE, Memory, NCCL_ALLOWANCE};
-pub use search::{Ranking, rank_layouts};
-pub use traffic::{Traffic, traffic};
+pub use memory::{CUDA_ALLOWANCE, NCCL_ALLOWANCE, RankMemory};
+pub use search::{MicrobatchChoice, Ranking, rank_layouts};
+pub use traffic::{CollectiveTraffic, traffic};
 
 use crate::Result;
 use crate::model::{Block, Parallelism, Recipe};
@@ -22,70 +22,75 @@ use serde::Serialize;
 use std::collections::BTreeSet;
 use time::Timeline;
 
-/// One stage's first rank.
+/// The costs of one stage's first rank.
 #[derive(Clone, Debug, Serialize)]
-pub struct Kind {
+pub struct StagePlan {
     pub stage: usize,
     pub rank: usize,
     pub layers: usize,
-    pub memory: Memory,
-    pub traffic: Vec<Traffic>,
+    pub memory: RankMemory,
+    pub traffic: Vec<CollectiveTraffic>,
 }
 
 /// A layout's costs.
 #[derive(Clone, Debug, Serialize)]
-pub struct Plan {
+pub struct LayoutPlan {
     pub layout: Parallelism,
     pub world: usize,
     pub fits: bool,
-    /// Of the rank that needs most.
+    /// The memory of the rank that needs most.
     pub peak_bytes: u64,
-    /// With the experts equally loaded, if there are any.
+    /// The step's time, with the experts equally loaded if there are any.
     pub modelled_step_seconds: f64,
-    /// With experts: if every row chose those of one rank.
+    /// With experts, the step's time if every token chose those of one rank.
     pub modelled_worst_step_seconds: Option<f64>,
-    /// The share of the step that its busiest stage would save if it never waited for another.
+    /// The fraction of the step that its busiest stage would save if it never waited for another.
     pub modelled_bubble: f64,
     pub hardware: Hardware,
-    pub kinds: Vec<Kind>,
+    #[serde(rename = "kinds")]
+    pub stages: Vec<StagePlan>,
 }
 
-impl Plan {
+impl LayoutPlan {
     pub fn new(recipe: &Recipe, hardware: &Hardware) -> Result<Self> {
         recipe.validate()?;
         let mesh = recipe.mesh();
         let fill = balanced_fill(recipe);
-        let mut kinds = Vec::new();
+        let mut stages = Vec::new();
         let mut balanced = Vec::new();
         let mut worst = Vec::new();
         for stage in 0..mesh.pp {
             let program = recipe.lower(stage * mesh.tp).program;
             let orders = StreamOrder::of_each(&program);
-            kinds.push(Kind {
+            stages.push(StagePlan {
                 stage,
                 rank: program.rank,
-                layers: (0..recipe.parallelism.chunks).map(|chunk| recipe.layers(stage, chunk).len()).sum(),
-                memory: Memory::of(&program, &orders)?,
+                layers: (0..recipe.parallelism.chunks)
+                    .map(|chunk| recipe.model.chunk_layers(&recipe.parallelism, stage, chunk).len())
+                    .sum(),
+                memory: RankMemory::of(&program, &orders)?,
                 traffic: traffic(&program, fill),
             });
-            balanced.push(Timeline::new(&program, &orders[0], hardware, fill));
+            balanced.push(Timeline::new(&program, &orders[RoutineId::MAIN.0], hardware, fill));
             if recipe.model.block == Block::Moe {
                 worst.push(Timeline::new(&program, &orders[RoutineId::MAIN.0], hardware, 1.0));
             }
         }
-        let peak_bytes = kinds.iter().map(|kind| kind.memory.peak_bytes).max().unwrap_or(0);
-        let step = time::together(&balanced)?;
-        let busiest = balanced.iter().map(Timeline::alone).fold(0.0, f64::max);
+        let peak_bytes = stages.iter().map(|stage| stage.memory.peak_bytes).max().unwrap_or(0);
+        let step = time::step_seconds(&balanced)?;
+        let busiest = balanced.iter().map(Timeline::seconds_alone).fold(0.0, f64::max);
         Ok(Self {
             layout: recipe.parallelism,
             world: mesh.world(),
             fits: peak_bytes <= hardware.memory_bytes,
             peak_bytes,
             modelled_step_seconds: step,
-            modelled_worst_step_seconds: (!worst.is_empty()).then(|| time::together(&worst)).transpose()?,
+            modelled_worst_step_seconds: (!worst.is_empty())
+                .then(|| time::step_seconds(&worst))
+                .transpose()?,
             modelled_bubble: 1.0 - busiest / step,
             hardware: *hardware,
-            kinds,
+            stages,
         })
     }
 }
@@ -101,7 +106,7 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
     recipe.check(&ranks).map(|()| ranks.len())
 }
 
-/// The rows that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
+/// The tokens that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
 fn balanced_fill(recipe: &Recipe) -> f64 {
     let model = recipe.model;
     let ep = recipe.parallelism.ep;

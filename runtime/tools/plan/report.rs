@@ -1,11 +1,11 @@
 //! What `runtime plan` prints.
 
+use super::{CUDA_ALLOWANCE, LayoutPlan, NCCL_ALLOWANCE, Ranking, StagePlan};
 use crate::model::{Parallelism, ScheduleKind};
-use crate::tools::plan::{CUDA_ALLOWANCE, Kind, NCCL_ALLOWANCE, Plan, Ranking};
 use crate::tools::spelled;
 use std::fmt;
 
-/// Of a ranking's layouts, the table has this many.
+/// How many of a ranking's layouts the table shows.
 const SHOWN: usize = 10;
 
 fn gib(bytes: u64) -> f64 {
@@ -30,14 +30,14 @@ fn flags(Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches }: Par
     flags.into_iter().filter_map(|(given, flag)| given.then_some(flag)).collect::<Vec<_>>().join(" ")
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for LayoutPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "layout       {} (a world of {})", flags(self.layout), self.world)?;
-        let verdict = if self.fits { "yes" } else { "NO" };
+        let fits = if self.fits { "yes" } else { "NO" };
         let room = gib(self.hardware.memory_bytes);
         writeln!(
             f,
-            "fits         {verdict}: a rank needs up to {:.2} GiB, and a GPU has {room:.2}",
+            "fits         {fits}: a rank needs up to {:.2} GiB, and a GPU has {room:.2}",
             gib(self.peak_bytes)
         )?;
         write!(f, "step time    {} (modelled)", time(self.modelled_step_seconds))?;
@@ -50,15 +50,12 @@ impl fmt::Display for Plan {
             f,
             "\nstage  layers      state  activations  workspace  allowance       peak   (GiB on its first rank)"
         )?;
-        for Kind { stage, layers, memory, .. } in &self.kinds {
-            let [state, activations, workspace, allowance, peak] = [
-                memory.state_bytes,
-                memory.activation_bytes,
-                memory.workspace_bytes,
-                memory.allowance_bytes,
-                memory.peak_bytes,
-            ]
-            .map(gib);
+        for StagePlan { stage, layers, memory, .. } in &self.stages {
+            let state = gib(memory.state_bytes);
+            let activations = gib(memory.activation_bytes);
+            let workspace = gib(memory.workspace_bytes);
+            let allowance = gib(memory.allowance_bytes);
+            let peak = gib(memory.peak_bytes);
             writeln!(
                 f,
                 "{stage:<6} {layers:>6} {state:>10.2} {activations:>12.2} {workspace:>10.2} {allowance:>10.2} {peak:>10.2}"
@@ -71,7 +68,7 @@ impl fmt::Display for Plan {
     }
 }
 
-impl Plan {
+impl LayoutPlan {
     fn write_traffic(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let routed = self.layout.ep > 1;
         let worst = if routed { "        at worst" } else { "" };
@@ -79,7 +76,7 @@ impl Plan {
             f,
             "\nstages   group       ranks  collective      calls           bytes{worst}   (a step, from one rank)"
         )?;
-        for alike in self.kinds.chunk_by(|a, b| a.traffic == b.traffic) {
+        for alike in self.stages.chunk_by(|a, b| a.traffic == b.traffic) {
             let first = alike[0].stage;
             let more = alike.len() - 1;
             let stages = if more == 0 { first.to_string() } else { format!("{first}-{}", first + more) };

@@ -11,46 +11,61 @@ use crate::program::{
 use std::collections::HashMap;
 
 /// Added to every op, in seconds.
-const LAUNCH: f64 = 3e-6;
+const LAUNCH_SECONDS: f64 = 3e-6;
 /// Added to a collective for each doubling of its group.
-const LATENCY: f64 = 10e-6;
+const LATENCY_SECONDS: f64 = 10e-6;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Direction {
+    Send,
+    Receive,
+}
+
+impl Direction {
+    fn opposite(self) -> Self {
+        match self {
+            Self::Send => Self::Receive,
+            Self::Receive => Self::Send,
+        }
+    }
+}
 
 /// A message to or from another stage.
-struct Message {
+struct StageMessage {
     stage: usize,
-    sending: bool,
+    direction: Direction,
     seconds: f64,
 }
 
-struct Timed {
+struct CostedOp {
     stream: StreamKind,
     wait: Option<usize>,
-    /// Apart from its messages.
+    /// Its time, apart from its messages.
     seconds: f64,
-    messages: Vec<Message>,
+    messages: Vec<StageMessage>,
 }
 
 /// One stage's ops, each with its cost.
-pub struct Timeline(Vec<Timed>);
+pub struct Timeline(Vec<CostedOp>);
 
 impl Timeline {
-    /// `fill` is the part of the room for routed rows that is used.
+    /// `fill` is the fraction of the buffers for routed tokens that is used.
     pub fn new(program: &Program, order: &StreamOrder, hardware: &Hardware, fill: f64) -> Self {
-        let costs = Costs { hardware, fill, program };
+        let costs = CostModel { hardware, fill, program };
         Self(program.main().ops.iter().zip(&order.waits).map(|(op, &wait)| costs.op(op, wait)).collect())
     }
 
     /// Its seconds if the other stages' messages cost nothing and never kept it waiting.
-    pub fn alone(&self) -> f64 {
-        let mut clock = Clock::default();
+    pub fn seconds_alone(&self) -> f64 {
+        let mut clock = StageClock::default();
         self.0.iter().for_each(|op| clock.end(op, clock.ready(op) + op.seconds));
         clock.latest()
     }
 }
 
 /// The seconds until all stages have ended. A message starts when both its ends have come to it.
-pub fn together(stages: &[Timeline]) -> Result<f64> {
-    let mut clocks: Vec<Clock> = stages.iter().map(|_| Clock::default()).collect();
+pub fn step_seconds(stages: &[Timeline]) -> Result<f64> {
+    let mut clocks: Vec<StageClock> = stages.iter().map(|_| StageClock::default()).collect();
     // By stage, other stage and direction: when it came to each of those messages.
     let mut arrivals = HashMap::<_, Vec<f64>>::new();
     let mut moved = true;
@@ -58,7 +73,7 @@ pub fn together(stages: &[Timeline]) -> Result<f64> {
         for (stage, (Timeline(ops), clock)) in stages.iter().zip(&mut clocks).enumerate() {
             while let Some(op) = ops.get(clock.ends.len()) {
                 let ready = clock.ready(op);
-                let ours = |message: &Message| (stage, message.stage, message.sending);
+                let ours = |message: &StageMessage| (stage, message.stage, message.direction);
                 if !std::mem::replace(&mut clock.waiting, true) {
                     op.messages
                         .iter()
@@ -66,7 +81,7 @@ pub fn together(stages: &[Timeline]) -> Result<f64> {
                     moved = true;
                 }
                 let crossed = op.messages.iter().try_fold(ready, |end, message| {
-                    let theirs = arrivals.get(&(message.stage, stage, !message.sending))?;
+                    let theirs = arrivals.get(&(message.stage, stage, message.direction.opposite()))?;
                     Some(
                         end.max(theirs.get(arrivals[&ours(message)].len() - 1)?.max(ready) + message.seconds),
                     )
@@ -78,13 +93,13 @@ pub fn together(stages: &[Timeline]) -> Result<f64> {
     }
     match clocks.iter().position(|clock| clock.waiting) {
         Some(stage) => Err(error!(Failed, "stage {stage} would wait for a message that never comes")),
-        None => Ok(clocks.iter().map(Clock::latest).fold(0.0, f64::max)),
+        None => Ok(clocks.iter().map(StageClock::latest).fold(0.0, f64::max)),
     }
 }
 
 /// How far a stage has got.
 #[derive(Default)]
-struct Clock {
+struct StageClock {
     /// When each op so far ended.
     ends: Vec<f64>,
     /// When each stream is free.
@@ -93,12 +108,12 @@ struct Clock {
     waiting: bool,
 }
 
-impl Clock {
-    fn ready(&self, op: &Timed) -> f64 {
+impl StageClock {
+    fn ready(&self, op: &CostedOp) -> f64 {
         self.streams[op.stream as usize].max(op.wait.map_or(0.0, |waited| self.ends[waited]))
     }
 
-    fn end(&mut self, op: &Timed, time: f64) {
+    fn end(&mut self, op: &CostedOp, time: f64) {
         self.ends.push(time);
         self.streams[op.stream as usize] = time;
         self.waiting = false;
@@ -109,14 +124,14 @@ impl Clock {
     }
 }
 
-struct Costs<'a> {
+struct CostModel<'a> {
     hardware: &'a Hardware,
     fill: f64,
     program: &'a Program,
 }
 
-impl Costs<'_> {
-    fn op(&self, op: &Op, wait: Option<usize>) -> Timed {
+impl CostModel<'_> {
+    fn op(&self, op: &Op, wait: Option<usize>) -> CostedOp {
         let (seconds, messages) = match op.work.map(|view, _| view.mat) {
             Work::Kernel(kernel) => (self.kernel(&kernel), Vec::new()),
             Work::Collective(collective) if collective.group.axis == Axis::Pp => {
@@ -128,7 +143,7 @@ impl Costs<'_> {
                 Vec::new(),
             ),
         };
-        Timed { stream: op.stream(), wait, seconds: LAUNCH + seconds, messages }
+        CostedOp { stream: op.stream(), wait, seconds: LAUNCH_SECONDS + seconds, messages }
     }
 
     /// The longer of its arithmetic and its memory traffic.
@@ -152,23 +167,23 @@ impl Costs<'_> {
                     / direct
             }
         };
-        whole * (size - 1.0) / size + LATENCY * size.log2()
+        whole * (size - 1.0) / size + LATENCY_SECONDS * size.log2()
     }
 
-    fn messages(&self, collective: &Collective<Mat>) -> Vec<Message> {
-        let message = |transfer: &Transfer<Mat>, sending| {
+    fn messages(&self, collective: &Collective<Mat>) -> Vec<StageMessage> {
+        let message = |transfer: &Transfer<Mat>, direction| {
             let bandwidth = self.hardware.between(self.program.rank, collective.group.rank(transfer.member));
-            Message {
+            StageMessage {
                 stage: transfer.member,
-                sending,
-                seconds: LATENCY + transfer.bytes() as f64 / bandwidth,
+                direction,
+                seconds: LATENCY_SECONDS + transfer.bytes() as f64 / bandwidth,
             }
         };
         let (sends, receives) = collective.messages();
         sends
             .iter()
-            .map(|send| message(send, true))
-            .chain(receives.iter().map(|receive| message(receive, false)))
+            .map(|send| message(send, Direction::Send))
+            .chain(receives.iter().map(|receive| message(receive, Direction::Receive)))
             .collect()
     }
 }

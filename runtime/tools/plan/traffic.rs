@@ -6,19 +6,19 @@ use std::collections::BTreeMap;
 
 /// One kind of collective in one group. In the pipeline, a call is a message sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Traffic {
+pub struct CollectiveTraffic {
     pub group: &'static str,
     pub ranks: usize,
     pub collective: &'static str,
     pub calls: u64,
-    /// With the experts equally loaded.
+    /// The bytes that it puts in, with the experts equally loaded.
     pub bytes: u64,
-    /// If every row chose this rank's experts.
+    /// The bytes that it puts in if every token chose this rank's experts.
     pub worst_bytes: u64,
 }
 
-/// `fill` is the part of their room that equally loaded experts use.
-pub fn traffic(program: &Program, fill: f64) -> Vec<Traffic> {
+/// A row for each kind of collective in each group. `fill` is the fraction of their buffers that equally loaded experts use.
+pub fn traffic(program: &Program, fill: f64) -> Vec<CollectiveTraffic> {
     let mut rows = BTreeMap::new();
     for (op, collective) in program.main().ops.iter().filter_map(|op| Some((op, op.collective()?))) {
         let group = collective.group;
@@ -32,7 +32,7 @@ pub fn traffic(program: &Program, fill: f64) -> Vec<Traffic> {
                 routed_bytes(op, &collective, 1.0).map_or(collective.payload_bytes(), |[sent, _]| sent),
             ),
         };
-        let none = Traffic {
+        let none = CollectiveTraffic {
             group: group.axis.name(),
             ranks: group.size,
             collective: name,
@@ -48,12 +48,13 @@ pub fn traffic(program: &Program, fill: f64) -> Vec<Traffic> {
     rows.into_values().collect()
 }
 
-/// All that a routed exchange sends and receives, this rank's own share included, if its experts' room is this full.
+/// All that a routed exchange sends and receives, this rank's message to itself included, if its experts' buffers
+/// are this full.
 pub(super) fn routed_bytes(op: &Op, collective: &Collective<Mat>, fill: f64) -> Option<[u64; 2]> {
     let Operation::Exchange { sends, receives } = &collective.operation else { return None };
     // The messages of one direction all lie in one matrix. The tokens' is always full.
-    let [sent, received] =
-        [sends.first().filter(|_| collective.is_routed())?.bytes(), receives.first()?.bytes()];
+    let sent = sends.first().filter(|_| collective.is_routed())?.bytes();
+    let received = receives.first()?.bytes();
     let part = |room: u64| (room as f64 * fill).round() as u64;
     let to_experts = matches!(op.tag.phase, Phase::Dispatch | Phase::BackwardCombine);
     Some(if to_experts { [sent, part(received)] } else { [part(sent), received] })

@@ -1,180 +1,163 @@
-//! A preset's step on one rank.
+//! A preset's program on one rank: a routine that trains, and one that evaluates the same weights.
 
+use super::ends::{PresetInput, PresetLoss, RandomTokens};
 use super::{Mode, Preset};
-use crate::model::activation::Gelu;
-use crate::model::bucket::{Bucket, Storage};
-use crate::model::dispatch::{Combine, Dispatch, Fixed};
-use crate::model::layer::Sequence;
-use crate::model::linear::Linear;
-use crate::model::parallel::{Flow, Parallel};
-use crate::model::parameter::Sharding;
-use crate::model::pipeline::{Blocks, Pipeline, Stage};
+use crate::launch::Backend;
+use crate::model::gradient_sum::sum_gradient_over_replicas;
+use crate::model::layers::activation::Gelu;
+use crate::model::layers::collectives::{CollectiveLayer, Flow};
+use crate::model::layers::dispatch::{Combine, Dispatch, FixedRouting, Packing};
+use crate::model::layers::linear::Linear;
+use crate::model::layers::sequential::Sequential;
+use crate::model::module::{Context, Microbatch, StageModule};
+use crate::model::params::{Bucket, ParamId, Split, StateFormat, WeightTable};
+use crate::model::pipeline::PipelineStage;
 use crate::model::schedule::Schedule;
-use crate::model::{Parameter, ScheduleKind};
-use crate::program::kernels::{Normal, SquaredError, Sum};
-use crate::program::{Axis, Builder, DType, Draw, Mat, Over, Phase, Program, Tag, View};
+use crate::model::{Parameter, ScheduleKind, Weight, split_range};
+use crate::program::kernels::Sgd;
+use crate::program::{Axis, Builder, CollectivePolicy, Phase, Program, RoutineId, Tag, View};
 
 /// The metric that holds the step's loss. It stays 0 on stages before the last.
 pub const LOSS: usize = 0;
 /// The metric that holds the sum of the input's gradient, where the model computes one.
 pub const INPUT_GRADIENT_SUM: usize = 1;
 const METRICS: u64 = 2;
-/// Up to this many gradients, one sum of both weights' is quicker than a sum for each.
+/// Up to this many elements, one all-reduce of both weights' gradients is quicker than one for each.
 const JOINT_ELEMENTS: u64 = 1 << 19;
 
-/// A program, and the views in it that the host cares about.
+/// One rank's program, and the views in it that the host reads and writes.
 #[derive(Clone)]
-pub struct Lowered {
+pub struct LoweredPreset {
+    /// Its main routine is a step of SGD on the mean squared error.
     pub program: Program,
     pub parameters: Vec<Parameter>,
-    /// What an evaluation leaves: the stage's output. What training leaves: the input's gradient, if it has one.
-    pub result: Option<View>,
+    /// The routine that runs the forward pass on the check's input.
+    pub evaluation: RoutineId,
+    /// Where that routine leaves this stage's output.
+    pub output: View,
+    /// Where a training step leaves the input's gradient, in the modes that compute it.
+    pub input_gradient: Option<View>,
 }
 
 impl Preset {
-    /// A rank's step of SGD on the mean squared error. `own_transport` is false for NCCL.
-    pub fn training(&self, rank: usize, own_transport: bool) -> Lowered {
-        let microbatches = if self.mode == Mode::Pp { self.microbatches } else { 1 };
-        let (mut builder, mut part) = Part::new(self, rank, Some(microbatches), own_transport);
-        let rate: f32 = if matches!(self.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 };
-        let rate = builder.initialised(DType::F32, 1, 1, move || rate.to_le_bytes().into());
-        let schedule = Schedule::new(ScheduleKind::Gpipe, self.mesh().pp, 1, microbatches as usize);
-        Pipeline::lower(&mut part, &mut builder, schedule);
-        let scale = 1.0 / builder.group(Axis::Dp).size as f32;
-        for (layer, bucket) in &part.buckets {
-            builder.tag = Tag { phase: Phase::DpGradient, layer: *layer, microbatch: None };
-            bucket.sum(&mut builder);
-            builder.stands_for(bucket.parameters.len());
-            builder.tag.phase = Phase::Update;
-            bucket.descend(&mut builder, rate, scale);
+    /// A rank's program, ready to load on a backend.
+    pub fn lower(&self, rank: usize, backend: Backend) -> LoweredPreset {
+        // Over NCCL a preset is there to be compared with PyTorch's trace, so it keeps the same collectives.
+        let over_peer_memory = backend != Backend::Cpu && !backend.over_nccl();
+        let policy = if over_peer_memory { CollectivePolicy::Fused } else { CollectivePolicy::AsWritten };
+        let written = self.as_written(rank, backend);
+        LoweredPreset { program: written.program.optimized(policy), ..written }
+    }
+
+    /// A rank's program before any rewrite.
+    pub fn as_written(&self, rank: usize, backend: Backend) -> LoweredPreset {
+        let mut builder = Builder::new(self.mesh(), rank, METRICS);
+        let mut table = WeightTable::new(self.mesh(), rank, 0);
+        let weights = self.declare_weights(&mut table, rank % 2, backend);
+        let params = table.allocate(&mut builder, StateFormat { dtype: self.dtype, has_moments: false });
+        let packing = if backend.over_nccl() { Packing::Kernels } else { Packing::InTransport };
+        let routing = (self.mode.has_experts())
+            .then(|| FixedRouting::new(&mut builder, Axis::Tp, &self.expert_counts(), packing));
+        let pipeline = builder.group(Axis::Pp);
+        let stage = |input: PresetInput, loss: Option<PresetLoss>| {
+            let mut modules = Vec::new();
+            modules.extend((pipeline.me == 0).then(|| StageModule::new(input)));
+            modules.push(StageModule::new(self.layers(&weights, routing.clone(), pipeline.me)));
+            modules.extend(loss.filter(|_| pipeline.me + 1 == pipeline.size).map(StageModule::new));
+            PipelineStage { chunks: vec![modules], dtype: self.dtype, width: self.hidden }
+        };
+        let microbatch =
+            |index| Microbatch { index, local_tokens: 0..self.tokens(), ..Microbatch::default() };
+        let seeds = self.input_seeds(rank);
+        let mut ctx = Context::new(builder, params);
+
+        let count = if self.mode == Mode::Pp { self.microbatches } else { 1 };
+        let tokens = RandomTokens { preset: *self, seed: seeds.training, microbatches: count };
+        let input = PresetInput::new(tokens);
+        let microbatches: Vec<_> = (0..count as usize).map(microbatch).collect();
+        let schedule = Schedule::new(ScheduleKind::Gpipe, pipeline.size, 1, microbatches.len());
+        stage(input.clone(), Some(PresetLoss(tokens))).emit(&mut ctx, &microbatches, &schedule);
+        self.emit_sgd(&mut ctx.builder, &ctx.params.buckets);
+
+        let evaluation = ctx.builder.begin_routine(METRICS);
+        let tokens = RandomTokens { preset: *self, seed: seeds.check, microbatches: 1 };
+        let schedule = Schedule::forward_only(pipeline.size, 1, 1);
+        let outputs = stage(PresetInput::new(tokens), None).emit(&mut ctx, &microbatches[..1], &schedule);
+        LoweredPreset {
+            evaluation,
+            output: ctx.builder.keep(outputs[0]),
+            input_gradient: input.gradient(),
+            program: ctx.builder.finish(),
+            parameters: ctx.params.into_parameters(),
         }
-        let result = part.input_gradient;
-        part.finish(builder, result)
     }
 
-    /// A rank's forward pass on the check's input.
-    pub fn evaluation(&self, rank: usize, own_transport: bool) -> Lowered {
-        let (mut builder, mut part) = Part::new(self, rank, None, own_transport);
-        let output = Pipeline::lower(&mut part, &mut builder, Schedule::forward_only(self.mesh().pp));
-        part.finish(builder, output)
-    }
-}
-
-/// One rank's part of a preset.
-struct Part<'a> {
-    preset: &'a Preset,
-    /// `None` in an evaluation.
-    microbatches: Option<u64>,
-    seed: u64,
-    /// Each with its layer's place, if it has one layer.
-    buckets: Vec<(Option<usize>, Bucket)>,
-    routing: Option<Fixed>,
-    input_gradient: Option<View>,
-}
-
-impl<'a> Part<'a> {
-    fn new(
-        preset: &'a Preset,
-        rank: usize,
-        microbatches: Option<u64>,
-        own_transport: bool,
-    ) -> (Builder, Self) {
-        let mut builder = Builder::new(preset.mesh(), rank, METRICS);
-        let member = rank % 2;
-        let shards = match preset.mode {
-            Mode::TpAr | Mode::TpSp => vec![(0, 0, Sharding::Rows), (2, 1, Sharding::Columns)],
-            Mode::Pp => vec![(0, member, Sharding::Whole)],
-            Mode::EpBalanced | Mode::EpSkewed => vec![(1, member, Sharding::Whole)],
-        };
-        let storage = Storage { dtype: preset.dtype, grain: 1, has_moments: false };
-        let bucket = |shards: &[(usize, usize, Sharding)]| {
-            let weights =
-                shards.iter().map(|&(_, index, sharding)| (preset.weights()[index].clone(), sharding));
-            let bucket = Bucket::new(&mut builder, storage, weights.collect(), &[Axis::Dp], &[Axis::Dp]);
-            ((shards.len() == 1).then_some(shards[0].0), bucket)
-        };
+    /// Declares the one or two weights that a member of a replica holds, each under its layer's place in
+    /// [`Self::layers`].
+    fn declare_weights(&self, table: &mut WeightTable, member: usize, backend: Backend) -> Vec<ParamId> {
+        let weights = self.weights();
+        if !matches!(self.mode, Mode::TpAr | Mode::TpSp) {
+            table.begin_module(Some(if self.mode.has_experts() { 1 } else { 0 }), 0);
+            return vec![table.declare(weights[member].clone())];
+        }
+        let [up, down] = weights;
+        let hidden = split_range(0..self.hidden, 2, member);
         // A rank's two shards are of one size, and together as large as one weight.
-        let together = own_transport && preset.d_model * preset.hidden <= JOINT_ELEMENTS;
-        let buckets = shards.chunks(if together { 2 } else { 1 }).map(bucket).collect();
-        let routing = preset
-            .mode
-            .has_experts()
-            .then(|| Fixed::new(&mut builder, Axis::Tp, &preset.expert_counts(), own_transport));
-        let seed = preset.input_seeds(rank)[usize::from(microbatches.is_none())];
-        (builder, Self { preset, microbatches, seed, buckets, routing, input_gradient: None })
+        let joint = !backend.over_nccl() && self.d_model * self.hidden <= JOINT_ELEMENTS;
+        table.begin_module((!joint).then_some(0), 0);
+        let up = table.declare(Weight { split: Split::Rows(hidden.clone()), ..up });
+        if !joint {
+            table.begin_module(Some(2), 0);
+        }
+        vec![up, table.declare(Weight { split: Split::Columns(hidden), ..down })]
     }
 
-    fn finish(self, mut builder: Builder, result: Option<View>) -> Lowered {
-        let result = result.map(|view| builder.keep(view));
-        let parameters = self.buckets.into_iter().flat_map(|(_, bucket)| bucket.parameters).collect();
-        Lowered { program: builder.finish().without_dead_ops(), parameters, result }
-    }
-}
-
-impl Stage for Part<'_> {
-    fn blocks(&mut self, builder: &mut Builder, _chunk: usize, _microbatch: usize) -> Blocks {
-        let parameters: Vec<_> = self.buckets.iter().flat_map(|(_, bucket)| &bucket.parameters).collect();
-        let linear = |index: usize| Linear::new(parameters[index].operand());
-        let layers = Sequence::numbered();
-        let halves = vec![self.preset.batch / 2; 2];
-        let mlp = || Sequence::numbered().then(linear(0)).then(Gelu::default());
-        let across = |forward, backward| Parallel { axis: Axis::Tp, forward, backward };
-        let layers = match (self.preset.mode, self.routing.clone()) {
-            (_, Some(routing)) => layers
+    /// The layers between a rank's input and its loss.
+    fn layers(&self, weights: &[ParamId], routing: Option<FixedRouting>, stage: usize) -> Sequential {
+        let linear = |index: usize| Linear::new(weights[index]);
+        let layers = Sequential::numbered();
+        if let Some(routing) = routing {
+            return layers
                 .then(Dispatch(routing.clone()))
                 .then(linear(0))
                 .then(Gelu::default())
-                .then(Combine(routing)),
-            (Mode::TpAr, _) => mlp().then(linear(1)).then(across(Flow::AllReduce, Flow::AllReduce)),
-            (Mode::TpSp, _) => {
-                let scatter = across(Flow::ReduceScatter(halves.clone()), Flow::AllGather(halves));
-                let gather = scatter.reversed();
-                mlp().then(linear(1)).then(scatter).then(gather)
-            }
-            _ if builder.group(Axis::Pp).me == 0 => mlp(),
-            _ => layers.then(linear(0)),
-        };
-        vec![(None, Box::new(layers))]
-    }
-
-    fn arriving(&self, _microbatch: usize) -> Mat {
-        Mat::dense(0, self.preset.dtype, self.preset.rows(), self.preset.hidden)
-    }
-
-    fn input(&mut self, builder: &mut Builder, microbatch: usize) -> View {
-        let out = builder.temporary(self.preset.dtype, self.preset.rows(), self.preset.d_model);
-        let per_step = self.microbatches.unwrap_or(1);
-        let draw = Draw { per_step, index: microbatch as u64, ..Draw::each_step(self.seed) };
-        builder.kernel(Normal { out, step: builder.step(), draw });
-        out
-    }
-
-    /// The pipeline learns to give back its input.
-    fn targets(&mut self, builder: &mut Builder, microbatch: usize) -> Option<View> {
-        (self.preset.mode == Mode::Pp).then(|| self.input(builder, microbatch))
-    }
-
-    fn loss(&mut self, builder: &mut Builder, microbatch: usize, input: View, target: Option<View>) -> View {
-        let gradient = builder.like(input);
-        if let Some(microbatches) = self.microbatches {
-            let scale = (1.0 / (input.mat.rows * input.mat.cols * microbatches) as f64) as f32;
-            let loss = builder.metric(LOSS);
-            let accumulate = microbatch > 0;
-            builder.kernel(SquaredError { input, target, scale, loss, accumulate, gradient: Some(gradient) });
+                .then(Combine(routing));
         }
-        gradient
+        if self.mode == Mode::Pp {
+            return if stage == 0 {
+                layers.then(linear(0)).then(Gelu::default())
+            } else {
+                layers.then(linear(0))
+            };
+        }
+        let mlp = layers.then(linear(0)).then(Gelu::default()).then(linear(1));
+        if self.mode == Mode::TpAr {
+            return mlp.then(CollectiveLayer {
+                axis: Axis::Tp,
+                forward: Flow::AllReduce,
+                backward: Flow::AllReduce,
+            });
+        }
+        let halves = vec![self.batch / 2; 2];
+        let scatter = CollectiveLayer {
+            axis: Axis::Tp,
+            forward: Flow::ReduceScatter(halves.clone()),
+            backward: Flow::AllGather(halves),
+        };
+        let gather = scatter.reversed();
+        mlp.then(scatter).then(gather)
     }
 
-    /// The experts pass a gradient back, as if layers came before them.
-    fn input_gradient(&mut self, builder: &mut Builder, input: View, accumulate: bool) {
-        if self.preset.mode.has_experts() {
-            builder.kernel(Sum {
-                input,
-                over: Over::All,
-                out: builder.metric(INPUT_GRADIENT_SUM),
-                accumulate,
-            });
-            self.input_gradient = Some(input);
+    /// Emits each bucket's sum over the replicas, and its update by the replicas' mean gradient.
+    fn emit_sgd(&self, builder: &mut Builder, buckets: &[Bucket]) {
+        let learning_rate =
+            builder.filled(1, 1, if matches!(self.mode, Mode::TpAr | Mode::TpSp) { 2e-3 } else { 1e-3 });
+        let scale = 1.0 / builder.group(Axis::Dp).size as f32;
+        for bucket @ &Bucket { master, gradient, rounded, layer, .. } in buckets {
+            sum_gradient_over_replicas(builder, bucket);
+            builder.stands_for(bucket.parameters.len());
+            builder.tag = Tag { phase: Phase::Update, layer, microbatch: None };
+            builder.kernel(Sgd { master, gradient, rounded, learning_rate, scale });
         }
     }
 }

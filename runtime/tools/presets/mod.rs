@@ -1,25 +1,25 @@
 //! Training a preset: check its forward pass, run the steps, compare the replicas.
 
+mod ends;
 mod lower;
-mod models;
+mod preset;
 mod reference;
 mod report;
-mod save;
 mod weights;
 
-pub use lower::{INPUT_GRADIENT_SUM, LOSS, Lowered};
-pub use models::{Mode, Preset, WORLD};
-pub use reference::Agreement;
+pub use lower::{INPUT_GRADIENT_SUM, LOSS, LoweredPreset};
+pub use preset::{Mode, Preset, WORLD};
+pub use reference::ForwardCheck;
 pub use report::TrainingReport;
-pub use save::save;
-pub use weights::Weights;
+pub use weights::InitialWeights;
 
 use crate::Result;
-use crate::backend::{Executor, Rank, Step};
+use crate::backend::{Executor, Rank, Reporter, Step};
 use crate::error::require;
+use crate::files::Folder;
 use crate::launch::{Backend, Placement};
 use crate::program::{Axis, Op, check};
-use crate::train::device_bytes;
+use crate::train::{Gatherer, TensorKind, begin_export, device_bytes, upload};
 use crate::values::decode;
 use serde::{Deserialize, Serialize};
 use std::hash::{DefaultHasher, Hasher};
@@ -35,7 +35,7 @@ pub struct Settings {
     pub cycles: u64,
     /// Whether to run the first measured step under the profiler.
     pub profile: bool,
-    /// Whether to stamp the pipeline's messages, which costs a small kernel each.
+    /// Whether to time the pipeline's messages, which costs a small kernel each.
     pub timeline: bool,
     /// Whether to bring back the trained weights.
     pub export: bool,
@@ -55,7 +55,7 @@ impl Settings {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct RankRecord {
     /// How its forward pass compares with the unsharded model's.
-    pub agreement: Agreement,
+    pub forward_check: ForwardCheck,
     pub replicas_equal: bool,
     /// The measured steps.
     pub steps: Vec<Step>,
@@ -64,25 +64,25 @@ pub struct RankRecord {
 impl RankRecord {
     /// Whether the forward pass was right, and a step's loss and input gradient finite.
     pub fn is_correct(&self, step: &Step) -> bool {
-        self.agreement.holds()
+        self.forward_check.holds()
             && step.metrics[LOSS].is_finite()
             && step.metrics[INPUT_GRADIENT_SUM].is_finite()
     }
 }
 
 /// What a run leaves.
-pub struct Outcome {
+pub struct PresetOutcome {
     pub ranks: Vec<RankRecord>,
     /// The whole weights, in the order of [`Preset::weights`], if they were asked for.
     pub weights: Vec<Vec<f32>>,
 }
 
-impl Outcome {
+impl PresetOutcome {
     /// The first check that failed.
     pub fn failure(&self) -> Option<String> {
         self.ranks.iter().enumerate().find_map(|(rank, record)| {
-            let Agreement { max_abs, bound } = record.agreement;
-            if !record.agreement.holds() {
+            let ForwardCheck { max_abs, bound } = record.forward_check;
+            if !record.forward_check.holds() {
                 Some(format!("rank {rank}'s output is {max_abs:e} from the unsharded model's, and the bound is {bound:e}"))
             } else if let Some(step) = record.steps.iter().position(|step| !record.is_correct(step)) {
                 Some(format!("rank {rank}'s loss or gradient is not finite at iteration {step}"))
@@ -93,50 +93,29 @@ impl Outcome {
     }
 }
 
-/// Every rank's programs, checked and ready to run.
+/// Every rank's program for a preset, checked and ready to run.
 pub struct Training {
     pub settings: Settings,
-    pub steps: Vec<Lowered>,
-    pub evaluations: Vec<Lowered>,
-    /// Whether to stamp every op, which costs a small kernel each.
+    pub ranks: Vec<LoweredPreset>,
+    /// Whether to time every op, which costs a small kernel each.
     pub traced: bool,
-    weights: Weights,
+    weights: InitialWeights,
 }
 
 impl Training {
     pub fn new(settings: Settings, backend: Backend) -> Result<Self> {
         settings.validate()?;
-        let lower = |how: fn(&Preset, usize, bool) -> Lowered| -> Result<Vec<Lowered>> {
-            let fuse = |lowered: Lowered| {
-                let program = lowered.program.fuse_epilogues();
-                Lowered {
-                    program: if matches!(backend, Backend::Cpu) || backend.over_nccl() {
-                        program
-                    } else {
-                        program.for_peer_memory()
-                    },
-                    ..lowered
-                }
-            };
-            let ranks: Vec<_> =
-                (0..WORLD).map(|rank| fuse(how(&settings.preset, rank, !backend.over_nccl()))).collect();
-            check(&ranks.iter().map(|lowered| &lowered.program).collect::<Vec<_>>()).map(|()| ranks)
-        };
-        let weights = Weights::new(settings.preset.weights().into());
-        Ok(Self {
-            settings,
-            steps: lower(Preset::training)?,
-            evaluations: lower(Preset::evaluation)?,
-            traced: false,
-            weights,
-        })
+        let ranks: Vec<_> = (0..WORLD).map(|rank| settings.preset.lower(rank, backend)).collect();
+        check(&ranks.iter().map(|lowered| &lowered.program).collect::<Vec<_>>())?;
+        Ok(Self { settings, ranks, traced: false, weights: InitialWeights::new(settings.preset.weights()) })
     }
 
     /// Refuses sizes that do not fit.
     pub fn check_memory(&self, placement: &Placement) -> Result<()> {
-        let bytes =
-            |lowered: &Lowered| device_bytes(&lowered.program, self.settings.preset.dtype, placement.backend);
-        let arenas: Vec<u64> = self.steps.iter().map(bytes).collect();
+        let bytes = |lowered: &LoweredPreset| {
+            device_bytes(&lowered.program, self.settings.preset.dtype, placement.backend)
+        };
+        let arenas: Vec<u64> = self.ranks.iter().map(bytes).collect();
         let stamps = self.timed(0).len() as u64;
         placement
             .check_memory(&arenas, 3 * self.weights.bytes() + self.settings.cycles * (4096 + 256 * stamps))
@@ -144,7 +123,7 @@ impl Training {
 
     /// The ops whose ends a rank's steps report.
     pub fn timed(&self, rank: usize) -> Vec<usize> {
-        let ops = self.steps[rank].program.main().ops.iter().enumerate();
+        let ops = self.ranks[rank].program.main().ops.iter().enumerate();
         ops.filter(|(_, op)| self.traced || self.is_on_timeline(op)).map(|(index, _)| index).collect()
     }
 
@@ -153,12 +132,12 @@ impl Training {
         self.settings.timeline && op.collective().is_some_and(|collective| collective.group.axis == Axis::Pp)
     }
 
-    /// One rank's part. Rank 0 gets the whole outcome.
-    pub fn run(&self, rank: &dyn Rank) -> Result<Outcome> {
+    /// Checks and trains on one rank. Rank 0 gets the whole outcome.
+    pub fn run(&self, rank: &dyn Rank) -> Result<PresetOutcome> {
         let Settings { warmup, cycles, profile, export, .. } = self.settings;
-        let agreement = self.evaluate(rank)?;
-        let lowered = &self.steps[rank.rank()];
+        let lowered = &self.ranks[rank.rank()];
         let mut executor = self.load(rank)?;
+        let forward_check = self.check_forward(rank, &mut *executor)?;
 
         let mut steps = Vec::new();
         let mut seen = 0;
@@ -178,50 +157,52 @@ impl Training {
         for parameter in &lowered.parameters {
             hasher.write(&executor.read(parameter.master)?);
         }
-        let weights = if export { self.weights.gather(rank, &mut *executor, lowered)? } else { Vec::new() };
+        let mut weights = Vec::new();
+        if export {
+            let gatherer = Gatherer::new(rank, &lowered.program, &lowered.parameters);
+            for weight in &self.settings.preset.weights() {
+                weights.push(gatherer.whole(&mut *executor, weight, TensorKind::Master)?);
+            }
+        }
         drop(executor);
         let hashes = rank.all_gather_value(&hasher.finish())?;
         let replicas = lowered.program.mesh.group(Axis::Dp, rank.rank());
         let replicas_equal =
             (0..replicas.size).all(|member| hashes[replicas.rank(member)] == hasher.finish());
 
-        let ranks = rank.all_gather_value(&RankRecord { agreement, replicas_equal, steps })?;
-        Ok(Outcome { ranks, weights })
+        let ranks = rank.all_gather_value(&RankRecord { forward_check, replicas_equal, steps })?;
+        Ok(PresetOutcome { ranks, weights })
     }
 
-    /// A rank's step, with its initial weights.
+    /// Loads a rank's program and its initial weights.
     pub fn load<'a>(&'a self, rank: &'a dyn Rank) -> Result<Box<dyn Executor + 'a>> {
-        self.ready(rank, &self.steps[rank.rank()], &self.timed(rank.rank()))
+        let lowered = &self.ranks[rank.rank()];
+        let mut executor = rank.load(&lowered.program, &self.timed(rank.rank()))?;
+        upload(&mut *executor, &lowered.parameters, &self.weights)?;
+        rank.barrier()?;
+        Ok(executor)
     }
 
-    fn ready<'a>(
-        &self,
-        rank: &'a dyn Rank,
-        lowered: &'a Lowered,
-        timed: &[usize],
-    ) -> Result<Box<dyn Executor + 'a>> {
-        let mut executor = rank.load(&lowered.program, timed)?;
-        self.weights.upload(&mut *executor, &lowered.parameters)?;
-        rank.barrier().map(|()| executor)
-    }
-
-    /// Compares the sharded forward pass with the unsharded model in float64.
-    pub fn evaluate(&self, rank: &dyn Rank) -> Result<Agreement> {
+    /// Compares the sharded forward pass with the unsharded model in float64. It must be a loaded program's first run.
+    pub fn check_forward(&self, rank: &dyn Rank, executor: &mut dyn Executor) -> Result<ForwardCheck> {
         let preset = &self.settings.preset;
-        let lowered = &self.evaluations[rank.rank()];
-        let mut executor = self.ready(rank, lowered, &[])?;
-        executor.run(1, &mut drop)?;
-        let rows = reference::sampled_rows(preset.rows());
+        let lowered = &self.ranks[rank.rank()];
+        executor.drive(lowered.evaluation, 1, &mut Reporter(&mut drop))?;
+        let tokens = reference::sampled_tokens(preset.tokens());
         let mut actual = Vec::new();
-        for (output, &row) in
-            lowered.result.iter().flat_map(|output| rows.iter().map(move |row| (output, row)))
-        {
-            actual.extend(decode(preset.dtype, &executor.read(output.rows(row, 1))?));
+        for &token in &tokens {
+            actual.extend(decode(preset.dtype, &executor.read(lowered.output.rows(token, 1))?));
         }
-        Ok(Agreement::new(
-            preset.dtype,
-            &actual,
-            &reference::output(preset, &self.weights, rank.rank(), &rows),
-        ))
+        let expected = reference::output(preset, &self.weights, rank.rank(), &tokens);
+        // The float64 model takes some ranks longer than others, and the first training step must not include that wait.
+        rank.barrier()?;
+        Ok(ForwardCheck::new(preset.dtype, &actual, &expected))
+    }
+
+    /// Exports the weights that a run brought back.
+    pub fn export(&self, folder: &Folder, outcome: &PresetOutcome) -> Result<()> {
+        let mut file = begin_export(folder, &self.settings.preset.weights())?;
+        outcome.weights.iter().try_for_each(|values| file.write(values))?;
+        file.commit().map(drop)
     }
 }

@@ -1,23 +1,22 @@
 //! The presets' forward passes, unsharded and in float64. They share no code with the layers or the kernels.
 
-use super::Weights;
+use super::{InitialWeights, Mode, Preset};
 use crate::program::DType;
-use crate::tools::presets::{Mode, Preset};
 use crate::values::{round, worse};
 use gpu_kernels::random::normal;
 use serde::{Deserialize, Serialize};
 
-/// Up to this many rows all are compared, and beyond it this many.
-const MAX_ROWS: u64 = 128;
+/// The most tokens of a rank's output that are compared.
+const MAX_TOKENS: u64 = 128;
 
 /// How far an output is from the reference.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Agreement {
+pub struct ForwardCheck {
     pub max_abs: f64,
     pub bound: f64,
 }
 
-impl Agreement {
+impl ForwardCheck {
     pub(super) fn new(dtype: DType, actual: &[f32], expected: &[f64]) -> Self {
         let errors =
             actual.iter().zip(expected).map(|(&actual, expected)| (f64::from(actual) - expected).abs());
@@ -28,47 +27,48 @@ impl Agreement {
         Self { max_abs, bound }
     }
 
-    /// NaN does not.
+    /// Whether the output is within the bound. NaN is not.
     pub fn holds(&self) -> bool {
         self.max_abs <= self.bound
     }
 }
 
-/// Evenly spaced rows, the first and the last among them.
-pub(super) fn sampled_rows(rows: u64) -> Vec<u64> {
-    let count = rows.min(MAX_ROWS);
-    (0..count).map(|index| index * (rows - 1) / (count - 1).max(1)).collect()
+/// Evenly spaced tokens, the first and the last among them.
+pub(super) fn sampled_tokens(tokens: u64) -> Vec<u64> {
+    let count = tokens.min(MAX_TOKENS);
+    (0..count).map(|index| index * (tokens - 1) / (count - 1).max(1)).collect()
 }
 
-/// These rows of what a rank should put out for the check's input.
-pub(super) fn output(preset: &Preset, weights: &Weights, rank: usize, rows: &[u64]) -> Vec<f64> {
-    let seed = preset.input_seeds(rank)[1];
+/// What a rank should put out for these tokens of the check's input.
+pub(super) fn output(preset: &Preset, weights: &InitialWeights, rank: usize, tokens: &[u64]) -> Vec<f64> {
+    let seed = preset.input_seeds(rank).check;
     let width = preset.d_model;
     let dtype = preset.dtype;
-    let input = |rows: &[u64]| -> Vec<f64> {
-        let elements = rows.iter().flat_map(|row| row * width..(row + 1) * width);
+    let input = |tokens: &[u64]| -> Vec<f64> {
+        let elements = tokens.iter().flat_map(|token| token * width..(token + 1) * width);
         elements.map(|index| round(dtype, normal(seed, 0, index)).into()).collect()
     };
-    let activated = |rows: &[u64], index: usize| -> Vec<f64> {
+    let activated = |tokens: &[u64], index: usize| -> Vec<f64> {
         let gelu = |x: f64| 0.5 * x * libm::erfc(-x * std::f64::consts::FRAC_1_SQRT_2);
-        linear(&input(rows), weights, index, dtype).into_iter().map(gelu).collect()
+        linear(&input(tokens), weights, index, dtype).into_iter().map(gelu).collect()
     };
     match preset.mode {
         Mode::EpBalanced | Mode::EpSkewed => {
-            let (first, second) = rows.split_at(rows.partition_point(|&row| row < preset.expert_counts()[0]));
+            let (first, second) =
+                tokens.split_at(tokens.partition_point(|&token| token < preset.expert_counts()[0]));
             [activated(first, 0), activated(second, 1)].concat()
         }
-        Mode::Pp if rank.is_multiple_of(2) => activated(rows, 0),
-        Mode::TpAr | Mode::TpSp | Mode::Pp => linear(&activated(rows, 0), weights, 1, dtype),
+        Mode::Pp if rank.is_multiple_of(2) => activated(tokens, 0),
+        Mode::TpAr | Mode::TpSp | Mode::Pp => linear(&activated(tokens, 0), weights, 1, dtype),
     }
 }
 
 /// `x W^T`, with the weight as the model sees it in `dtype`. It is widened a block of rows at a time.
-fn linear(x: &[f64], weights: &Weights, index: usize, dtype: DType) -> Vec<f64> {
+fn linear(x: &[f64], weights: &InitialWeights, index: usize, dtype: DType) -> Vec<f64> {
     const BLOCK: usize = 256;
     let (weight, values) = weights.get(index);
-    let n = weight.rows as usize;
-    let k = weight.cols as usize;
+    let n = weight.rows() as usize;
+    let k = weight.cols() as usize;
     let m = x.len() / k;
     let mut y = vec![0.0; m * n];
     for (block, values) in values.chunks(BLOCK * k).enumerate().filter(|_| m > 0) {

@@ -1,11 +1,10 @@
 //! What `runtime train` writes and prints for a preset.
 
+use super::{LOSS, Mode, PresetOutcome, Training};
 use crate::Result;
 use crate::files::Folder;
 use crate::launch::Placement;
 use crate::program::{Axis, Collective, Mat, Op, Operation, Transfer};
-use crate::tools::presets::{LOSS, Mode};
-use crate::tools::presets::{Outcome, Training};
 use crate::train::Trace;
 use crate::values::worse;
 use serde::Serialize;
@@ -55,7 +54,7 @@ pub struct TrainingReport<'a> {
     pub config: &'a str,
     pub training: &'a Training,
     pub placement: &'a Placement,
-    pub outcome: &'a Outcome,
+    pub outcome: &'a PresetOutcome,
 }
 
 impl<'a> TrainingReport<'a> {
@@ -71,9 +70,9 @@ impl<'a> TrainingReport<'a> {
         Ok(())
     }
 
-    /// For a run that stamped every op.
+    /// Writes the trace of a run that timed every op.
     pub fn write_trace(&self, file: &(Folder, &str)) -> Result<()> {
-        let ranks = self.training.steps.iter().zip(&self.outcome.ranks);
+        let ranks = self.training.ranks.iter().zip(&self.outcome.ranks);
         let ranks: Vec<_> = ranks.map(|(lowered, record)| (&lowered.program, &record.steps[..])).collect();
         Trace::new(self.config, self.placement, &ranks).write(file)
     }
@@ -111,7 +110,7 @@ impl<'a> TrainingReport<'a> {
             };
             Some(vec![row; op.stands_for])
         };
-        self.training.steps[rank].program.main().ops.iter().filter_map(row).flatten().collect()
+        self.training.ranks[rank].program.main().ops.iter().filter_map(row).flatten().collect()
     }
 
     fn operations(&self, rank: usize) -> impl Iterator<Item = OperationRow<'a>> {
@@ -122,7 +121,7 @@ impl<'a> TrainingReport<'a> {
     }
 
     fn timeline(&self, rank: usize) -> impl Iterator<Item = TimelineRow<'a>> {
-        let ops = &self.training.steps[rank].program.main().ops;
+        let ops = &self.training.ranks[rank].program.main().ops;
         let timed = self.training.timed(rank);
         let config = self.config;
         self.outcome.ranks[rank].steps.iter().enumerate().flat_map(move |(iteration, step)| {
@@ -145,18 +144,18 @@ impl<'a> TrainingReport<'a> {
         let mut state = match preset.mode {
             Mode::TpAr | Mode::TpSp => json!({
                 "activation_bytes": preset.batch * preset.d_model * bytes,
-                "local_parameter_bytes": self.training.steps[rank].parameters.iter().map(|p| p.value.mat.extent()).sum::<u64>(),
+                "local_parameter_bytes": self.training.ranks[rank].parameters.iter().map(|p| p.value.mat.extent()).sum::<u64>(),
                 "tp_group": group(Axis::Tp).to_string(),
             }),
             Mode::Pp => json!({
                 "stage": member,
                 "peer": group(Axis::Pp).rank(1 - member),
-                "micro_batch": preset.rows(),
+                "micro_batch": preset.tokens(),
                 "microbatches": preset.microbatches,
-                "activation_bytes_per_microbatch": preset.rows() * preset.hidden * bytes,
+                "activation_bytes_per_microbatch": preset.tokens() * preset.hidden * bytes,
             }),
             Mode::EpBalanced | Mode::EpSkewed => json!({
-                "local_tokens": preset.rows(),
+                "local_tokens": preset.tokens(),
                 "input_splits": preset.expert_counts(),
                 "output_splits": vec![preset.expert_counts()[member]; 2],
                 "expert_received_tokens": 2 * preset.expert_counts()[member],
@@ -171,8 +170,8 @@ impl<'a> TrainingReport<'a> {
             ("dp_rank", json!(group(Axis::Dp).me)),
             ("dp_group", json!(group(Axis::Dp).to_string())),
             ("replicas_equal", json!(record.replicas_equal)),
-            ("numeric_max_abs", json!(record.agreement.max_abs)),
-            ("numeric_bound", json!(record.agreement.bound)),
+            ("numeric_max_abs", json!(record.forward_check.max_abs)),
+            ("numeric_bound", json!(record.forward_check.bound)),
             ("dtype", json!(preset.dtype.name())),
             ("device", json!(self.placement.device)),
             ("transport", json!(self.placement.backend.transport())),
@@ -244,19 +243,23 @@ impl fmt::Display for TrainingReport<'_> {
             self.median_step_us(),
             settings.cycles
         )?;
-        let error = ranks.iter().map(|rank| rank.agreement.max_abs).fold(0.0, worse);
-        let verdict = if self.outcome.failure().is_none() { "passed" } else { "FAILED" };
+        let error = ranks.iter().map(|rank| rank.forward_check.max_abs).fold(0.0, worse);
+        let result = if self.outcome.failure().is_none() { "passed" } else { "FAILED" };
         let replicas = if ranks.iter().all(|rank| rank.replicas_equal) { "equal" } else { "differ" };
         writeln!(
             f,
-            "checks       {verdict}: output within {error:.1e} of the float64 model, replicas {replicas}"
+            "checks       {result}: output within {error:.1e} of the float64 model, replicas {replicas}"
         )?;
 
-        let mut traffic: Vec<((&str, &str), u64, u64)> = Vec::new();
+        // The phases stay in the order in which they first ran.
+        let mut groups: Vec<Vec<OperationRow>> = Vec::new();
         for row in (0..ranks.len()).flat_map(|rank| self.step_operations(rank)) {
-            match traffic.iter_mut().find(|(key, ..)| *key == (row.phase, row.operation)) {
-                Some((_, calls, bytes)) => (*calls, *bytes) = (*calls + 1, *bytes + row.payload_bytes),
-                None => traffic.push(((row.phase, row.operation), 1, row.payload_bytes)),
+            match groups
+                .iter_mut()
+                .find(|rows| rows[0].phase == row.phase && rows[0].operation == row.operation)
+            {
+                Some(rows) => rows.push(row),
+                None => groups.push(vec![row]),
             }
         }
         writeln!(
@@ -264,7 +267,10 @@ impl fmt::Display for TrainingReport<'_> {
             "\n{:<18} {:<14} {:>6} {:>14}   (a step, all ranks)",
             "phase", "collective", "calls", "bytes"
         )?;
-        traffic.iter().try_for_each(|((phase, operation), calls, bytes)| {
+        groups.iter().try_for_each(|rows| {
+            let OperationRow { phase, operation, .. } = rows[0];
+            let calls = rows.len();
+            let bytes: u64 = rows.iter().map(|row| row.payload_bytes).sum();
             writeln!(f, "{phase:<18} {operation:<14} {calls:>6} {bytes:>14}")
         })
     }

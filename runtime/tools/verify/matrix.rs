@@ -1,14 +1,16 @@
 //! The little linear algebra that the float64 model needs.
 
+use crate::files::Region;
+
 /// A row-major matrix.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Matrix {
+pub struct MatrixF64 {
     pub rows: usize,
     pub cols: usize,
     pub values: Vec<f64>,
 }
 
-impl Matrix {
+impl MatrixF64 {
     pub fn zeros(rows: usize, cols: usize) -> Self {
         Self { rows, cols, values: vec![0.0; rows * cols] }
     }
@@ -24,6 +26,11 @@ impl Matrix {
 
     pub fn to_f32(&self) -> Vec<f32> {
         self.values.iter().map(|&value| value as f32).collect()
+    }
+
+    /// The values in a region, rounded to f32.
+    pub fn read(&self, region: Region) -> Vec<f32> {
+        region.cut(&self.values, self.cols as u64).into_iter().map(|value| value as f32).collect()
     }
 
     pub fn at(&self, row: usize, col: usize) -> f64 {
@@ -48,7 +55,7 @@ impl Matrix {
         self
     }
 
-    /// One row.
+    /// The sums of its columns, as one row.
     pub fn column_sums(&self) -> Self {
         let mut sums = Self::zeros(1, self.cols);
         (0..self.rows).for_each(|row| add_scaled(&mut sums.values, 1.0, self.row(row)));
@@ -57,17 +64,28 @@ impl Matrix {
 
     /// `self * other^T`: a linear layer.
     pub fn times_transposed(&self, other: &Self) -> Self {
-        gemm((self, false), (other, true))
+        gemm(self.factor(), other.factor().transposed())
     }
 
     /// `self * other`: its input's gradient.
     pub fn times(&self, other: &Self) -> Self {
-        gemm((self, false), (other, false))
+        gemm(self.factor(), other.factor())
     }
 
     /// `self^T * other`: its weight's gradient.
     pub fn transposed_times(&self, other: &Self) -> Self {
-        gemm((self, true), (other, false))
+        gemm(self.factor().transposed(), other.factor())
+    }
+
+    fn factor(&self) -> Factor<'_> {
+        assert_eq!(self.values.len(), self.rows * self.cols);
+        Factor {
+            values: &self.values,
+            rows: self.rows,
+            cols: self.cols,
+            row_stride: self.cols as isize,
+            col_stride: 1,
+        }
     }
 }
 
@@ -79,23 +97,49 @@ pub fn add_scaled(sums: &mut [f64], scale: f64, terms: &[f64]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += scale * term);
 }
 
-/// Each factor comes with whether it is transposed.
-fn gemm(a: (&Matrix, bool), b: (&Matrix, bool)) -> Matrix {
-    let shape = |(matrix, transposed): (&Matrix, bool)| {
-        let Matrix { rows, cols, ref values } = *matrix;
-        assert_eq!(values.len(), rows * cols);
-        if transposed { (cols, rows, 1, cols as isize) } else { (rows, cols, cols as isize, 1) }
-    };
-    let (m, k, a_down, a_across) = shape(a);
-    let (terms, n, b_down, b_across) = shape(b);
-    assert_eq!(k, terms);
-    let mut out = Matrix::zeros(m, n);
-    let a = a.0.values.as_ptr();
-    let b = b.0.values.as_ptr();
+/// An operand of a GEMM: a matrix, or its transpose.
+struct Factor<'a> {
+    values: &'a [f64],
+    rows: usize,
+    cols: usize,
+    row_stride: isize,
+    col_stride: isize,
+}
+
+impl Factor<'_> {
+    fn transposed(self) -> Self {
+        Self {
+            rows: self.cols,
+            cols: self.rows,
+            row_stride: self.col_stride,
+            col_stride: self.row_stride,
+            ..self
+        }
+    }
+}
+
+fn gemm(a: Factor, b: Factor) -> MatrixF64 {
+    assert_eq!(a.cols, b.rows);
+    let mut out = MatrixF64::zeros(a.rows, b.cols);
     let to = out.values.as_mut_ptr();
-    // SAFETY: the strides are those of an m x k, a k x n and an m x n matrix, whose lengths were checked.
+    // SAFETY: each factor's strides stay inside its values, whose length was checked, and `out` has the result's shape.
     unsafe {
-        matrixmultiply::dgemm(m, k, n, 1.0, a, a_down, a_across, b, b_down, b_across, 0.0, to, n as isize, 1)
+        matrixmultiply::dgemm(
+            a.rows,
+            a.cols,
+            b.cols,
+            1.0,
+            a.values.as_ptr(),
+            a.row_stride,
+            a.col_stride,
+            b.values.as_ptr(),
+            b.row_stride,
+            b.col_stride,
+            0.0,
+            to,
+            b.cols as isize,
+            1,
+        )
     };
     out
 }

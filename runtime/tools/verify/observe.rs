@@ -1,13 +1,13 @@
-//! Running a case's step on the ranks, and bringing back what it computed.
+//! Running a test step on the ranks, and bringing back what it computed.
 
-use super::{Case, Choices, Matrix, Named};
+use super::{Choices, MatrixF64, NamedMatrices, TestStep};
 use crate::Result;
 use crate::backend::{Driver, Executor, Rank, Step};
 use crate::error::error;
-use crate::model::{Feed, Rows, Training};
-use crate::program::RoutineId;
-use crate::program::{DType, View};
-use crate::train::{Part, gather, upload};
+use crate::files::Region;
+use crate::model::{Feed, LoweredModel, TokenRows, Weight};
+use crate::program::{DType, RoutineId, View};
+use crate::train::{Gatherer, TensorKind, WeightSource, upload};
 use crate::values::{decode, encode_into};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -16,14 +16,14 @@ use std::ops::ControlFlow;
 
 /// What a step computed, put together from all ranks. Only rank 0 gets the gradients.
 #[derive(Clone, Debug)]
-pub struct Observed {
-    pub gradients: Named,
-    pub output: Matrix,
-    /// Each expert layer's.
+pub struct ObservedStep {
+    pub gradients: NamedMatrices,
+    pub output: MatrixF64,
+    /// The routing in each expert layer.
     pub choices: Vec<Choices>,
-    pub shares: Vec<f32>,
+    pub expert_load: Vec<f32>,
     pub metrics: Vec<f32>,
-    /// What two ranks should both have had and did not, to the bit.
+    /// What should have been equal to the bit on two ranks, and was not.
     pub disagreements: Vec<String>,
 }
 
@@ -32,12 +32,26 @@ pub struct Observed {
 struct RankReport {
     /// Hashes, each under a name that is the same on the ranks that should agree.
     hashes: Vec<(String, u64)>,
-    /// The layer of each block of choices, or none for the output; its first row; its values.
-    rows: Vec<(Option<usize>, usize, Vec<f32>)>,
+    results: Vec<ReportedTokens>,
+}
+
+/// The model's output or one layer's routing, for some consecutive tokens.
+#[derive(Serialize, Deserialize)]
+struct ReportedTokens {
+    /// The layer that made these choices. The output has none.
+    layer: Option<usize>,
+    first_token: usize,
+    values: Vec<f32>,
+}
+
+impl WeightSource for TestStep {
+    fn master(&self, weight: &Weight, region: Region) -> Result<Vec<f32>> {
+        Ok(self.weights[&weight.name].read(region))
+    }
 }
 
 struct OneStep<'a> {
-    case: &'a Case,
+    test: &'a TestStep,
     feeds: &'a [Feed],
     metrics: Vec<f32>,
 }
@@ -45,11 +59,11 @@ struct OneStep<'a> {
 impl Driver for OneStep<'_> {
     fn feed(&mut self, _step: u64, bytes: &mut [u8]) -> Result<()> {
         for feed in self.feeds {
-            let (matrix, Rows { first, view: View { mat, .. } }) = match *feed {
-                Feed::Data(rows) => (&self.case.inputs, rows),
-                Feed::Targets(rows) => (&self.case.targets, rows),
+            let (matrix, TokenRows { first, view: View { mat, .. } }) = match *feed {
+                Feed::Inputs(rows) => (&self.test.inputs, rows),
+                Feed::Targets(rows) => (&self.test.targets, rows),
             };
-            let values = block(matrix, [first, 0], [mat.rows, mat.cols]);
+            let values = matrix.read(Region { first_row: first, ..Region::whole(mat.rows, mat.cols) });
             encode_into(&mut bytes[mat.address as usize..][..mat.extent() as usize], mat.dtype, &values);
         }
         Ok(())
@@ -65,70 +79,64 @@ impl Driver for OneStep<'_> {
     }
 }
 
-impl Case {
-    /// One rank's part.
-    pub fn observe(&self, rank: &dyn Rank) -> Result<Observed> {
-        let training = self.recipe.lower(rank.rank());
-        let mut executor = rank.load(&training.program, &[])?;
-        upload(&mut *executor, &training.parameters, |weight, part, origin, size| {
-            let zeros = || vec![0.0; (size[0] * size[1]) as usize];
-            Ok(if part == Part::Master { block(&self.weights[&weight.name], origin, size) } else { zeros() })
-        })?;
-        if let Some(shares) = training.expert_load {
-            executor.write(shares, bytemuck::cast_slice(&self.shares.to_f32()))?;
+impl TestStep {
+    /// Runs the step on one rank. Every rank calls it.
+    pub fn observe(&self, rank: &dyn Rank) -> Result<ObservedStep> {
+        let lowered = self.recipe.lower(rank.rank());
+        let mut executor = rank.load(&lowered.program, &[])?;
+        upload(&mut *executor, &lowered.parameters, self)?;
+        if let Some(expert_load) = lowered.expert_load {
+            executor.write(expert_load, bytemuck::cast_slice(&self.expert_load.to_f32()))?;
         }
         rank.barrier()?;
-        let mut step = OneStep { case: self, feeds: &training.feeds, metrics: Vec::new() };
+        let mut step = OneStep { test: self, feeds: &lowered.feeds, metrics: Vec::new() };
         executor.drive(RoutineId::MAIN, 1, &mut step)?;
 
-        let mut gradients = Named::new();
-        for weight in self.recipe.model.weights(self.recipe.seed) {
-            let own = training.parameters.iter().find(|own| own.weight == weight);
-            let mut values = Vec::new();
-            gather(rank, &mut *executor, self.recipe.mesh(), (&weight, Part::Gradient), own, |rows| {
-                values.extend(rows);
-                Ok(())
-            })?;
-            gradients.insert(weight.name, Matrix::from_f32(weight.cols as usize, &values));
+        let mut gradients = NamedMatrices::new();
+        let gatherer = Gatherer::new(rank, &lowered.program, &lowered.parameters);
+        for weight in self.recipe.weights() {
+            let values = gatherer.whole(&mut *executor, &weight, TensorKind::Gradient)?;
+            gradients.insert(weight.name.clone(), MatrixF64::from_f32(weight.cols() as usize, &values));
         }
-        let shares = training.expert_load.map(|view| executor.read(view)).transpose()?.unwrap_or_default();
-        let testimonies =
-            rank.all_gather_value(&testify(&mut *executor, &training, &step.metrics, &shares)?)?;
+        let expert_load =
+            lowered.expert_load.map(|view| executor.read(view)).transpose()?.unwrap_or_default();
+        let reports =
+            rank.all_gather_value(&rank_report(&mut *executor, &lowered, &step.metrics, &expert_load)?)?;
 
-        let mut disagreements = disagreements(&testimonies);
+        let mut disagreements = disagreements(&reports);
         let model = self.recipe.model;
         let batch = self.inputs.rows;
         let mut assemble = |layer: Option<usize>, cols| {
             let name = layer.map_or("the output".into(), |layer| format!("layer {layer}'s routing"));
             let blocks =
-                testimonies.iter().flat_map(|testimony| &testimony.rows).filter(|rows| rows.0 == layer);
+                reports.iter().flat_map(|report| &report.results).filter(|tokens| tokens.layer == layer);
             let (matrix, agrees) =
-                overlay(blocks.map(|(_, first, values)| (*first, &values[..])), batch, cols)
-                    .ok_or_else(|| error!(Failed, "the ranks do not report every row of {name}"))?;
+                overlay(blocks.map(|tokens| (tokens.first_token, &tokens.values[..])), batch, cols)
+                    .ok_or_else(|| error!(Failed, "the ranks do not report every token of {name}"))?;
             disagreements.extend((!agrees).then(|| format!("the ranks differ in {name}")));
-            Result::<Matrix>::Ok(matrix)
+            Result::<MatrixF64>::Ok(matrix)
         };
         let output = assemble(None, self.inputs.cols)?;
         let mut choices = Vec::new();
-        for layer in (0..model.layers).filter(|_| training.expert_load.is_some()) {
+        for layer in (0..model.layers).filter(|_| lowered.expert_load.is_some()) {
             let matrix = assemble(Some(layer), model.top_k)?;
             choices.push(
                 (0..batch)
-                    .map(|row| matrix.row(row).iter().map(|&expert| expert as usize).collect())
+                    .map(|token| matrix.row(token).iter().map(|&expert| expert as usize).collect())
                     .collect(),
             );
         }
-        let shares = decode(DType::F32, &shares);
+        let expert_load = decode(DType::F32, &expert_load);
         let metrics = step.metrics;
-        Ok(Observed { gradients, output, choices, shares, metrics, disagreements })
+        Ok(ObservedStep { gradients, output, choices, expert_load, metrics, disagreements })
     }
 }
 
-fn testify(
+fn rank_report(
     executor: &mut dyn Executor,
-    training: &Training,
+    lowered: &LoweredModel,
     metrics: &[f32],
-    shares: &[u8],
+    expert_load: &[u8],
 ) -> Result<RankReport> {
     let hash = |bytes: &[u8]| {
         let mut hasher = DefaultHasher::new();
@@ -137,29 +145,37 @@ fn testify(
     };
     let mut hashes = vec![
         ("the metrics".into(), hash(bytemuck::cast_slice(metrics))),
-        ("the experts' shares".into(), hash(shares)),
+        ("the expert load".into(), hash(expert_load)),
     ];
-    for own in training.parameters.iter().filter(|own| !own.master.mat.is_empty()) {
+    for own in lowered.parameters.iter().filter(|own| !own.master.mat.is_empty()) {
         for (what, view) in
             [("gradient", own.gradient), ("new value", own.master), ("rounded value", own.value)]
         {
-            let name = format!("the {what} of {} from {:?} on", own.weight.name, own.origin);
+            let name = format!(
+                "the {what} of {} from {:?} on",
+                own.weight.name,
+                [own.region.first_row, own.region.first_col]
+            );
             hashes.push((name, hash(&executor.read(view)?)));
         }
     }
-    let outputs = training.outputs.iter().map(|&rows| (None, rows));
-    let blocks = outputs.chain(training.choices.iter().map(|&(layer, rows)| (Some(layer), rows)));
-    let read = |(layer, Rows { first, view })| {
-        Ok((layer, first as usize, decode(view.mat.dtype, &executor.read(view)?)))
+    let outputs = lowered.inspection.outputs.iter().map(|&rows| (None, rows));
+    let blocks = outputs.chain(lowered.inspection.choices.iter().map(|&(layer, rows)| (Some(layer), rows)));
+    let read = |(layer, TokenRows { first, view })| {
+        Ok(ReportedTokens {
+            layer,
+            first_token: first as usize,
+            values: decode(view.mat.dtype, &executor.read(view)?),
+        })
     };
-    Ok(RankReport { hashes, rows: blocks.map(read).collect::<Result<_>>()? })
+    Ok(RankReport { hashes, results: blocks.map(read).collect::<Result<_>>()? })
 }
 
-fn disagreements(testimonies: &[RankReport]) -> Vec<String> {
+fn disagreements(reports: &[RankReport]) -> Vec<String> {
     let mut firsts = BTreeMap::new();
     let mut found = Vec::new();
-    for (rank, testimony) in testimonies.iter().enumerate() {
-        for (name, hash) in &testimony.hashes {
+    for (rank, report) in reports.iter().enumerate() {
+        for (name, hash) in &report.hashes {
             let (first, expected) = *firsts.entry(name).or_insert((rank, hash));
             found.extend((hash != expected).then(|| format!("ranks {first} and {rank} differ in {name}")));
         }
@@ -172,7 +188,7 @@ fn overlay<'a>(
     blocks: impl Iterator<Item = (usize, &'a [f32])>,
     rows: usize,
     cols: usize,
-) -> Option<(Matrix, bool)> {
+) -> Option<(MatrixF64, bool)> {
     let mut places = vec![None; rows * cols];
     let mut agrees = true;
     for (first, values) in blocks {
@@ -182,10 +198,5 @@ fn overlay<'a>(
             agrees &= place.get_or_insert(value).to_bits() == value.to_bits();
         }
     }
-    Some((Matrix::from_f32(cols, &places.into_iter().collect::<Option<Vec<f32>>>()?), agrees))
-}
-
-fn block(matrix: &Matrix, [top, left]: [u64; 2], [rows, cols]: [u64; 2]) -> Vec<f32> {
-    let row = |row| &matrix.row(row as usize)[left as usize..][..cols as usize];
-    (top..top + rows).flat_map(row).map(|&value| value as f32).collect()
+    Some((MatrixF64::from_f32(cols, &places.into_iter().collect::<Option<Vec<f32>>>()?), agrees))
 }

@@ -1,58 +1,65 @@
 //! Sending tokens to their experts' ranks and back. Each direction is the other's backward.
 
-use super::layer::Layer;
+use crate::model::module::{Context, Layer};
 use crate::program::kernels::{Pack, Unpack};
 use crate::program::{Axis, Builder, DType, Operation, Phase, Tag, Transfer, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use gpu_kernels::routing::regroup::Regroup;
 
-/// Which of this rank's rows go to which member.
+/// Which of this rank's tokens go to which member.
 pub trait Routing {
-    /// Emits the way there, and returns the rows of this rank's experts.
+    /// Emits the all-to-all to the experts, and returns the rows that this rank's experts get.
     fn to_experts(&self, builder: &mut Builder, tokens: View) -> View;
 
-    /// Emits the way back.
+    /// Emits the all-to-all back, and returns the rows in the order of this rank's tokens.
     fn to_tokens(&self, builder: &mut Builder, rows: View) -> View;
 }
 
 /// A routing that is known before the step.
 #[derive(Clone)]
-pub struct Fixed {
+pub struct FixedRouting {
     axis: Axis,
-    /// Rows for each member, and from each member.
+    /// The number of tokens for each member.
     sent: Vec<u64>,
+    /// The number of tokens from each member.
     received: Vec<u64>,
     /// The token in each packed row, and the packed row of each token.
     token_of_row: View,
     row_of_token: View,
-    /// Whether the transport can pack and unpack by itself.
-    in_transport: bool,
+    packing: Packing,
 }
 
-impl Fixed {
+/// What puts the tokens for each member side by side, and back in their places afterwards.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Packing {
+    /// The transport picks the rows by index as it moves them. NCCL cannot.
+    InTransport,
+    /// A kernel before the all-to-all, and one after it.
+    Kernels,
+}
+
+impl FixedRouting {
     /// Every member sends its first `counts[0]` tokens to member 0, the next `counts[1]` to member 1, and so on.
     ///
-    /// The order within a member's share is free. It is rotated by one, so that the permutation is neither the
+    /// The order within a member's tokens is free. It is rotated by one, so that the permutation is neither the
     /// identity nor its own inverse, and a wrong index changes the result.
-    pub fn new(builder: &mut Builder, axis: Axis, counts: &[u64], in_transport: bool) -> Self {
-        let mut rotated = |backwards: bool| {
+    pub fn new(builder: &mut Builder, axis: Axis, counts: &[u64], packing: Packing) -> Self {
+        let mut rotated = |shift: fn(u64) -> u64| {
             let counts = counts.to_vec();
             builder.initialised(DType::U32, counts.iter().sum(), 1, move || {
                 let rotate = move |first: u64, count: u64| {
-                    (0..count).map(move |row| {
-                        (first + (row + if backwards { count - 1 } else { 1 }) % count) as u32
-                    })
+                    (0..count).map(move |row| (first + (row + shift(count)) % count) as u32)
                 };
-                shares(&counts)
+                segments(&counts)
                     .flat_map(|(_, first, count)| rotate(first, count))
                     .flat_map(u32::to_le_bytes)
                     .collect()
             })
         };
-        let token_of_row = rotated(false);
-        let row_of_token = rotated(true);
+        let token_of_row = rotated(|_| 1);
+        let row_of_token = rotated(|count| count - 1);
         let received = vec![counts[builder.group(axis).me]; counts.len()];
-        Self { axis, sent: counts.to_vec(), received, token_of_row, row_of_token, in_transport }
+        Self { axis, sent: counts.to_vec(), received, token_of_row, row_of_token, packing }
     }
 
     /// Each member's tokens, picked out by the transport.
@@ -63,13 +70,13 @@ impl Fixed {
             rows: Some(self.token_of_row.rows(first, count)),
             extent: None,
         };
-        shares(&self.sent).map(pick).collect()
+        segments(&self.sent).map(pick).collect()
     }
 }
 
-impl Routing for Fixed {
+impl Routing for FixedRouting {
     fn to_experts(&self, builder: &mut Builder, tokens: View) -> View {
-        let sends = if self.in_transport {
+        let sends = if self.packing == Packing::InTransport {
             self.picked(tokens)
         } else {
             let packed = builder.like(tokens);
@@ -84,7 +91,7 @@ impl Routing for Fixed {
     fn to_tokens(&self, builder: &mut Builder, rows: View) -> View {
         let tokens = builder.temporary(rows.mat.dtype, self.sent.iter().sum(), rows.mat.cols);
         let sends = slices(rows, &self.received);
-        if self.in_transport {
+        if self.packing == Packing::InTransport {
             builder.collective(self.axis, Operation::Exchange { sends, receives: self.picked(tokens) });
         } else {
             let packed = builder.like(tokens);
@@ -103,7 +110,7 @@ impl Routing for Fixed {
 }
 
 /// Each member, its first row and its number of rows.
-fn shares(counts: &[u64]) -> impl Iterator<Item = (usize, u64, u64)> {
+fn segments(counts: &[u64]) -> impl Iterator<Item = (usize, u64, u64)> {
     counts.iter().enumerate().scan(0, |end, (member, &count)| {
         *end += count;
         Some((member, *end - count, count))
@@ -111,19 +118,27 @@ fn shares(counts: &[u64]) -> impl Iterator<Item = (usize, u64, u64)> {
 }
 
 fn slices(rows: View, counts: &[u64]) -> Vec<Transfer<View>> {
-    shares(counts).map(|(member, first, count)| Transfer::whole(member, rows.rows(first, count))).collect()
+    segments(counts).map(|(member, first, count)| Transfer::whole(member, rows.rows(first, count))).collect()
 }
 
 /// A routing that the device works out in each step, for rows that are sorted by expert.
 #[derive(Clone, Copy)]
-pub struct Routed {
+pub struct DeviceRouting {
     /// This rank's rows for each expert.
     own_counts: View,
     sent: u64,
     regroup: Regroup<View>,
 }
 
-impl Routed {
+/// The two sides of the all-to-all.
+enum RoutingSide {
+    /// The rows that this rank routes.
+    Tokens,
+    /// The rows that this rank's experts are sent.
+    Experts,
+}
+
+impl DeviceRouting {
     /// For a rank that sends `sent` rows in all, and may be sent up to `arrivals`.
     pub fn new(builder: &mut Builder, own_counts: View, sent: u64, arrivals: u64) -> Self {
         let group = builder.group(Axis::Ep);
@@ -142,13 +157,13 @@ impl Routed {
         Self { own_counts, sent, regroup }
     }
 
-    /// The rows of each of this rank's experts.
-    pub fn counts(&self) -> View {
+    /// The number of rows that each of this rank's experts gets.
+    pub fn local_counts(&self) -> View {
         self.regroup.counts
     }
 
-    /// Emits the exchange of counts, and what follows from them.
-    pub fn agree(&self, builder: &mut Builder) {
+    /// Emits the all-gather of the members' counts, and the kernel that works out from them where each row goes.
+    pub fn exchange_counts(&self, builder: &mut Builder) {
         let out = self.regroup.all_counts;
         let tag = Tag { phase: Phase::Dispatch, ..builder.tag };
         builder.tagged(tag, |builder| {
@@ -158,16 +173,20 @@ impl Routed {
         });
     }
 
-    /// Each member's part of the rows that this rank routes, or of those that it is sent.
-    fn parts(&self, data: View, arrivals: bool) -> Vec<Transfer<View>> {
+    /// Each member's message within the rows on one side of the all-to-all.
+    fn messages(&self, data: View, side: RoutingSide) -> Vec<Transfer<View>> {
         let members = self.regroup.all_counts.mat.rows;
-        let extent = |member| Some(self.regroup.extents.rows(u64::from(arrivals) * members + member, 1));
+        let first = match side {
+            RoutingSide::Tokens => 0,
+            RoutingSide::Experts => members,
+        };
+        let extent = |member| Some(self.regroup.extents.rows(first + member, 1));
         (0..members)
             .map(|member| Transfer { extent: extent(member), ..Transfer::whole(member as usize, data) })
             .collect()
     }
 
-    /// Emits the choice of as many rows as one of the two lengths says.
+    /// Emits a gather of rows by index. The device holds their number, in column `length` of [`Regroup::lengths`].
     fn pack(&self, builder: &mut Builder, input: View, index: View, length: u64) -> View {
         let out = builder.temporary(input.mat.dtype, index.mat.rows, input.mat.cols);
         builder.kernel(Pack { input, index, limit: Some(self.regroup.lengths.cols(length, 1)), out });
@@ -175,12 +194,12 @@ impl Routed {
     }
 }
 
-impl Routing for Routed {
+impl Routing for DeviceRouting {
     fn to_experts(&self, builder: &mut Builder, tokens: View) -> View {
         let arrived =
             builder.temporary(tokens.mat.dtype, self.regroup.row_of_arrival.mat.rows, tokens.mat.cols);
-        let sends = self.parts(tokens, false);
-        let receives = self.parts(arrived, true);
+        let sends = self.messages(tokens, RoutingSide::Tokens);
+        let receives = self.messages(arrived, RoutingSide::Experts);
         builder.collective(Axis::Ep, Operation::Exchange { sends, receives });
         self.pack(builder, arrived, self.regroup.arrival_of_row, 1)
     }
@@ -188,39 +207,41 @@ impl Routing for Routed {
     fn to_tokens(&self, builder: &mut Builder, rows: View) -> View {
         let leaving = self.pack(builder, rows, self.regroup.row_of_arrival, 0);
         let tokens = builder.temporary(rows.mat.dtype, self.sent, rows.mat.cols);
-        let sends = self.parts(leaving, true);
-        let receives = self.parts(tokens, false);
+        let sends = self.messages(leaving, RoutingSide::Experts);
+        let receives = self.messages(tokens, RoutingSide::Tokens);
         builder.collective(Axis::Ep, Operation::Exchange { sends, receives });
         tokens
     }
 }
 
 /// From this rank's tokens to the rows of this rank's experts.
+#[derive(Clone)]
 pub struct Dispatch<R>(pub R);
 
 impl<R: Routing> Layer for Dispatch<R> {
-    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
-        builder.tag.phase = Phase::Dispatch;
-        self.0.to_experts(builder, x)
+    fn forward(&mut self, ctx: &mut Context, x: View) -> View {
+        ctx.builder.tag.phase = Phase::Dispatch;
+        self.0.to_experts(&mut ctx.builder, x)
     }
 
-    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
-        builder.tag.phase = Phase::BackwardDispatch;
-        self.0.to_tokens(builder, dy)
+    fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
+        ctx.builder.tag.phase = Phase::BackwardDispatch;
+        self.0.to_tokens(&mut ctx.builder, dy)
     }
 }
 
 /// From the rows of this rank's experts back to the tokens' own ranks and places.
+#[derive(Clone)]
 pub struct Combine<R>(pub R);
 
 impl<R: Routing> Layer for Combine<R> {
-    fn forward(&mut self, builder: &mut Builder, x: View) -> View {
-        builder.tag.phase = Phase::Combine;
-        self.0.to_tokens(builder, x)
+    fn forward(&mut self, ctx: &mut Context, x: View) -> View {
+        ctx.builder.tag.phase = Phase::Combine;
+        self.0.to_tokens(&mut ctx.builder, x)
     }
 
-    fn input_gradient(&mut self, builder: &mut Builder, dy: View) -> View {
-        builder.tag.phase = Phase::BackwardCombine;
-        self.0.to_experts(builder, dy)
+    fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
+        ctx.builder.tag.phase = Phase::BackwardCombine;
+        self.0.to_experts(&mut ctx.builder, dy)
     }
 }

@@ -1,6 +1,6 @@
 //! How far what a step computed is from float64, and how far it may be.
 
-use super::{Case, Choices, Dense, Matrix, Observed, Pass};
+use super::{Choices, MatrixF64, ObservedStep, ReferenceModel, ReferenceStep, TestStep};
 use crate::model::metric;
 use crate::program::DType;
 use crate::values::{round, worse};
@@ -8,12 +8,12 @@ use std::fmt;
 
 /// An error may be this many times what rounding the activations does to the float64 model.
 const NOISE_FACTOR: f64 = 8.0;
-const ROUNDED_PASSES: u32 = 6;
+const ROUNDED_STEPS: u32 = 6;
 /// An error above this could be a wrong factor, whatever rounding may explain.
-const USELESS: f64 = 0.25;
+const MAX_USEFUL_ERROR: f64 = 0.25;
 
-/// Takes one tensor from a pass.
-type Pick<'a> = Box<dyn Fn(&Pass) -> Vec<f64> + 'a>;
+/// Takes one tensor from a step.
+type TensorOfStep<'a> = Box<dyn Fn(&ReferenceStep) -> Vec<f64> + 'a>;
 
 /// One tensor or figure.
 #[derive(Clone, Debug)]
@@ -27,12 +27,12 @@ pub struct Comparison {
 }
 
 impl Comparison {
-    /// NaN does not.
+    /// Whether the error is within the bound. NaN is not.
     pub fn holds(&self) -> bool {
         self.error <= self.bound
     }
 
-    /// How much of its bound it takes.
+    /// The error as a fraction of its bound.
     fn error_ratio(&self) -> f64 {
         if self.error.is_nan() { f64::INFINITY } else { self.error / self.bound }
     }
@@ -47,22 +47,22 @@ impl fmt::Display for Comparison {
 
 /// The comparisons, each list with its worst first.
 #[derive(Clone, Debug, Default)]
-pub struct Verdict {
+pub struct VerifyReport {
     pub gradients: Vec<Comparison>,
-    /// The output, the losses, the gradients' norm, the routing and the shares.
+    /// The output, the losses, the gradients' norm, the routing and the expert load.
     pub others: Vec<Comparison>,
-    /// What is wrong and has no size.
+    /// Faults that have no error to measure, such as ranks that disagree.
     pub faults: Vec<String>,
 }
 
-impl Verdict {
+impl VerifyReport {
     /// How many gradients show nothing by being within their bounds: rounding swamps them, or all are zero.
     pub fn unproved(&self) -> usize {
         let sized = self.gradients.iter().filter(|gradient| !gradient.absolute);
         if sized.clone().count() == 0 {
             self.gradients.len()
         } else {
-            sized.filter(|gradient| gradient.error > USELESS).count()
+            sized.filter(|gradient| gradient.error > MAX_USEFUL_ERROR).count()
         }
     }
 
@@ -73,120 +73,127 @@ impl Verdict {
     }
 }
 
-impl Case {
+impl TestStep {
     /// The relative error that is always allowed.
     pub fn tolerance(&self) -> f64 {
         if self.recipe.dtype == DType::F32 { 1e-5 } else { 1.0 / 32.0 }
     }
 
-    /// The float64 model takes the run's routing, and its own logits show whether that was a top-k.
-    pub fn judge(&self, observed: &Observed) -> Verdict {
-        let mut verdict = Verdict { faults: observed.disagreements.clone(), ..Verdict::default() };
+    /// Compares a step with the float64 model. That model takes the run's routing, and its own logits show whether that was a top-k.
+    pub fn compare(&self, observed: &ObservedStep) -> VerifyReport {
+        let mut report = VerifyReport { faults: observed.disagreements.clone(), ..VerifyReport::default() };
         if let Some(fault) = self.misrouted(&observed.choices) {
-            verdict.faults.push(fault);
-            return verdict;
+            report.faults.push(fault);
+            return report;
         }
-        let dense = Dense { choices: Some(&observed.choices), ..self.dense() };
-        let exact = dense.pass(&self.inputs, &self.targets);
-        let mut trials = self.trials(observed, &exact);
-        // A small tensor may round well by chance, so each further pass rounds at other places.
-        for shift in (0..ROUNDED_PASSES).map(|pass| 1.0 + f64::from(pass) / 7.0) {
-            if trials.iter().all(|(comparison, _)| comparison.holds() || !comparison.error.is_finite()) {
+        let reference = ReferenceModel { choices: Some(&observed.choices), ..self.reference() };
+        let exact = reference.step(&self.inputs, &self.targets);
+        let mut comparisons = self.comparisons(observed, &exact);
+        // A small tensor may round well by chance, so each further run rounds at other places.
+        for shift in (0..ROUNDED_STEPS).map(|step| 1.0 + f64::from(step) / 7.0) {
+            if comparisons.iter().all(|(comparison, _)| comparison.holds() || !comparison.error.is_finite()) {
                 break;
             }
             let store = |value: f64| f64::from(round(self.recipe.dtype, (value * shift) as f32)) / shift;
-            let rounded = Dense { store: &store, ..dense }.pass(&self.inputs, &self.targets);
-            for (comparison, pick) in trials.iter_mut().filter(|(comparison, _)| !comparison.holds()) {
-                let expected = pick(&exact);
+            let rounded = ReferenceModel { store: &store, ..reference }.step(&self.inputs, &self.targets);
+            for (comparison, tensor_of) in
+                comparisons.iter_mut().filter(|(comparison, _)| !comparison.holds())
+            {
+                let expected = tensor_of(&exact);
                 let scale = if comparison.absolute { 1.0 } else { largest(&expected) };
-                let allowed = NOISE_FACTOR * distance(&pick(&rounded), &expected) / scale;
+                let allowed = NOISE_FACTOR * distance(&tensor_of(&rounded), &expected) / scale;
                 comparison.bound = comparison.bound.max(if allowed.is_finite() { allowed } else { 0.0 });
             }
         }
-        verdict.gradients = trials.into_iter().map(|(comparison, _)| comparison).collect();
-        verdict.others = verdict.gradients.split_off(exact.gradients.len());
+        report.gradients = comparisons.into_iter().map(|(comparison, _)| comparison).collect();
+        report.others = report.gradients.split_off(exact.gradients.len());
         if !observed.choices.is_empty() {
-            let error = distance(&Matrix::from_f32(1, &observed.shares).values, &exact.shares.values);
-            verdict.others.push(Comparison {
-                name: "expert shares".into(),
-                error,
-                bound: 1e-6,
-                absolute: true,
-            });
+            let error =
+                distance(&MatrixF64::from_f32(1, &observed.expert_load).values, &exact.expert_load.values);
+            report.others.push(Comparison { name: "expert load".into(), error, bound: 1e-6, absolute: true });
         }
-        for list in [&mut verdict.gradients, &mut verdict.others] {
+        for list in [&mut report.gradients, &mut report.others] {
             list.sort_by(|a, b| b.error_ratio().total_cmp(&a.error_ratio()));
         }
-        verdict
+        report
     }
 
     /// Each comparison under its plain bound, the gradients first.
-    fn trials<'a>(&self, observed: &Observed, exact: &'a Pass) -> Vec<(Comparison, Pick<'a>)> {
-        // A tensor counts as zero if it is as nothing beside its `context`.
-        let trial = |name: &str, error: f64, context: f64, pick: Pick<'a>| {
-            let size = largest(&pick(exact));
+    fn comparisons<'a>(
+        &self,
+        observed: &ObservedStep,
+        exact: &'a ReferenceStep,
+    ) -> Vec<(Comparison, TensorOfStep<'a>)> {
+        // A tensor counts as zero if it is negligible beside the magnitude `context`.
+        let relative_to = |name: &str, error: f64, context: f64, tensor_of: TensorOfStep<'a>| {
+            let size = largest(&tensor_of(exact));
             let absolute = size <= 1e-12 * context;
-            let (scale, bound) =
-                if absolute { (1.0, f64::from(f32::EPSILON) * context) } else { (size, self.tolerance()) };
+            let scale = if absolute { 1.0 } else { size };
+            let bound = if absolute { f64::from(f32::EPSILON) * context } else { self.tolerance() };
             // A GPU may flush what is smaller to zero.
             let bound = bound.max(f64::from(f32::MIN_POSITIVE) / scale);
-            (Comparison { name: name.into(), error: error / scale, bound, absolute }, pick)
+            (Comparison { name: name.into(), error: error / scale, bound, absolute }, tensor_of)
         };
-        let between = |name: &str, actual: &[f64], context, pick: Pick<'a>| {
-            trial(name, distance(actual, &pick(exact)), context, pick)
+        let between = |name: &str, actual: &[f64], context, tensor_of: TensorOfStep<'a>| {
+            relative_to(name, distance(actual, &tensor_of(exact)), context, tensor_of)
         };
 
         let steepest = exact.gradients.values().map(|gradient| largest(&gradient.values)).fold(0.0, f64::max);
-        let mut trials = Vec::new();
+        let mut comparisons = Vec::new();
         for name in exact.gradients.keys() {
             let actual = observed.gradients.get(name).map_or(&[][..], |gradient| &gradient.values);
-            trials.push(between(
+            comparisons.push(between(
                 name,
                 actual,
                 steepest,
-                Box::new(move |pass| pass.gradients[name].values.clone()),
+                Box::new(move |step| step.gradients[name].values.clone()),
             ));
         }
         let figure = |place: usize| [f64::from(observed.metrics[place])];
-        let (mut norm, pick_norm) =
-            between("gradient norm", &figure(metric::NORM), 0.0, Box::new(|pass| vec![pass.norm()]));
+        let (mut norm, norm_of) =
+            between("gradient norm", &figure(metric::NORM), 0.0, Box::new(|step| vec![step.norm()]));
         // The norm is a sum of squares in f32, and those of tiny gradients underflow.
         let count: usize = exact.gradients.values().map(|gradient| gradient.values.len()).sum();
         let lost = (count as f64 * f64::from(f32::MIN_POSITIVE)).sqrt();
         norm.bound = norm.bound.max(if norm.absolute { lost } else { lost / exact.norm() });
-        trials.extend([
-            between("output", &observed.output.values, 0.0, Box::new(|pass| pass.output.values.clone())),
-            between("loss", &figure(metric::LOSS), 0.0, Box::new(|pass| vec![pass.loss])),
-            between("balance loss", &figure(metric::BALANCE), 0.0, Box::new(|pass| vec![pass.balance])),
-            (norm, pick_norm),
+        comparisons.extend([
+            between("output", &observed.output.values, 0.0, Box::new(|step| step.output.values.clone())),
+            between("loss", &figure(metric::LOSS), 0.0, Box::new(|step| vec![step.loss])),
+            between("balance loss", &figure(metric::BALANCE), 0.0, Box::new(|step| vec![step.balance])),
+            (norm, norm_of),
         ]);
         for (layer, (logits, choices)) in exact.logits.iter().zip(&observed.choices).enumerate() {
-            let pick = Box::new(move |pass: &Pass| pass.logits[layer].values.clone());
-            trials.push(trial(&format!("routing of layer {layer}"), shortfall(logits, choices), 0.0, pick));
+            let tensor_of = Box::new(move |step: &ReferenceStep| step.logits[layer].values.clone());
+            comparisons.push(relative_to(
+                &format!("routing of layer {layer}"),
+                shortfall(logits, choices),
+                0.0,
+                tensor_of,
+            ));
         }
-        trials
+        comparisons
     }
 
-    /// The first row whose experts are not distinct and in range.
+    /// The first token whose experts are not distinct and in range.
     fn misrouted(&self, layers: &[Choices]) -> Option<String> {
         let is_bad = |chosen: &Vec<usize>| {
             (0..chosen.len())
                 .any(|at| chosen[at] >= self.recipe.model.experts || chosen[..at].contains(&chosen[at]))
         };
         layers.iter().enumerate().find_map(|(layer, choices)| {
-            let row = choices.iter().position(is_bad)?;
-            Some(format!("layer {layer} sends row {row} to the experts {:?}", choices[row]))
+            let token = choices.iter().position(is_bad)?;
+            Some(format!("layer {layer} sends token {token} to the experts {:?}", choices[token]))
         })
     }
 }
 
 /// The most by which an expert that was passed over beats the one that was chosen. Losing a tie is infinite.
-fn shortfall(logits: &Matrix, choices: &Choices) -> f64 {
+fn shortfall(logits: &MatrixF64, choices: &Choices) -> f64 {
     let mut most = 0.0;
-    for (row, chosen) in choices.iter().enumerate() {
+    for (token, chosen) in choices.iter().enumerate() {
         for (place, &taken) in chosen.iter().enumerate() {
             for other in (0..logits.cols).filter(|other| !chosen[..=place].contains(other)) {
-                let lead = logits.at(row, other) - logits.at(row, taken);
+                let lead = logits.at(token, other) - logits.at(token, taken);
                 most = worse(most, if lead == 0.0 && other < taken { f64::INFINITY } else { lead });
             }
         }

@@ -2,8 +2,9 @@
 
 use crate::Result;
 use crate::error::require;
-use crate::model::{Fill, Weight};
-use crate::program::{DType, Mesh};
+use crate::model::params::WeightShape;
+use crate::model::{Init, Weight};
+use crate::program::{Axis, DType, Mesh};
 
 /// The ranks of every preset.
 pub const WORLD: usize = 4;
@@ -48,7 +49,7 @@ impl Mode {
 #[derive(Clone, Copy, Debug)]
 pub struct Preset {
     pub mode: Mode,
-    /// Rows for each data-parallel replica.
+    /// The tokens of a step, for each data-parallel replica.
     pub batch: u64,
     pub d_model: u64,
     pub hidden: u64,
@@ -57,8 +58,16 @@ pub struct Preset {
     pub dtype: DType,
 }
 
+/// The seeds of one rank's random inputs.
+#[derive(Clone, Copy)]
+pub struct InputSeeds {
+    pub training: u64,
+    /// For the check of the forward pass before training.
+    pub check: u64,
+}
+
 impl Preset {
-    /// Refuses sizes that cannot run, or at which rows or columns would be dropped.
+    /// Refuses sizes that cannot run, or at which tokens or hidden units would be dropped.
     pub fn validate(&self) -> Result<()> {
         let Self { mode, batch, d_model, hidden, microbatches, .. } = *self;
         let sizes = [
@@ -82,7 +91,7 @@ impl Preset {
         if mode == Mode::Pp {
             require!(
                 microbatches <= batch,
-                "{microbatches} microbatches are more than the {batch} rows of --batch"
+                "{microbatches} microbatches are more than the {batch} tokens of --batch"
             );
             require!(
                 microbatches <= MAX_MICROBATCHES,
@@ -91,12 +100,12 @@ impl Preset {
             let dropped = batch % microbatches;
             require!(
                 dropped == 0,
-                "--batch {batch} does not divide into {microbatches} microbatches: {dropped} of its rows would be dropped"
+                "--batch {batch} does not divide into {microbatches} microbatches: {dropped} of its tokens would be dropped"
             );
         } else {
             require!(
                 mode == Mode::TpAr || batch % 2 == 0,
-                "--batch {batch} is odd, and {name} splits it over two ranks: a row would be dropped"
+                "--batch {batch} is odd, and {name} splits it over two ranks: a token would be dropped"
             );
             require!(
                 mode.has_experts() || hidden % 2 == 0,
@@ -115,11 +124,8 @@ impl Preset {
     pub fn weights(&self) -> [Weight; 2] {
         let Self { d_model, hidden, .. } = *self;
         let weight = |name: &str, rows, cols, seed| Weight {
-            name: name.into(),
-            rows,
-            cols,
-            vector: false,
-            fill: Fill::Torch(seed),
+            replicated_over: &[Axis::Dp],
+            ..Weight::new(name, WeightShape::Matrix { rows, cols }, Init::Torch(seed))
         };
         if self.mode.has_experts() {
             return [
@@ -131,8 +137,8 @@ impl Preset {
         [weight("w1", hidden, d_model, seed), weight("w2", d_model, hidden, seed + 1)]
     }
 
-    /// The rows that enter a rank at once.
-    pub fn rows(&self) -> u64 {
+    /// The tokens that enter a rank at once.
+    pub fn tokens(&self) -> u64 {
         match self.mode {
             Mode::TpAr | Mode::TpSp => self.batch,
             Mode::Pp => self.batch / self.microbatches,
@@ -142,18 +148,20 @@ impl Preset {
 
     /// How many of a rank's tokens go to each expert.
     pub fn expert_counts(&self) -> [u64; 2] {
-        let first = if self.mode == Mode::EpSkewed { self.rows() * 7 / 8 } else { self.rows() / 2 };
-        [first, self.rows() - first]
+        let first = if self.mode == Mode::EpSkewed { self.tokens() * 7 / 8 } else { self.tokens() / 2 };
+        [first, self.tokens() - first]
     }
 
-    /// The seeds of a rank's inputs: for training, and for the check before it.
-    pub fn input_seeds(&self, rank: usize) -> [u64; 2] {
+    pub fn input_seeds(&self, rank: usize) -> InputSeeds {
         let replica = rank as u64 / 2;
         let member = rank as u64 % 2;
         match self.mode {
-            Mode::TpAr | Mode::TpSp => [32100, 32900].map(|seed| seed + replica),
-            Mode::Pp => [32500, 32920].map(|seed| seed + replica),
-            Mode::EpBalanced | Mode::EpSkewed => [32300, 32910].map(|seed| seed + 10 * replica + member),
+            Mode::TpAr | Mode::TpSp => InputSeeds { training: 32100 + replica, check: 32900 + replica },
+            Mode::Pp => InputSeeds { training: 32500 + replica, check: 32920 + replica },
+            Mode::EpBalanced | Mode::EpSkewed => {
+                let offset = 10 * replica + member;
+                InputSeeds { training: 32300 + offset, check: 32910 + offset }
+            }
         }
     }
 }

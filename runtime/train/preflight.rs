@@ -4,7 +4,8 @@ use crate::Result;
 use crate::error::require;
 use crate::launch::{Backend, Placement};
 use crate::model::Recipe;
-use crate::program::{Arena, DType, Program, StreamOrder};
+use crate::program::{Arena, Chain, DType, Program, StreamOrder, check_chains};
+use std::collections::BTreeMap;
 
 /// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
 const MAX_CHECKED: usize = 64;
@@ -21,30 +22,35 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
         mesh.world()
     );
     // Weights, gradients and the layers' inputs refuse most sizes that are far too large, with nothing lowered.
-    let layer = recipe.model.layer_elements();
-    let rows = recipe.batch / (mesh.dp * mesh.tp * recipe.parallelism.microbatches) as u64;
-    let each = 8 * layer / (mesh.tp * mesh.ep) as u64 + rows * recipe.model.d_model * recipe.dtype.bytes();
+    let layer = recipe.model.block_elements();
+    let tokens = recipe.batch / (mesh.dp * mesh.tp * recipe.parallelism.microbatches) as u64;
+    let each = 8 * layer / (mesh.tp * mesh.ep) as u64 + tokens * recipe.model.d_model * recipe.dtype.bytes();
     let least = each.saturating_mul((recipe.model.layers / mesh.pp) as u64);
     placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
 
-    // A stage's first rank has the largest of its shares.
-    let bytes = |stage| device_bytes(&recipe.lower(stage * mesh.tp).program, recipe.dtype, backend);
-    let stages: Vec<u64> = (0..mesh.pp).map(bytes).collect();
-    let ranks: Vec<u64> = (0..mesh.world()).map(|rank| stages[rank / mesh.tp % mesh.pp]).collect();
-    placement.check_memory(&ranks, host_bytes)?;
-    if mesh.world() > MAX_CHECKED {
-        return Ok(());
+    let checked = Vec::from_iter(if mesh.world() <= MAX_CHECKED { 0..mesh.world() } else { 0..0 });
+    let chain = |program: &Program| Chain::new(program, &checked);
+    let mut chains = BTreeMap::new();
+    let mut stage_bytes = Vec::new();
+    // A stage's first rank has the largest shards and the most tokens, so it stands for the stage.
+    for rank in (0..mesh.pp).map(|stage| stage * mesh.tp) {
+        let program = recipe.lower(rank).program;
+        stage_bytes.push(device_bytes(&program, recipe.dtype, backend));
+        chains.extend(checked.contains(&rank).then(|| (rank, chain(&program))));
     }
-    recipe.check(&Vec::from_iter(0..mesh.world()))
+    let rank_bytes: Vec<u64> = (0..mesh.world()).map(|rank| stage_bytes[rank / mesh.tp % mesh.pp]).collect();
+    placement.check_memory(&rank_bytes, host_bytes)?;
+    let chain_of = |rank: &usize| chains.remove(rank).unwrap_or_else(|| chain(&recipe.lower(*rank).program));
+    check_chains(checked.iter().map(chain_of).collect::<Result<_>>()?)
 }
 
 /// What a rank holds on its device, for a program whose activations are of this type.
 pub fn device_bytes(program: &Program, dtype: DType, backend: Backend) -> u64 {
-    let beside = if backend == Backend::Cpu {
+    let extra_bytes = if backend == Backend::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
     } else {
         program.main().feed.map_or(0, |staged| staged.mat.extent())
     };
-    Arena::new(program, &StreamOrder::of_each(program)).bytes + beside
+    Arena::new(program, &StreamOrder::of_each(program)).bytes + extra_bytes
 }

@@ -1,0 +1,77 @@
+//! Architectures. Each one builds its modules, and owns its weights' names and its keys in a checkpoint.
+
+pub mod stack;
+
+use super::module::Microbatch;
+use super::params::WeightTable;
+use super::pipeline::PipelineStage;
+use super::{Feed, Parallelism, Recipe, Weight};
+use crate::program::{Builder, CollectivePolicy};
+
+/// What lowering, checkpoints and imports ask of a model.
+pub trait Architecture {
+    /// The whole model's weights, in the order of a checkpoint.
+    fn weights(&self, seed: u64) -> Vec<Weight>;
+
+    /// The length of [`Self::weights`], without listing them.
+    fn weight_count(&self) -> usize;
+
+    /// The FLOPs of one token's GEMMs in a step, counted as usual: three times those of the forward pass.
+    fn flops_per_token(&self) -> f64;
+
+    /// With experts, the number of layers that have them and the number in each.
+    fn expert_load_shape(&self) -> Option<[usize; 2]>;
+
+    /// Builds the modules of the table's rank, and declares their weights in it.
+    fn stage(&self, recipe: &Recipe, table: &mut WeightTable, builder: &mut Builder) -> PipelineStage;
+
+    /// Gives each microbatch the views of its data, and returns those that the host must fill.
+    fn attach_data(
+        &self,
+        recipe: &Recipe,
+        builder: &mut Builder,
+        microbatches: &mut [Microbatch],
+    ) -> Vec<Feed>;
+
+    /// How its collectives run under a layout. It must be the same for all ranks.
+    fn collective_policy(&self, layout: &Parallelism) -> CollectivePolicy;
+
+    /// What a checkpoint's header records of it. Opening a checkpoint requires each of these keys, so a key that is
+    /// added here makes this architecture's earlier checkpoints unreadable.
+    fn checkpoint_keys(&self) -> Vec<CheckpointKey>;
+
+    /// Where to find its weights in a file of pretrained ones, from the file's layer `first_layer` on.
+    fn imports(&self, first_layer: usize) -> Box<dyn Iterator<Item = ModuleImport> + '_>;
+
+    /// The names that a Hugging Face `config.json` may give its activation, the usual one first.
+    fn activation_names(&self) -> &'static [&'static str];
+}
+
+/// A setting that a checkpoint records, under its flag's name.
+pub struct CheckpointKey {
+    pub name: &'static str,
+    pub value: String,
+    /// Whether a resumed run must have the same value, because it decides which tensors there are or what they mean.
+    pub must_match: bool,
+}
+
+impl CheckpointKey {
+    /// A setting that a resumed run must keep.
+    pub fn fixed(name: &'static str, value: impl ToString) -> Self {
+        Self { name, value: value.to_string(), must_match: true }
+    }
+
+    /// A setting that a resumed run may change.
+    pub fn changeable(name: &'static str, value: impl ToString) -> Self {
+        Self { name, value: value.to_string(), must_match: false }
+    }
+}
+
+/// Where one module's weights may be in a file of pretrained ones.
+pub struct ModuleImport {
+    /// Each weight, and the names that it may have there, in the order to try them.
+    pub weights: Vec<(Weight, Vec<String>)>,
+    /// A tensor whose name starts with one of these belongs to the module. If it is none of `weights`, then leaving it
+    /// out would compute another function, and the file is refused.
+    pub exclusive_prefixes: Vec<String>,
+}

@@ -1,0 +1,231 @@
+//! A stack of equal feed-forward or expert blocks under a mean squared error: `--model mlp`, `swiglu` and `moe`.
+
+mod ends;
+mod names;
+mod teacher;
+
+use super::{Architecture, CheckpointKey, ModuleImport};
+use crate::Result;
+use crate::error::require;
+use crate::model::layers::collectives::tensor_parallel;
+use crate::model::layers::experts::{Experts, ExpertsConfig};
+use crate::model::layers::mlp::{MlpShape, gelu_mlp, swiglu_mlp};
+use crate::model::layers::residual::{Residual, ResidualConfig};
+use crate::model::module::{Microbatch, StageModule};
+use crate::model::params::WeightTable;
+use crate::model::pipeline::PipelineStage;
+use crate::model::recipe::{require_not_negative, require_within};
+use crate::model::{Feed, Parallelism, Recipe, Weight, split_range};
+use crate::program::{Axis, Builder, CollectivePolicy, Mesh};
+use ends::{StackInput, StackLoss};
+use gpu_kernels::routing::MAX_EXPERTS;
+use names::{BlockNames, Spelling};
+use std::ops::Range;
+
+const MAX_LAYERS: u64 = 4096;
+const MAX_WIDTH: u64 = 1 << 20;
+const MAX_TOP_K: u64 = 16;
+
+/// The function `f` of a block `x + f(rmsnorm(x))`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "tools", derive(clap::ValueEnum))]
+pub enum Block {
+    /// down(gelu(up(x))), with biases
+    Mlp,
+    /// down(silu(gate(x)) * up(x)), as in Llama
+    Swiglu,
+    /// A weighted sum of the top-k SwiGLU experts that a learned router picks
+    Moe,
+}
+
+/// The sizes and settings of a stack.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Stack {
+    pub block: Block,
+    pub layers: usize,
+    pub d_model: u64,
+    /// The hidden width of a block, or of each of its experts.
+    pub hidden: u64,
+    /// This and `top_k` are 1 unless the block is [`Block::Moe`].
+    pub experts: usize,
+    pub top_k: usize,
+    /// Whether a block is `f(x)` alone.
+    pub bare: bool,
+    /// Each expert layer adds `balance * experts * sum(load * mean probability)` to the loss. An expert's load is its
+    /// fraction of all the choices in the step before, and carries no gradient.
+    pub balance: f32,
+    /// Added to the mean square in the norm.
+    pub epsilon: f32,
+}
+
+/// What a block needs to know of the run that it is built for. None of it changes the whole model's weights.
+#[derive(Clone, Copy, Default)]
+struct BlockSettings {
+    batch: u64,
+    sequence_parallel: bool,
+}
+
+impl Stack {
+    /// Builds one block. The order in which it declares its weights numbers their random draws and orders a checkpoint.
+    fn block(
+        &self,
+        table: &mut WeightTable,
+        layer: usize,
+        names: &BlockNames,
+        settings: BlockSettings,
+    ) -> StageModule {
+        let Self { experts, top_k, balance, .. } = *self;
+        let shape = self.mlp_shape();
+        table.begin_module(Some(layer), layer as u32);
+        let f = match self.block {
+            Block::Mlp => {
+                tensor_parallel(gelu_mlp(table, shape, names.projections(), names.inside("up_proj.bias")))
+            }
+            Block::Swiglu => tensor_parallel(swiglu_mlp(table, shape, names.projections())),
+            Block::Moe => {
+                let config = ExpertsConfig { layer, shape, experts, top_k, balance, batch: settings.batch };
+                tensor_parallel(Experts::new(table, config, names.router(), |expert| {
+                    names.expert(expert).projections()
+                }))
+            }
+        };
+        let config = ResidualConfig {
+            d_model: self.d_model,
+            gain_name: (!self.bare).then(|| names.gain()),
+            epsilon: self.epsilon,
+            bias_name: (self.block == Block::Mlp).then(|| names.inside("down_proj.bias")),
+            decays: true,
+            sequence_parallel: settings.sequence_parallel,
+        };
+        let block = Residual::new(table, config, f);
+        table.end_module(block)
+    }
+
+    /// The whole weights of one block, as a single rank would declare them.
+    fn block_weights(&self, layer: usize, names: &BlockNames, seed: u64) -> Vec<Weight> {
+        let mut table = WeightTable::new(Mesh::new(1, 1, 1), 0, seed);
+        self.block(&mut table, layer, names, BlockSettings::default());
+        table.into_weights()
+    }
+
+    fn mlp_shape(&self) -> MlpShape {
+        MlpShape { d_model: self.d_model, hidden: self.hidden }
+    }
+
+    /// The number of elements in one block's weights.
+    pub fn block_elements(&self) -> u64 {
+        let weights = self.block_weights(0, &BlockNames::new(Spelling::Ours, 0), 0);
+        weights.iter().map(|weight| weight.rows() * weight.cols()).sum()
+    }
+
+    /// The layers in one of a stage's chunks.
+    pub fn chunk_layers(&self, layout: &Parallelism, stage: usize, chunk: usize) -> Range<usize> {
+        let layers = split_range(0..self.layers as u64, layout.pp * layout.chunks, chunk * layout.pp + stage);
+        layers.start as usize..layers.end as usize
+    }
+
+    pub(in crate::model) fn validate(&self) -> Result<()> {
+        let Self { experts, top_k, .. } = *self;
+        require_within("--layers", self.layers as u64, MAX_LAYERS)?;
+        require_within("--d-model", self.d_model, MAX_WIDTH)?;
+        require_within("--hidden", self.hidden, MAX_WIDTH)?;
+        require_within("--experts", experts as u64, MAX_EXPERTS.into())?;
+        require_within("--top-k", top_k as u64, MAX_TOP_K)?;
+        require!(top_k <= experts, "--top-k {top_k} is more than the {experts} of --experts");
+        require!(self.block == Block::Moe || experts == 1, "--experts is only for --model moe");
+        require_not_negative("--balance", self.balance)?;
+        require_not_negative("--norm-eps", self.epsilon)
+    }
+}
+
+impl Architecture for Stack {
+    fn weights(&self, seed: u64) -> Vec<Weight> {
+        let of_layer = |layer| self.block_weights(layer, &BlockNames::new(Spelling::Ours, layer), seed);
+        (0..self.layers).flat_map(of_layer).collect()
+    }
+
+    fn weight_count(&self) -> usize {
+        self.layers * self.block_weights(0, &BlockNames::new(Spelling::Ours, 0), 0).len()
+    }
+
+    fn flops_per_token(&self) -> f64 {
+        let width = match self.block {
+            Block::Mlp => 2 * self.hidden,
+            Block::Swiglu => 3 * self.hidden,
+            Block::Moe => 3 * self.hidden * self.top_k as u64 + self.experts as u64,
+        };
+        6.0 * self.layers as f64 * self.d_model as f64 * width as f64
+    }
+
+    fn expert_load_shape(&self) -> Option<[usize; 2]> {
+        (self.block == Block::Moe).then_some([self.layers, self.experts])
+    }
+
+    fn stage(&self, recipe: &Recipe, table: &mut WeightTable, builder: &mut Builder) -> PipelineStage {
+        let layout = &recipe.parallelism;
+        let stage = table.group(Axis::Pp).me;
+        let settings = BlockSettings { batch: recipe.batch, sequence_parallel: layout.sp };
+        let mut chunks = Vec::new();
+        for chunk in 0..layout.chunks {
+            let layers = self.chunk_layers(layout, stage, chunk);
+            let mut modules = Vec::new();
+            if layers.start == 0 {
+                modules.push(StageModule::new(StackInput::new(recipe)));
+            }
+            for layer in layers.clone() {
+                modules.push(self.block(table, layer, &BlockNames::new(Spelling::Ours, layer), settings));
+            }
+            if layers.end == self.layers {
+                modules.push(StageModule::new(StackLoss::new(self, recipe, builder)));
+            }
+            chunks.push(modules);
+        }
+        PipelineStage { chunks, dtype: recipe.dtype, width: self.d_model }
+    }
+
+    fn attach_data(
+        &self,
+        recipe: &Recipe,
+        builder: &mut Builder,
+        microbatches: &mut [Microbatch],
+    ) -> Vec<Feed> {
+        ends::attach_data(self, recipe, builder, microbatches)
+    }
+
+    fn collective_policy(&self, layout: &Parallelism) -> CollectivePolicy {
+        // With unaligned shards the fused kernels might suit only some members of a group.
+        if self.block != Block::Moe && self.mlp_shape().has_aligned_shards(layout.tp) {
+            CollectivePolicy::Fused
+        } else {
+            CollectivePolicy::Unfused
+        }
+    }
+
+    fn checkpoint_keys(&self) -> Vec<CheckpointKey> {
+        let Self { block, layers, d_model, hidden, experts, top_k, bare, balance, epsilon } = *self;
+        vec![
+            CheckpointKey::fixed("model", format!("{block:?}").to_lowercase()),
+            CheckpointKey::fixed("layers", layers),
+            CheckpointKey::fixed("d-model", d_model),
+            CheckpointKey::fixed("hidden", hidden),
+            CheckpointKey::fixed("experts", experts),
+            CheckpointKey::fixed("top-k", top_k),
+            CheckpointKey::fixed("bare", bare),
+            CheckpointKey::changeable("balance", balance),
+            CheckpointKey::changeable("norm-eps", epsilon),
+        ]
+    }
+
+    fn imports(&self, first_layer: usize) -> Box<dyn Iterator<Item = ModuleImport> + '_> {
+        Box::new(
+            (0..self.layers).map(move |layer| self.block_import(layer, first_layer.saturating_add(layer))),
+        )
+    }
+
+    fn activation_names(&self) -> &'static [&'static str] {
+        match self.block {
+            Block::Mlp => &["gelu"],
+            Block::Swiglu | Block::Moe => &["silu", "swish"],
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! `y = x W^T + b`, and the pair of such GEMMs that SwiGLU joins.
+
+use crate::model::module::{Context, Layer};
+use crate::model::params::ParamId;
+use crate::program::kernels::{Pointwise, Sum};
+use crate::program::{Accumulator, Epilogue, Function, Gemm, Layout, Over, View};
+
+#[derive(Clone)]
+pub struct Linear {
+    /// `[out, in]`, or with counts `[experts * out, in]`.
+    weight: ParamId,
+    bias: Option<ParamId>,
+    /// The number of tokens of each expert, which makes the GEMMs grouped ones. See [`Gemm::counts`].
+    counts: Option<View>,
+    x: View,
+    dy: View,
+}
+
+impl Linear {
+    pub fn new(weight: ParamId) -> Self {
+        Self { weight, bias: None, counts: None, x: View::default(), dy: View::default() }
+    }
+
+    pub fn with_bias(self, bias: ParamId) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    pub fn with_counts(self, counts: View) -> Self {
+        Self { counts: Some(counts), ..self }
+    }
+
+    fn out_features(&self, ctx: &Context) -> u64 {
+        ctx.params.value(self.weight).mat.rows / self.counts.map_or(1, |counts| counts.mat.cols)
+    }
+
+    fn gemm(&self, layout: Layout, a: View, b: View, epilogue: Epilogue<View>) -> Gemm<View> {
+        Gemm { counts: self.counts, ..Gemm::new(layout, a, b, epilogue) }
+    }
+
+    /// The forward pass into a given matrix, which may be of another type than `x`.
+    pub fn forward_into(&mut self, ctx: &mut Context, x: View, y: View) {
+        self.x = x;
+        let epilogue = Epilogue { bias: self.bias.map(|bias| ctx.params.value(bias)), ..Epilogue::store(y) };
+        ctx.builder.kernel(self.gemm(Layout::Forward, x, ctx.params.value(self.weight), epilogue));
+    }
+}
+
+impl Layer for Linear {
+    fn forward(&mut self, ctx: &mut Context, x: View) -> View {
+        let out_features = self.out_features(ctx);
+        let y = ctx.builder.temporary(x.mat.dtype, x.mat.rows, out_features); // [tokens, out]
+        self.forward_into(ctx, x, y);
+        y
+    }
+
+    fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
+        self.dy = dy;
+        let dx = ctx.builder.like(self.x); // [tokens, in]
+        let weight = ctx.params.value(self.weight);
+        ctx.builder.kernel(self.gemm(Layout::InputGradient, dy, weight, Epilogue::store(dx)));
+        dx
+    }
+
+    fn weight_gradient(&self, ctx: &mut Context) {
+        let Accumulator { out, accumulate } = ctx.gradient(self.weight); // [out, in]
+        let epilogue = if accumulate { Epilogue::accumulate(out) } else { Epilogue::store(out) };
+        ctx.builder.kernel(self.gemm(Layout::WeightGradient, self.dy, self.x, epilogue));
+        if let Some(bias) = self.bias {
+            bias_gradient(ctx, bias, self.dy);
+        }
+    }
+}
+
+/// Emits the gradient of a bias, given that of the tokens that it was added to.
+pub fn bias_gradient(ctx: &mut Context, bias: ParamId, dy: View) {
+    let Accumulator { out, accumulate } = ctx.gradient(bias);
+    ctx.builder.kernel(Sum { input: dy, over: Over::EachColumn, out, accumulate });
+}
+
+/// `y = silu(x G^T) * (x U^T)`. The weight is `G` stacked above `U`, so the backward pass is that of one linear layer.
+#[derive(Clone)]
+pub struct SwiGlu {
+    gate_up: Linear,
+    /// `x G^T` and `x U^T`, each `[tokens, hidden]`.
+    halves: [View; 2],
+}
+
+impl SwiGlu {
+    pub fn new(gate_up: Linear) -> Self {
+        Self { gate_up, halves: Default::default() }
+    }
+}
+
+impl Layer for SwiGlu {
+    fn forward(&mut self, ctx: &mut Context, x: View) -> View {
+        let weight = ctx.params.value(self.gate_up.weight);
+        let hidden = self.gate_up.out_features(ctx) / 2;
+        let gate = ctx.builder.temporary(x.mat.dtype, x.mat.rows, hidden); // [tokens, hidden]
+        let up = ctx.builder.like(gate);
+        let y = ctx.builder.like(gate);
+        self.gate_up.x = x;
+        self.halves = [gate, up];
+        let half = |first| weight.rows(first, weight.mat.rows - hidden);
+        let gated = Epilogue { second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
+        let parts = vec![(half(0), Epilogue::store(gate)), (half(hidden), gated)];
+        let counts = self.gate_up.counts;
+        ctx.builder.kernel(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden });
+        y
+    }
+
+    fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
+        let hidden = dy.mat.cols;
+        let both = ctx.builder.temporary(dy.mat.dtype, dy.mat.rows, 2 * hidden); // [tokens, gate and up]
+        let epilogue = Epilogue {
+            second: Some(both.cols(hidden, hidden)),
+            ..Epilogue::new(Function::SwiGluBackward, both.cols(0, hidden), &self.halves)
+        };
+        ctx.builder.kernel(Pointwise { input: dy, epilogue });
+        self.gate_up.input_gradient(ctx, both)
+    }
+
+    fn weight_gradient(&self, ctx: &mut Context) {
+        self.gate_up.weight_gradient(ctx);
+    }
+}

@@ -1,0 +1,35 @@
+//! Weights: how a layer declares them, and where a rank keeps its shards of them.
+//!
+//! A layer declares each [`Weight`] in a [`WeightTable`] and keeps the [`ParamId`] that it gets. Once all are declared,
+//! the table allocates [`Params`], in which the layer looks up the value or the gradient when it emits an op.
+
+mod bucket;
+mod init;
+mod table;
+mod weight;
+
+pub use bucket::{Bucket, StateFormat};
+pub use init::Init;
+pub use table::{ParamId, Params, WeightTable};
+pub use weight::{Split, Weight, WeightShape};
+
+use crate::files::Region;
+use crate::program::View;
+
+/// One rank's shard of a weight. Each view is dense and persistent.
+#[derive(Clone, Debug)]
+pub struct Parameter {
+    pub weight: Weight,
+    /// Where the shard lies in the whole weight.
+    pub region: Region,
+    /// The f32 values that the optimiser updates. bf16 alone would lose small updates.
+    pub master: View,
+    /// What the layers multiply by: the master weights, or their bf16 copy.
+    pub value: View,
+    /// The f32 gradient. A step leaves it summed over the replicas, and not clipped.
+    pub gradient: View,
+    /// AdamW's first and second moments, in f32. The host writes them before the first step, as it does the values.
+    pub moments: Option<[View; 2]>,
+    /// Whether this rank is the first of those that hold this shard. Only the owner saves it.
+    pub owner: bool,
+}

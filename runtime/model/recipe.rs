@@ -1,0 +1,147 @@
+//! What a user asks to train: a model, a layout and an optimiser.
+
+use super::arch::Architecture;
+use super::{Block, Optimizer, ScheduleKind, Stack, Weight};
+use crate::Result;
+use crate::error::require;
+use crate::program::{DType, Mesh};
+use serde::{Deserialize, Serialize};
+
+const MAX_WORLD: usize = 1 << 20;
+const MAX_TP: usize = 256;
+const MAX_STAGES: usize = 256;
+const MAX_BATCH: u64 = 1 << 32;
+const MAX_MICROBATCHES: usize = 4096;
+/// The most rows of a microbatch, counting a token once for each expert that it may be sent to.
+const MAX_ROWS: u64 = 1 << 30;
+/// These four bound the size of the programs, and so the host's time and memory before a run starts.
+const MAX_STAGE_PASSES: usize = 1 << 14;
+const MAX_STAGE_EXPERTS: usize = 1 << 16;
+const MAX_PASSES: usize = 1 << 17;
+const MAX_ROUTES: usize = 1 << 17;
+
+/// How the work is divided among ranks. No result depends on it, beyond rounding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parallelism {
+    pub tp: usize,
+    pub pp: usize,
+    pub dp: usize,
+    pub ep: usize,
+    /// Sequence parallelism: whether the `tp` ranks split the tokens among them between blocks.
+    pub sp: bool,
+    pub schedule: ScheduleKind,
+    /// The chunks of layers on each stage. It is 1 unless the schedule is interleaved.
+    pub chunks: usize,
+    pub microbatches: usize,
+}
+
+impl Parallelism {
+    /// One rank and one microbatch.
+    pub const ALONE: Self = Self {
+        tp: 1,
+        pp: 1,
+        dp: 1,
+        ep: 1,
+        sp: false,
+        schedule: ScheduleKind::OneForwardOneBackward,
+        chunks: 1,
+        microbatches: 1,
+    };
+}
+
+/// Where the inputs and their targets come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataSource {
+    /// Normal random tokens, and a fixed random function of them. Both are made on the device from the seed.
+    Teacher,
+    /// The host fills in [`super::LoweredModel::feeds`] before each step.
+    Host,
+}
+
+/// Everything that decides a training step.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recipe {
+    pub model: Stack,
+    pub parallelism: Parallelism,
+    pub optimizer: Optimizer,
+    /// The tokens of a step, over all replicas.
+    pub batch: u64,
+    pub dtype: DType,
+    pub seed: u64,
+    pub source: DataSource,
+    /// Whether a step keeps its outputs and its routing for the host to read.
+    pub inspect: bool,
+}
+
+impl Recipe {
+    pub fn mesh(&self) -> Mesh {
+        let Parallelism { tp, pp, dp, ep, .. } = self.parallelism;
+        Mesh { tp, pp, dp, ep }
+    }
+
+    pub fn architecture(&self) -> &dyn Architecture {
+        &self.model
+    }
+
+    /// The whole model's weights, in the order of a checkpoint.
+    pub fn weights(&self) -> Vec<Weight> {
+        self.architecture().weights(self.seed)
+    }
+
+    /// Refuses what cannot run, and names the flag. Nothing else may be called on a recipe that it refuses.
+    pub fn validate(&self) -> Result<()> {
+        self.model.validate()?;
+        self.optimizer.validate()?;
+        let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = self.parallelism;
+        let Stack { block, layers, hidden, experts, top_k, .. } = self.model;
+        let batch = self.batch;
+        require_within("--tp", tp as u64, MAX_TP as u64)?;
+        require_within("--pp", pp as u64, MAX_STAGES as u64)?;
+        for (flag, size) in [("--dp", dp), ("--ep", ep), ("--chunks", chunks)] {
+            require_within(flag, size as u64, MAX_WORLD as u64)?;
+        }
+        require_within("--tp x --pp x --dp", (tp * pp * dp) as u64, MAX_WORLD as u64)?;
+        require_within("--microbatches", microbatches as u64, MAX_MICROBATCHES as u64)?;
+        require_within("--batch", batch, MAX_BATCH)?;
+
+        require!(tp as u64 <= hidden, "--tp {tp} is more than the {hidden} of --hidden");
+        require!(ep == 1 || block == Block::Moe, "--ep is only for --model moe");
+        require!(dp % ep == 0, "--ep {ep} does not divide --dp {dp}");
+        require!(experts % ep == 0, "--ep {ep} does not divide --experts {experts}");
+        let interleaved = schedule == ScheduleKind::Interleaved;
+        require!(interleaved || chunks == 1, "--chunks is only for --schedule interleaved");
+        require!(
+            layers >= pp * chunks,
+            "--layers {layers} is too few for {pp} stages (--pp) of {chunks} chunks: each needs a layer"
+        );
+        let ways = (dp * microbatches * if sp { tp } else { 1 }) as u64;
+        require!(
+            batch >= ways,
+            "--batch {batch} is too few tokens to split {ways} ways (--dp x --microbatches, x --tp with --sp)"
+        );
+        let rows = batch.div_ceil((dp * microbatches) as u64) * (top_k * ep) as u64;
+        require!(
+            rows <= MAX_ROWS,
+            "a microbatch may bring a rank {rows} rows, and the limit is {MAX_ROWS}: raise --microbatches"
+        );
+        let stage_layers = layers.div_ceil(pp);
+        let totals = [
+            ("--layers x --microbatches =", layers * microbatches, MAX_PASSES),
+            ("a stage's layers x --microbatches =", stage_layers * microbatches, MAX_STAGE_PASSES),
+            ("a stage's layers x --experts / --ep =", stage_layers * experts / ep, MAX_STAGE_EXPERTS),
+            ("a stage's layers x --microbatches x --ep =", stage_layers * microbatches * ep, MAX_ROUTES),
+        ];
+        totals.into_iter().try_for_each(|(name, size, limit)| require_within(name, size as u64, limit as u64))
+    }
+}
+
+pub(super) fn require_within(flag: &str, size: u64, limit: u64) -> Result<()> {
+    require!(size > 0, "{flag} is 0, and must be at least 1");
+    require!(size <= limit, "{flag} {size} is too large: the limit is {limit}");
+    Ok(())
+}
+
+pub(super) fn require_not_negative(flag: &str, value: f32) -> Result<()> {
+    require!(value >= 0.0 && value.is_finite(), "{flag} is {value}, and must be a number from 0 up");
+    Ok(())
+}

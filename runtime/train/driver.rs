@@ -1,0 +1,75 @@
+//! The host's work round each step: feeding its data, recording its metrics, and asking for a stop.
+
+use super::metrics::MetricsFile;
+use super::{RunEvent, StepRecord, TrainingRun};
+use crate::backend::{Driver, Step};
+use crate::error::error;
+use crate::launch::signals;
+use crate::model::{Feed, StepState};
+use crate::{Error, Result};
+use std::ops::ControlFlow;
+
+const TRACED_STEPS: usize = 3;
+
+/// One rank's side of a run's steps.
+pub(super) struct StepDriver<'a> {
+    run: &'a TrainingRun,
+    feeds: &'a [Feed],
+    metrics: Option<MetricsFile>,
+    listener: &'a dyn Fn(RunEvent),
+    /// Why `metrics.csv` cannot be written. The run then stops as for a signal, so that its work is saved.
+    pub failure: Option<Error>,
+    /// The last [`TRACED_STEPS`] steps.
+    pub latest_steps: Vec<Step>,
+    /// The number of the last step that was reported. The device's own count runs on after a stop.
+    pub step: u64,
+    /// How that step ended.
+    pub state: StepState,
+}
+
+impl<'a> StepDriver<'a> {
+    pub fn new(
+        run: &'a TrainingRun,
+        feeds: &'a [Feed],
+        metrics: Option<MetricsFile>,
+        listener: &'a dyn Fn(RunEvent),
+    ) -> Self {
+        Self {
+            run,
+            feeds,
+            metrics,
+            listener,
+            failure: None,
+            latest_steps: Vec::new(),
+            step: run.initial.progress().step,
+            state: StepState::Running,
+        }
+    }
+}
+
+impl Driver for StepDriver<'_> {
+    fn feed(&mut self, step: u64, bytes: &mut [u8]) -> Result<()> {
+        let data =
+            self.run.data.as_ref().ok_or_else(|| error!(Input, "the recipe needs data, and has none"))?;
+        data.feed(self.feeds, self.run.position(step), bytes);
+        Ok(())
+    }
+
+    fn wants_stop(&mut self) -> bool {
+        signals::stop_requested() || self.failure.is_some()
+    }
+
+    fn report(&mut self, step: Step) -> ControlFlow<()> {
+        self.step += 1;
+        self.state = StepState::of(&step.metrics);
+        let record = StepRecord::new(self.step, &step);
+        if let Some(Err(failure)) = self.metrics.as_mut().map(|metrics| metrics.write(&record)) {
+            self.metrics = None;
+            self.failure = Some(failure);
+        }
+        (self.listener)(RunEvent::Step(record));
+        self.latest_steps.push(step);
+        self.latest_steps.drain(..self.latest_steps.len().saturating_sub(TRACED_STEPS));
+        if self.state == StepState::Running { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    }
+}

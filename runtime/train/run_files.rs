@@ -1,0 +1,82 @@
+//! The files that a run reads and writes, and the checks on them before it starts.
+
+use super::save::EXPORT;
+use super::{Checkpoint, Dataset, InitialState, checkpoint, pretrained};
+use crate::Result;
+use crate::error::require;
+use crate::files::Folder;
+use crate::model::Recipe;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// The entries of this many tensors fit in a .safetensors header.
+const MAX_TENSORS: usize = 150_000;
+
+/// The files that a run reads and writes, by their flags' names.
+#[derive(Clone, Debug, Default)]
+pub struct RunFiles {
+    pub data: Option<DataFiles>,
+    pub init: Option<PretrainedFile>,
+    pub resume: Option<PathBuf>,
+    pub save: Option<PathBuf>,
+    pub save_every: Option<u64>,
+    /// The folder for `metrics.csv`.
+    pub metrics: Option<PathBuf>,
+    pub trace: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DataFiles {
+    pub inputs: PathBuf,
+    pub targets: PathBuf,
+}
+
+/// Weights to start from.
+#[derive(Clone, Debug)]
+pub struct PretrainedFile {
+    pub path: PathBuf,
+    /// The layer in the file that the model's first block takes.
+    pub first_layer: usize,
+}
+
+impl RunFiles {
+    /// Opens and checks what a run reads. A checkpoint takes the place of pretrained weights.
+    pub fn open_inputs(&self, recipe: &Recipe) -> Result<(Option<Dataset>, InitialState)> {
+        let data = self.data.as_ref().map(|files| Dataset::open(files, recipe.model.d_model)).transpose()?;
+        let initial = if let Some(path) = &self.resume {
+            InitialState::Resumed(Checkpoint::open(path, recipe, data.as_ref().map(Dataset::rows))?.into())
+        } else if let Some(file) = &self.init {
+            InitialState::Pretrained(pretrained::import(file, recipe.architecture())?)
+        } else {
+            InitialState::Fresh
+        };
+        Ok((data, initial))
+    }
+
+    /// Refuses outputs that cannot be written, or that would replace another run's work.
+    pub(super) fn check_outputs(&self, recipe: &Recipe, initial: &InitialState) -> Result<()> {
+        if let Some(folder) = &self.save {
+            let tensors = recipe.architecture().weight_count() * checkpoint::tensor_kinds(recipe).len();
+            require!(
+                tensors <= MAX_TENSORS,
+                "--save would write {tensors} tensors, and the limit is {MAX_TENSORS}"
+            );
+            let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+            let resumed = initial.checkpoint().and_then(|checkpoint| identity(&checkpoint.path));
+            let existing = identity(&folder.join(checkpoint::FILE));
+            let name = folder.display();
+            require!(
+                existing.is_none() || existing == resumed,
+                "{name} already has a checkpoint. Go on from it with --resume {name}, save elsewhere, or delete it"
+            );
+            require!(
+                existing.is_some() || !folder.join(EXPORT).exists(),
+                "{name} already has a {EXPORT}, which the export would replace. Save elsewhere, or delete it"
+            );
+        }
+        for folder in self.save.iter().chain(&self.metrics) {
+            Folder::open(folder)?;
+        }
+        self.trace.as_deref().map(Folder::open_for).transpose().map(drop)
+    }
+}
