@@ -1,7 +1,7 @@
 //! All-gather + linear and linear + reduce-scatter, on xformers' four scenarios at 2, 4 and 8 ranks.
 //!
-//! On one GPU it races each case in three set-ups. Where every rank can have a GPU, the ranks are processes, so
-//! it has `runtime fused` measure the case; and likewise, scaled down, with no GPU.
+//! On one GPU it times each case in three set-ups. If every rank can have a GPU, the ranks must be processes, so it
+//! calls `runtime fused` to measure the case. With no GPU it also calls that command, which scales the case down.
 
 mod support;
 
@@ -11,8 +11,8 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Instant;
-use support::race::{Heat, Races, entrant};
-use support::ranks::Crew;
+use support::harness::{Comparison, Harness, implementation};
+use support::ranks::RankThreads;
 use warpweave::cuda::driver::{Properties, cuda_version, gpu_count};
 use warpweave::files::Folder;
 use warpweave::tools::fused::{Benchmark, Case, Method, Scenario, SetUp, Step};
@@ -22,9 +22,9 @@ use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
 
 const WORLDS: [usize; 3] = [2, 4, 8];
 
-/// A case's times in microseconds, and the fused one over the others.
+/// A case's times in microseconds, and the fused time divided by the others.
 #[derive(serde::Serialize)]
-struct Line {
+struct CaseResult {
     set_up: String,
     case: String,
     fused_us: f64,
@@ -32,12 +32,13 @@ struct Line {
     transfer_alone_us: Option<f64>,
     per_shard_us: Option<f64>,
     unfused_us: Option<f64>,
-    over_floor: Option<f64>,
+    #[serde(rename = "over_floor")]
+    over_lower_bound: Option<f64>,
     over_per_shard: Option<f64>,
     over_unfused: Option<f64>,
 }
 
-impl Line {
+impl CaseResult {
     /// `time` gives a method's time, and `ratio` the fused time over it.
     fn new(
         set_up: &str,
@@ -53,7 +54,9 @@ impl Line {
             transfer_alone_us: time(Method::CommsLowerBound),
             per_shard_us: time(Method::PerShard),
             unfused_us: time(Method::Unfused),
-            over_floor: ratio(Method::CublasAlone).zip(ratio(Method::CommsLowerBound)).map(|(a, b)| a.min(b)),
+            over_lower_bound: ratio(Method::CublasAlone)
+                .zip(ratio(Method::CommsLowerBound))
+                .map(|(a, b)| a.min(b)),
             over_per_shard: ratio(Method::PerShard),
             over_unfused: ratio(Method::Unfused),
         }
@@ -61,11 +64,11 @@ impl Line {
 
     /// The ratio that its set-up is judged by.
     fn headline(&self) -> f64 {
-        self.over_floor.or(self.over_unfused).unwrap_or(f64::NAN)
+        self.over_lower_bound.or(self.over_unfused).unwrap_or(f64::NAN)
     }
 }
 
-fn heat(case: Case) -> Heat<'static> {
+fn comparison(case: Case) -> Comparison<'static> {
     let mut methods = match case.set_up {
         SetUp::Ranks => vec![Method::Fused, Method::Unfused],
         SetUp::Pcie => vec![Method::Fused, Method::CublasAlone, Method::CommsLowerBound, Method::PerShard],
@@ -74,29 +77,29 @@ fn heat(case: Case) -> Heat<'static> {
     if std::env::var_os("WARPWEAVE_SWEEP").is_some() {
         methods.extend([Method::FusedNowait, Method::FusedNowaitNomemcpy]);
     }
-    let crew = Rc::new(Crew::start(case.running(), move |rank, desk| {
+    let ranks = Rc::new(RankThreads::start(case.running(), move |rank, server| {
         let benchmark = Benchmark::new(rank, case, u32::MAX)?;
         benchmark.check(false)?;
-        desk.serve(rank, |method, times| match benchmark.why_skipped(Method::ALL[method].0) {
+        server.serve(rank, |method, times| match benchmark.why_skipped(Method::ALL[method].0) {
             Some(_) => Ok(f64::NAN),
             None => benchmark.time(Method::ALL[method].0, 1, times as u32),
         })
     }));
-    // A method that cannot run here answers with no time.
-    methods.retain(|&method| crew.time(method as usize, 1) > 0.0);
-    let timed = |(method, crew): (Method, Rc<Crew>)| {
-        entrant(method.name(), move |times| crew.time(method as usize, times.max(3)))
+    // A method that cannot run here answers with NaN.
+    methods.retain(|&method| ranks.time(method as usize, 1) > 0.0);
+    let timed = |(method, ranks): (Method, Rc<RankThreads>)| {
+        implementation(method.name(), move |times| ranks.time(method as usize, times.max(3)))
     };
     let work =
         2.0 * (case.running() * case.world * case.weights) as f64 * (case.rows * case.n * case.k) as f64;
-    Heat {
-        entrants: methods.into_iter().zip(std::iter::repeat(crew)).map(timed).collect(),
+    Comparison {
+        implementations: methods.into_iter().zip(std::iter::repeat(ranks)).map(timed).collect(),
         work,
         note: case.to_string(),
     }
 }
 
-fn through_the_command(label: &str, rounds: u32) -> Line {
+fn through_the_command(label: &str, rounds: u32) -> CaseResult {
     let folder = tempfile::tempdir().unwrap();
     let bundled = std::env::current_exe().unwrap().with_file_name("runtime");
     let mut command = std::process::Command::new(if bundled.exists() {
@@ -116,7 +119,7 @@ fn through_the_command(label: &str, rounds: u32) -> Line {
         .map(Result::unwrap)
         .collect();
     let time = |method: Method| rows[method as usize][5].parse::<f64>().ok().map(|ms| 1e3 * ms);
-    Line::new(&rows[0][3], label, time, |method| Some(time(Method::Fused)? / time(method)?))
+    CaseResult::new(&rows[0][3], label, time, |method| Some(time(Method::Fused)? / time(method)?))
 }
 
 /// What a call of the public API costs the host, in microseconds.
@@ -149,33 +152,34 @@ fn host_cost() -> warpweave::Result<[f64; 2]> {
     Ok(costs.unwrap())
 }
 
-fn table(lines: &[Line]) -> String {
+fn table(results: &[CaseResult]) -> String {
     let mut text = String::new();
     let cell =
         |value: Option<f64>, digits: usize| value.map_or(String::new(), |value| format!("{value:.digits$}"));
-    for lines in lines.chunk_by(|a, b| a.set_up == b.set_up) {
+    for results in results.chunk_by(|a, b| a.set_up == b.set_up) {
         text += &format!(
             "\n## {}\n\n| Set-up | Case | Fused | cuBLAS alone | Transfer alone | Per shard | Unfused |",
-            lines[0].set_up
+            results[0].set_up
         );
-        text += " Over floor | Over per shard | Over unfused |\n| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |\n";
-        let ratios = |line: &Line| [line.over_floor, line.over_per_shard, line.over_unfused];
-        for line in lines {
+        text += " Over lower bound | Over per shard | Over unfused |\n| --- | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |\n";
+        let ratios =
+            |result: &CaseResult| [result.over_lower_bound, result.over_per_shard, result.over_unfused];
+        for result in results {
             let times = [
-                Some(line.fused_us),
-                line.cublas_alone_us,
-                line.transfer_alone_us,
-                line.per_shard_us,
-                line.unfused_us,
+                Some(result.fused_us),
+                result.cublas_alone_us,
+                result.transfer_alone_us,
+                result.per_shard_us,
+                result.unfused_us,
             ];
             let times = times.map(|time| cell(time, 0)).join(" | ");
-            let ratios = ratios(line).map(|ratio| cell(ratio, 3)).join(" | ");
-            writeln!(text, "| {} | {} | {times} | {ratios} |", line.set_up, line.case).unwrap();
+            let ratios = ratios(result).map(|ratio| cell(ratio, 3)).join(" | ");
+            writeln!(text, "| {} | {} | {times} | {ratios} |", result.set_up, result.case).unwrap();
         }
         for (column, what) in
-            ["the floor", "the per-shard schedule", "the unfused form"].into_iter().enumerate()
+            ["the lower bound", "the per-shard schedule", "the unfused form"].into_iter().enumerate()
         {
-            let values: Vec<f64> = lines.iter().filter_map(|line| ratios(line)[column]).collect();
+            let values: Vec<f64> = results.iter().filter_map(|result| ratios(result)[column]).collect();
             if !values.is_empty() {
                 writeln!(
                     text,
@@ -191,25 +195,26 @@ fn table(lines: &[Line]) -> String {
 }
 
 /// A panel for each set-up, with a dot for each case.
-fn chart(lines: &[Line], path: &Path) -> Result<(), Box<dyn std::error::Error>> {
-    let panels: Vec<&[Line]> = lines.chunk_by(|a, b| a.set_up == b.set_up).collect();
+fn chart(results: &[CaseResult], path: &Path) -> Result<(), Box<dyn std::error::Error>> {
+    let panels: Vec<&[CaseResult]> = results.chunk_by(|a, b| a.set_up == b.set_up).collect();
     let page = SVGBackend::new(path, (430 * panels.len() as u32, 560)).into_drawing_area();
     page.fill(&WHITE)?;
-    for (area, lines) in page.split_evenly((1, panels.len())).iter().zip(panels) {
-        let ratios: Vec<f64> = lines.iter().map(Line::headline).collect();
+    for (area, results) in page.split_evenly((1, panels.len())).iter().zip(panels) {
+        let ratios: Vec<f64> = results.iter().map(CaseResult::headline).collect();
         let across = quantile(&ratios, 0.0).min(1.0) - 0.03..quantile(&ratios, 1.0).max(1.0) + 0.03;
-        let last = lines.len() as i32 - 1;
+        let last = results.len() as i32 - 1;
         let mut builder = ChartBuilder::on(area);
         builder
-            .caption(&lines[0].set_up, ("sans-serif", 20))
+            .caption(&results[0].set_up, ("sans-serif", 20))
             .margin(12)
             .x_label_area_size(40)
             .y_label_area_size(150);
         let mut panel = builder.build_cartesian_2d(across, -1..last + 1)?;
-        let label =
-            |row: &i32| lines.get((last - row) as usize).map_or(String::new(), |line| line.case.clone());
-        let against = if lines[0].over_floor.is_some() {
-            "fused time over the floor"
+        let label = |row: &i32| {
+            results.get((last - row) as usize).map_or(String::new(), |result| result.case.clone())
+        };
+        let against = if results[0].over_lower_bound.is_some() {
+            "fused time over the lower bound"
         } else {
             "fused time over the unfused"
         };
@@ -217,7 +222,7 @@ fn chart(lines: &[Line], path: &Path) -> Result<(), Box<dyn std::error::Error>> 
             .configure_mesh()
             .max_light_lines(0)
             .x_labels(6)
-            .y_labels(lines.len() + 2)
+            .y_labels(results.len() + 2)
             .y_label_formatter(&label)
             .x_desc(against)
             .draw()?;
@@ -233,8 +238,8 @@ fn chart(lines: &[Line], path: &Path) -> Result<(), Box<dyn std::error::Error>> 
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gpus = gpu_count().unwrap_or(0);
-    let mut races = Races::new(90);
-    let mut lines = Vec::new();
+    let mut harness = Harness::new(90);
+    let mut results = Vec::new();
     let ends = |&scenario| [(scenario, Step::Ag), (scenario, Step::Rs)];
     let cases = || {
         WORLDS.into_iter().flat_map(move |world| {
@@ -260,20 +265,25 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     for (set_up, group) in [(SetUp::Modelled, "modelled"), (SetUp::Pcie, "pcie"), (SetUp::Ranks, "shared")] {
         for (case @ (scenario, step), world) in cases().filter(|&(_, world)| gpus < world) {
-            races
-                .race(group, &label(case, world), || heat(Case::new(scenario, step, set_up, world).unwrap()));
+            harness.compare(group, &label(case, world), || {
+                comparison(Case::new(scenario, step, set_up, world).unwrap())
+            });
         }
     }
-    for rows in races.rows.chunk_by(|a, b| (&a.group, &a.case) == (&b.group, &b.case)) {
-        let row = |method: Method| rows.iter().find(|row| row.peer == method.name());
+    for rows in harness.rows.chunk_by(|a, b| (&a.group, &a.case) == (&b.group, &b.case)) {
+        let row = |method: Method| rows.iter().find(|row| row.baseline == method.name());
         let time = |method| {
-            if method == Method::Fused { Some(rows[0].ours_us) } else { row(method).map(|row| row.peer_us) }
+            if method == Method::Fused {
+                Some(rows[0].ours_us)
+            } else {
+                row(method).map(|row| row.baseline_us)
+            }
         };
-        lines.push(Line::new(&rows[0].group, &rows[0].case, time, |method| {
+        results.push(CaseResult::new(&rows[0].group, &rows[0].case, time, |method| {
             row(method).map(|row| 1.0 / row.speedup)
         }));
     }
-    lines.extend(
+    results.extend(
         cases()
             .filter(|&(_, world)| gpus >= world)
             .map(|(case, world)| through_the_command(&label(case, world), 5)),
@@ -283,31 +293,31 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let text = format!(
         "# `cargo bench --bench fused_ag_linear`\n\n{} x {}; driver for CUDA {}; Warpweave {}.\n\n\
         Times are microseconds, and ratios are the fused time over the other: medians of 10 interleaved samples on normal \
-        random data, after the results were checked.\nThe floor is the larger of cuBLAS alone and the transfer alone. \
+        random data, after the results were checked.\nThe lower bound is the larger of cuBLAS alone and the transfer alone. \
         In the modelled set-up the transfer's time is modelled, at 370 GB/s.\n\n\
         A call costs the host {gather:.1} us (all-gather) or {scatter:.1} us (reduce-scatter), the median of 200.\n{}{}",
         gpus,
         Properties::of(0)?.name,
         cuda_version()?,
         env!("CARGO_PKG_VERSION"),
-        races.failures(),
-        table(&lines)
+        harness.failures(),
+        table(&results)
     );
     println!("\n{text}");
     if std::env::var_os("WARPWEAVE_SWEEP").is_some() {
-        races.report("fused_methods", "");
+        harness.report("fused_methods", "");
     }
     // A run of some of the cases does not replace the table of all.
-    let whole = cases().all(|(case, world)| lines.iter().any(|line| line.case == label(case, world)));
+    let whole = cases().all(|(case, world)| results.iter().any(|result| result.case == label(case, world)));
     let path = std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(whole.then(|| "results".into()));
-    if let Some(path) = path.filter(|_| !lines.is_empty()) {
+    if let Some(path) = path.filter(|_| !results.is_empty()) {
         let folder = Folder::open(&path)?;
         folder.write("fused_ag_linear.md", |file| {
             writeln!(file, "{text}\n![The ratios](fused_ag_linear.svg)")
         })?;
-        folder.write_csv("fused_ag_linear.csv", &lines)?;
-        chart(&lines, &path.join("fused_ag_linear.svg"))?;
+        folder.write_csv("fused_ag_linear.csv", &results)?;
+        chart(&results, &path.join("fused_ag_linear.svg"))?;
     }
-    races.finish();
+    harness.finish();
     Ok(())
 }

@@ -5,8 +5,8 @@ mod support;
 use std::iter::once;
 use std::sync::mpsc::channel;
 use support::float64::assert_close;
-use support::race::{Entrant, Heat, Races, entrant};
-use support::ranks::{Crew, step_microseconds};
+use support::harness::{Comparison, Harness, Implementation, implementation};
+use support::ranks::{RankThreads, step_microseconds};
 use support::torch::Torch;
 use warpweave::backend::Rank;
 use warpweave::cuda::Gpu;
@@ -15,7 +15,7 @@ use warpweave::model::{Block, DataSource, Optimizer, OptimizerKind, Parallelism,
 use warpweave::program::DType;
 use warpweave::train::InitialState;
 
-const BASELINE_SCRIPT: &str = include_str!("peers/models.py");
+const BASELINE_SCRIPT: &str = include_str!("baselines/models.py");
 /// The baseline's script has the same.
 const CHECKED_STEPS: u64 = 3;
 
@@ -42,15 +42,15 @@ fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]
     }
 }
 
-/// An entrant, and the loss and gradient norm of each of its first steps.
-type Checked<'a> = (Entrant<'a>, &'a [f64]);
+/// An implementation, and the loss and gradient norm of each of its first steps.
+type Checked<'a> = (Implementation<'a>, &'a [f64]);
 
-struct Ours(Crew, Vec<f64>);
+struct Ours(RankThreads, Vec<f64>);
 
 impl Ours {
     fn start(recipe: Recipe) -> Self {
         let (tell, figures) = channel();
-        let crew = Crew::start(recipe.mesh().world(), move |rank, desk| {
+        let ranks = RankThreads::start(recipe.mesh().world(), move |rank, server| {
             let lowered = recipe.lower(rank.rank());
             let mut executor = rank.load(&lowered.program, &[])?;
             InitialState::Fresh.upload(&mut *executor, &lowered)?;
@@ -61,26 +61,26 @@ impl Ours {
                         .unwrap();
                 }
             })?;
-            desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
+            server.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
         });
-        Self(crew, figures.try_iter().flatten().collect())
+        Self(ranks, figures.try_iter().flatten().collect())
     }
 
-    fn entrant(&self, name: &str) -> Checked<'_> {
-        (entrant(name, |steps| self.0.time(0, steps)), &self.1)
+    fn implementation(&self, name: &str) -> Checked<'_> {
+        (implementation(name, |steps| self.0.time(0, steps)), &self.1)
     }
 }
 
-/// A comparison of entrants whose first steps agree.
-fn heat(recipe: Recipe, checked: Vec<Checked>) -> Heat {
+/// A comparison of implementations whose first steps agree.
+fn comparison(recipe: Recipe, checked: Vec<Checked>) -> Comparison {
     let first = checked[0].1;
     let mut worst = 0.0f64;
     for ((name, _), figures) in &checked[1..] {
         assert_close(&format!("losses and norms against {name}"), first, figures, 0.02, 0.0);
         worst = first.iter().zip(*figures).fold(worst, |worst, (a, b)| worst.max((a / b - 1.0).abs()));
     }
-    Heat {
-        entrants: checked.into_iter().map(|(entrant, _)| entrant).collect(),
+    Comparison {
+        implementations: checked.into_iter().map(|(implementation, _)| implementation).collect(),
         work: recipe.architecture().flops_per_token() * recipe.batch as f64,
         note: format!("loss {:.3} to {:.3}; differences up to {worst:.1e}", first[0], first[first.len() - 2]),
     }
@@ -112,7 +112,7 @@ fn main() -> warpweave::Result<()> {
         return Ok(());
     }
     let gpu = Gpu::open(0)?;
-    let mut races = Races::new(1000);
+    let mut harness = Harness::new(1000);
     let dense = recipe(Block::Swiglu, 4, 11008, [1, 1]);
     let experts = recipe(Block::Moe, 2, 2752, [8, 2]);
     let parallelism = Parallelism { tp: 2, pp: 2, sp: true, microbatches: 8, ..Parallelism::ALONE };
@@ -125,35 +125,34 @@ fn main() -> warpweave::Result<()> {
     let ready = baselines.each_ref().map(Baseline::ready);
     let version = ready.iter().flatten().find_map(|(_, torch, _)| torch.ask("version").ok());
     let against = |baselines: std::ops::Range<usize>| {
-        ready[baselines]
-            .iter()
-            .flatten()
-            .map(|(name, torch, figures)| (entrant(*name, |steps| torch.microseconds(steps)), &figures[..]))
+        ready[baselines].iter().flatten().map(|(name, torch, figures)| {
+            (implementation(*name, |steps| torch.microseconds(steps)), &figures[..])
+        })
     };
 
-    races.race("dense", "four SwiGLU blocks, 4096 x 11008", || {
-        heat(dense, once(alone.entrant("ours")).chain(against(0..1)).collect())
+    harness.compare("dense", "four SwiGLU blocks, 4096 x 11008", || {
+        comparison(dense, once(alone.implementation("ours")).chain(against(0..1)).collect())
     });
-    races.race("experts", "two blocks of eight experts, 4096 x 2752, top 2", || {
-        heat(experts, once(routed.entrant("ours")).chain(against(1..3)).collect())
+    harness.compare("experts", "two blocks of eight experts, 4096 x 2752, top 2", || {
+        comparison(experts, once(routed.implementation("ours")).chain(against(1..3)).collect())
     });
-    races.race("sharded", "the SwiGLU blocks as tp 2 x pp 2, --sp, 8 microbatches", || {
-        heat(dense, vec![sharded.entrant("ours"), alone.entrant("ours on one rank")])
+    harness.compare("sharded", "the SwiGLU blocks as tp 2 x pp 2, --sp, 8 microbatches", || {
+        comparison(dense, vec![sharded.implementation("ours"), alone.implementation("ours on one rank")])
     });
     let name = &gpu.properties.name;
     let cuda = cuda_version()?;
     let torch = version.as_deref().unwrap_or("none");
-    races.report(
+    harness.report(
         "models",
         &format!(
             "{name}; driver for CUDA {cuda}; PyTorch {torch}; Warpweave {}.\n\n\
             A step draws 8,192 tokens and their targets, and runs forward, backward and AdamW, in bf16 with f32 master weights. \
             Ours also takes\nthe gradients' norm, which PyTorch is spared. First all start from the same weights and tokens, and \
             three steps' losses and\ngradient norms must agree within 2%. Sharded ranks share the GPU.\n\n\
-            Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Speeds are TFLOP/s.",
+            Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Throughput is in TFLOP/s.",
             env!("CARGO_PKG_VERSION")
         ),
     );
-    races.finish();
+    harness.finish();
     Ok(())
 }

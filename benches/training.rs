@@ -3,24 +3,24 @@
 mod support;
 
 use std::sync::Arc;
-use support::gpu::Track;
-use support::race::{Entrant, Heat, Races, entrant};
-use support::ranks::{Crew, step_microseconds};
+use support::gpu::BenchGpu;
+use support::harness::{Comparison, Harness, Implementation, implementation};
+use support::ranks::{RankThreads, step_microseconds};
 use warpweave::launch::Backend;
 use warpweave::program::{DType, Gemm, Kernel, Mat, Work};
 use warpweave::tools::presets::{Mode, Preset, WORLD};
 use warpweave::tools::presets::{Settings, Training};
 
-fn ours<'a>(training: Arc<Training>) -> Entrant<'a> {
-    let crew = Crew::start(WORLD, move |rank, desk| {
+fn ours<'a>(training: Arc<Training>) -> Implementation<'a> {
+    let ranks = RankThreads::start(WORLD, move |rank, server| {
         let mut executor = training.load(rank)?;
         assert!(training.check_forward(rank, &mut *executor)?.holds());
-        desk.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
+        server.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
     });
-    entrant("ours", move |steps| crew.time(0, steps))
+    implementation("ours", move |steps| ranks.time(0, steps))
 }
 
-fn heat(track: &Track, preset: Preset) -> Heat<'_> {
+fn comparison(gpu: &BenchGpu, preset: Preset) -> Comparison<'_> {
     let settings = Settings { preset, warmup: 0, cycles: 1, profile: false, timeline: false, export: false };
     let training = Arc::new(Training::new(settings, Backend::SharedGpu).unwrap());
     let gemms = |rank: usize| {
@@ -35,26 +35,30 @@ fn heat(track: &Track, preset: Preset) -> Heat<'_> {
     let work = (0..WORLD).flat_map(gemms).map(flops).sum();
 
     let baseline = if preset.dtype == DType::Bf16 {
-        track.clear();
-        let random = |mat: Mat| track.random(preset.dtype, [mat.rows, mat.cols]);
+        gpu.clear();
+        let random = |mat: Mat| gpu.random(preset.dtype, [mat.rows, mat.cols]);
         let same: Vec<_> = gemms(0)
             .map(|gemm| (gemm.layout, [gemm.a, gemm.parts[0].0, gemm.parts[0].1.out].map(random)))
             .collect();
-        // SAFETY: the matrices have the shapes of a checked GEMM, and are in the track's pool.
+        // SAFETY: the matrices have the shapes of a checked GEMM, and are in the benchmark's memory pool.
         let all = || {
             (0..WORLD)
                 .flat_map(|_| &same)
-                .for_each(|(layout, [a, b, out])| unsafe { track.cublas.gemm(*layout, a, b, out) }.unwrap())
+                .for_each(|(layout, [a, b, out])| unsafe { gpu.cublas.gemm(*layout, a, b, out) }.unwrap())
         };
-        Some(track.replaying("cuBLAS on the GEMMs alone", 1, all))
+        Some(gpu.replaying("cuBLAS on the GEMMs alone", 1, all))
     } else {
         let Preset { mode, batch, microbatches, d_model, hidden, .. } = preset;
-        track.pytorch(
+        gpu.pytorch(
             "PyTorch, unsharded",
             &format!("preset/{} f32 {batch} {microbatches} {d_model} {hidden}", mode.name()),
         )
     };
-    Heat { entrants: std::iter::once(ours(training)).chain(baseline).collect(), work, note: String::new() }
+    Comparison {
+        implementations: std::iter::once(ours(training)).chain(baseline).collect(),
+        work,
+        note: String::new(),
+    }
 }
 
 fn main() -> warpweave::Result<()> {
@@ -64,8 +68,8 @@ fn main() -> warpweave::Result<()> {
         );
         return Ok(());
     }
-    let track = Track::open()?;
-    let mut races = Races::new(600);
+    let gpu = BenchGpu::open()?;
+    let mut harness = Harness::new(600);
     let small = |mode, batch, microbatches| Preset {
         mode,
         batch,
@@ -75,20 +79,20 @@ fn main() -> warpweave::Result<()> {
         dtype: DType::F32,
     };
     let large = Preset { d_model: 4096, hidden: 16384, dtype: DType::Bf16, ..small(Mode::TpAr, 8192, 1) };
-    races.race("large", "tp_ar bf16, batch 8192, 4096 x 16384", || heat(&track, large));
+    harness.compare("large", "tp_ar bf16, batch 8192, 4096 x 16384", || comparison(&gpu, large));
     for (name, preset) in [
         ("tp_ar_b32", small(Mode::TpAr, 32, 1)),
         ("tp_ar_b128", small(Mode::TpAr, 128, 1)),
         ("pp_mb1", small(Mode::Pp, 64, 1)),
         ("pp_mb8", small(Mode::Pp, 64, 8)),
     ] {
-        races.race("small", name, || heat(&track, preset));
+        harness.compare("small", name, || comparison(&gpu, preset));
     }
     let method = "Ours is a whole step of the slowest of four ranks, each on its partition of the GPU: input, forward, backward, \
         collectives and update.\nThe baselines have the whole GPU and no communication. cuBLAS runs only the four ranks' GEMMs, \
         into bf16. PyTorch replays\nboth replicas' tokens through the unsharded model as a CUDA graph.\n\n\
-        Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Speeds are TFLOP/s.";
-    races.report("training", &format!("{}\n\n{method}", track.describe()));
-    races.finish();
+        Speed-up is the baseline's time over ours, the median of 10 interleaved samples. Throughput is in TFLOP/s.";
+    harness.report("training", &format!("{}\n\n{method}", gpu.describe()));
+    harness.finish();
     Ok(())
 }

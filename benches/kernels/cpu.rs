@@ -1,4 +1,4 @@
-//! The CPU's twins, for a machine with no GPU.
+//! The kernels' CPU implementations, for a machine with no GPU.
 
 use crate::support::float64::{Host, assert_close, gelu, gemm};
 use criterion::Criterion;

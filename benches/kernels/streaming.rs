@@ -1,8 +1,8 @@
 //! The memory-bound kernels on an input of 512 MiB, against PyTorch and the bandwidth of a device copy.
 
 use crate::support::float64::{Host, apply, assert_close};
-use crate::support::gpu::{Track, sampled_rows};
-use crate::support::race::{Heat, Races, entrant};
+use crate::support::gpu::{BenchGpu, sampled_rows};
+use crate::support::harness::{Comparison, Harness, implementation};
 use warpweave::cuda::launcher::Tuning;
 use warpweave::cudarc::driver::sys::cuMemcpyDtoDAsync_v2;
 use warpweave::program::DType::{self, Bf16, F32};
@@ -26,14 +26,14 @@ const NAMES: [&str; 12] = [
     "sgd",
 ];
 
-pub fn race_all(races: &mut Races, track: &Track) {
+pub fn compare_all(harness: &mut Harness, gpu: &BenchGpu) {
     for (name, dtype) in NAMES.into_iter().flat_map(|name| [(name, F32), (name, Bf16)]) {
-        races.race("memory-bound", &format!("{name} {}", dtype.name()), || heat(track, name, dtype));
+        harness.compare("memory-bound", &format!("{name} {}", dtype.name()), || comparison(gpu, name, dtype));
     }
 }
 
 /// A kernel, one of its outputs, and what the sampled rows of that must hold after one run.
-struct Case {
+struct KernelCase {
     kernel: Kernel<Mat>,
     out: Mat,
     expected: Vec<f64>,
@@ -43,14 +43,15 @@ fn zipped(a: Vec<f64>, b: Vec<f64>, f: impl Fn(f64, f64) -> f64) -> Vec<f64> {
     a.into_iter().zip(b).map(|(a, b)| f(a, b)).collect()
 }
 
-fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
+/// `requested` is the case's type. It differs from that of `x` only for SGD, whose master weights are always f32.
+fn case(gpu: &BenchGpu, name: &str, x: Mat, requested: DType) -> KernelCase {
     let dtype = x.dtype;
     let rows = x.rows;
-    let like = |dtype, rows| track.random(dtype, [rows, COLS]);
-    let sample = |mat: Mat| track.rows(mat, &sampled_rows(mat.rows));
+    let like = |dtype, rows| gpu.random(dtype, [rows, COLS]);
+    let sample = |mat: Mat| gpu.rows(mat, &sampled_rows(mat.rows));
     let shuffled: Vec<u32> = (0..rows).map(|row| (row * 12_345 % rows) as u32).collect();
     let picked = |rows: Vec<u64>, each: u64, choice: u64| {
-        track.rows(
+        gpu.rows(
             x,
             &rows.iter().map(|row| shuffled[(row * each + choice) as usize].into()).collect::<Vec<_>>(),
         )
@@ -73,7 +74,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             let total = |mat: Mat, bytes: &[u8]| {
                 (0..mat.rows).flat_map(|row| Host(mat.slice_rows(row, 1), bytes).values()).sum()
             };
-            let (over, count, expected) = track.fetch(x, |Host(x, bytes)| match name {
+            let (over, count, expected) = gpu.fetch(x, |Host(x, bytes)| match name {
                 "sum" => (Over::All, 1, vec![total(x, bytes)]),
                 "row_sums" => (
                     Over::EachRow,
@@ -86,7 +87,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
                     sampled_rows(COLS).iter().map(|&col| total(x.slice_cols(col, 1), bytes)).collect(),
                 ),
             });
-            let out = track.random(F32, [count, 1]);
+            let out = gpu.random(F32, [count, 1]);
             (Kernel::Sum(Sum { input: x, over, out, accumulate: false }), out, expected)
         }
         "sum_ranks" => {
@@ -101,7 +102,7 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
         "mean_square" | "squared_error" => {
             let other = like(dtype, rows);
             let out = like(dtype, rows);
-            let loss = track.random(F32, [1, 1]);
+            let loss = gpu.random(F32, [1, 1]);
             let factor = f64::from(name != "mean_square");
             let target = (name == "squared_error").then_some(other);
             let kernel = Kernel::SquaredError(SquaredError {
@@ -115,13 +116,13 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
             (kernel, out, zipped(sample(x), sample(other), |y, target| y - factor * target))
         }
         "pack" => {
-            let index = track.indices([rows, 1], &shuffled);
+            let index = gpu.indices([rows, 1], &shuffled);
             let out = like(dtype, rows);
             (Kernel::Pack(Pack { input: x, index, limit: None, out }), out, picked(sampled_rows(rows), 1, 0))
         }
         "unpack" => {
-            let index = track.indices([rows / 2, 2], &shuffled);
-            let weights = track.random(F32, [rows / 2, 2]);
+            let index = gpu.indices([rows / 2, 2], &shuffled);
+            let weights = gpu.random(F32, [rows / 2, 2]);
             let out = like(dtype, rows / 2);
             let [first, second] = [0, 1].map(|choice| {
                 let factors = sample(weights.slice_cols(choice, 1))
@@ -139,32 +140,32 @@ fn case(track: &Track, name: &str, x: Mat, rounded: bool) -> Case {
         }
         _ => {
             let gradient = like(F32, rows);
-            let rate = track.random(F32, [1, 1]);
-            let rounded = rounded.then(|| like(Bf16, rows));
-            let step = sample(rate)[0];
+            let learning_rate = gpu.random(F32, [1, 1]);
+            let rounded = (requested != dtype).then(|| like(Bf16, rows));
+            let step = sample(learning_rate)[0];
             let expected = zipped(sample(x), sample(gradient), |weight, gradient| weight - step * gradient);
             (
-                Kernel::Sgd(Sgd { master: x, gradient, rounded, learning_rate: rate, scale: 1.0 }),
+                Kernel::Sgd(Sgd { master: x, gradient, rounded, learning_rate, scale: 1.0 }),
                 rounded.unwrap_or(x),
                 expected,
             )
         }
     };
-    Case { kernel, out, expected }
+    KernelCase { kernel, out, expected }
 }
 
-fn heat<'a>(track: &'a Track, name: &str, dtype: DType) -> Heat<'a> {
-    track.clear();
-    // In bf16 the update still runs on f32 master weights, and also writes their copy.
+fn comparison<'a>(gpu: &'a BenchGpu, name: &str, dtype: DType) -> Comparison<'a> {
+    gpu.clear();
+    // In bf16 the update still runs on f32 master weights, and also writes their bf16 copy.
     let (request, stored) =
         if (name, dtype) == ("sgd", Bf16) { ("sgd_and_cast", F32) } else { (name, dtype) };
-    let x = track.random(stored, [BYTES / COLS / stored.bytes(), COLS]);
-    let Case { kernel, out, expected } = case(track, name, x, stored != dtype);
-    track.run(&kernel);
+    let x = gpu.random(stored, [BYTES / COLS / stored.bytes(), COLS]);
+    let KernelCase { kernel, out, expected } = case(gpu, name, x, dtype);
+    gpu.run(&kernel);
     let absolute = if out.cols == 1 { 1e-6 * ((x.rows * COLS / out.rows) as f64).sqrt() * 4.0 } else { 1e-5 };
     assert_close(
         name,
-        &track.rows(out, &sampled_rows(out.rows)),
+        &gpu.rows(out, &sampled_rows(out.rows)),
         &expected,
         if out.dtype == Bf16 { 0.004 } else { 1e-6 },
         absolute,
@@ -172,17 +173,18 @@ fn heat<'a>(track: &'a Track, name: &str, dtype: DType) -> Heat<'a> {
 
     let mut bytes = if name == "sgd" { BYTES } else { 0 };
     kernel.map(|mat, _| bytes += mat.extent());
-    let launches = track.prepare(&kernel, Tuning::default());
-    let to = track.random(stored, [x.rows, COLS]);
-    let mut entrants = vec![track.replaying("ours", 4, || (0..4).for_each(|_| track.enqueue(&launches)))];
-    // SAFETY: both matrices are that long, and in the track's pool.
+    let launches = gpu.prepare(&kernel, Tuning::default());
+    let to = gpu.random(stored, [x.rows, COLS]);
+    let mut implementations = vec![gpu.replaying("ours", 4, || (0..4).for_each(|_| gpu.enqueue(&launches)))];
+    // SAFETY: both matrices are that long, and in the benchmark's memory pool.
     let copy = move || {
-        unsafe { cuMemcpyDtoDAsync_v2(to.address, x.address, BYTES as usize, track.stream().raw()) }
+        unsafe { cuMemcpyDtoDAsync_v2(to.address, x.address, BYTES as usize, gpu.stream().raw()) }
             .result()
             .unwrap()
     };
     let scale = bytes as f64 / (2 * BYTES) as f64;
-    entrants.push(entrant("a copy of as many bytes", move |runs| track.microseconds(runs, copy) * scale));
-    entrants.extend(track.pytorch("PyTorch", &format!("{request} {} {} {COLS}", stored.name(), x.rows)));
-    Heat { entrants, work: bytes as f64, note: String::new() }
+    implementations
+        .push(implementation("a copy of as many bytes", move |runs| gpu.microseconds(runs, copy) * scale));
+    implementations.extend(gpu.pytorch("PyTorch", &format!("{request} {} {} {COLS}", stored.name(), x.rows)));
+    Comparison { implementations, work: bytes as f64, note: String::new() }
 }

@@ -1,7 +1,7 @@
-//! A whole GPU to race on, with cuBLAS, PyTorch and random matrices.
+//! A whole GPU for a benchmark, with cuBLAS, PyTorch and random matrices.
 
 use super::float64::Host;
-use super::race::{Entrant, entrant};
+use super::harness::{Implementation, implementation};
 use super::torch::Torch;
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -17,9 +17,9 @@ use warpweave::tools::cublas::Cublas;
 
 const POOL_BYTES: u64 = 4 << 30;
 
-pub struct Track {
+pub struct BenchGpu {
     pub cublas: Cublas,
-    /// With its version.
+    /// PyTorch and its version, if it is installed.
     torch: Option<(Torch, String)>,
     launcher: RefCell<Launcher>,
     /// Its first 1024 bytes are zeros, and matrices follow.
@@ -28,7 +28,7 @@ pub struct Track {
     partition: SmPartition,
 }
 
-impl Track {
+impl BenchGpu {
     pub fn open() -> Result<Self> {
         let partition = SmPartition::whole(&Gpu::open(0)?)?;
         let gpu = &partition.gpu;
@@ -36,7 +36,7 @@ impl Track {
         let all = partition.multiprocessors;
         Ok(Self {
             cublas: Cublas::new(gpu, stream, all)?,
-            torch: Torch::spawn(include_str!("../peers/pytorch.py"))
+            torch: Torch::spawn(include_str!("../baselines/pytorch.py"))
                 .and_then(|torch| torch.ask("version").map(|version| (torch, version)))
                 .inspect_err(|why| println!("PyTorch's rows are skipped: {why}"))
                 .ok(),
@@ -75,7 +75,7 @@ impl Track {
         mat
     }
 
-    /// Normal random numbers. An output starts as those too, so that one that is not written is wrong.
+    /// Normal random numbers. Outputs start as these too, so that an output that nothing writes fails its check.
     pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
         let out = self.take(dtype, shape);
         let step = Mat::dense(self.pool.address, DType::U32, 1, 2);
@@ -115,20 +115,20 @@ impl Track {
         self.enqueue(&self.prepare(kernel, Tuning::default()));
     }
 
-    /// An entrant that replays what `enqueue` gives the stream, which is `runs` runs, as a graph.
-    pub fn replaying(&self, name: impl Into<String>, runs: u64, enqueue: impl Fn()) -> Entrant<'_> {
+    /// Captures what `enqueue` puts on the stream as a CUDA graph, and times its replays. One call makes `runs` runs.
+    pub fn replaying(&self, name: impl Into<String>, runs: u64, enqueue: impl Fn()) -> Implementation<'_> {
         enqueue();
         let capture = || {
             enqueue();
             Ok(())
         };
         let graph = self.stream().capture(capture).unwrap();
-        // SAFETY: as for `enqueue`.
+        // SAFETY: all matrices are in the pool, which outlives every wait.
         let replay = move || unsafe { graph.replay(self.stream()) }.unwrap();
-        entrant(name, move |wanted| self.microseconds(wanted.div_ceil(runs), &replay) / runs as f64)
+        implementation(name, move |wanted| self.microseconds(wanted.div_ceil(runs), &replay) / runs as f64)
     }
 
-    /// The time of one of `times` calls' work. One more call first keeps the GPU busy while they are queued.
+    /// The GPU's mean time over `times` calls. An untimed call comes first, and keeps the GPU busy while they are queued.
     pub fn microseconds(&self, times: u64, enqueue: impl Fn()) -> f64 {
         let [start, end] = [(); 2].map(|()| Event::timed().unwrap());
         enqueue();
@@ -139,11 +139,11 @@ impl Track {
         end.microseconds_since(&start).unwrap() / times as f64
     }
 
-    /// PyTorch as an entrant, if it is there. See `peers/pytorch.py` for the requests.
-    pub fn pytorch(&self, name: &str, request: &str) -> Option<Entrant<'_>> {
+    /// PyTorch as a baseline, if it is installed. See `baselines/pytorch.py` for the requests.
+    pub fn pytorch(&self, name: &str, request: &str) -> Option<Implementation<'_>> {
         let (torch, _) = self.torch.as_ref()?;
         torch.ask(request).inspect_err(|why| println!("{name} is skipped: {why}")).ok()?;
-        Some(entrant(name, |runs| torch.microseconds(runs)))
+        Some(implementation(name, |runs| torch.microseconds(runs)))
     }
 }
 

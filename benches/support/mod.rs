@@ -1,9 +1,9 @@
-//! What the benchmarks share: one harness that times us and our peers in turn, and a GPU to do it on.
-#![allow(dead_code)] // Each benchmark takes a part.
+//! What the benchmarks share: one harness that times us and our baselines in turn, and the GPU that they run on.
+#![allow(dead_code)] // Each benchmark uses only some of it.
 
 #[path = "../../tests/support/float64.rs"]
 pub mod float64;
 pub mod gpu;
-pub mod race;
+pub mod harness;
 pub mod ranks;
 pub mod torch;

@@ -59,13 +59,13 @@ impl RankServer {
 }
 
 /// The benchmark's end. Dropping it ends the ranks.
-pub struct Crew {
+pub struct RankThreads {
     requests: Option<Sender<Request>>,
     answers: Receiver<f64>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Crew {
+impl RankThreads {
     /// Starts ranks that share the GPU, and returns once they are serving.
     pub fn start(
         world: usize,
@@ -87,7 +87,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for RankThreads {
     fn drop(&mut self) {
         self.requests = None;
         let _ = self.thread.take().map(JoinHandle::join);

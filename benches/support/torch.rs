@@ -13,7 +13,7 @@ pub struct Torch {
 }
 
 impl Torch {
-    /// Starts one of the scripts in `peers/`, from its text.
+    /// Starts one of the scripts in `baselines/`, from its text.
     pub fn spawn(script: &str) -> Result<Self, String> {
         let start = || {
             let mut file = NamedTempFile::with_suffix(".py")?;
@@ -44,7 +44,7 @@ impl Torch {
         self.send(request).and_then(|()| self.receive())
     }
 
-    /// The time of one of `runs` runs of what it last made.
+    /// The mean time over `runs` runs of the work that the last request prepared.
     pub fn microseconds(&self, runs: u64) -> f64 {
         self.ask(&format!("time {runs}")).unwrap().parse().unwrap()
     }

@@ -1,4 +1,4 @@
-"""PyTorch's side of the races. The benchmarks start it and send one request a line.
+"""The PyTorch baselines. The benchmarks start this script and send one request a line.
 
 version              PyTorch's version
 NAME DTYPE SIZE...   makes the work called NAME, on random data, as a CUDA graph
@@ -21,9 +21,12 @@ def random(dtype: torch.dtype, *shape: int) -> Tensor:
 
 
 def streaming(name: str, dtype: torch.dtype, rows: int, cols: int) -> Work:
-    x, other = random(dtype, rows, cols), random(dtype, rows, cols)
-    order, one = torch.randperm(rows, device="cuda"), torch.ones((), dtype=dtype, device="cuda")
-    pairs, weights = order.view(-1, 2), random(dtype, rows // 2, 2)
+    x = random(dtype, rows, cols)
+    other = random(dtype, rows, cols)
+    order = torch.randperm(rows, device="cuda")
+    one = torch.ones((), dtype=dtype, device="cuda")
+    pairs = order.view(-1, 2)
+    weights = random(dtype, rows // 2, 2)
     converted = torch.empty_like(x, dtype=torch.bfloat16 if dtype == torch.float32 else torch.float32)
     works: dict[str, Work] = {
         "gelu": lambda: F.gelu(x),
@@ -44,12 +47,15 @@ def streaming(name: str, dtype: torch.dtype, rows: int, cols: int) -> Work:
 
 
 def linear_gelu(dtype: torch.dtype, m: int, n: int, k: int) -> Work:
-    x, w = random(dtype, m, k), random(dtype, n, k)
+    x = random(dtype, m, k)
+    w = random(dtype, n, k)
     return lambda: F.gelu(F.linear(x, w))
 
 
 def grouped(name: str, dtype: torch.dtype, n: int, k: int, *counts: int) -> Work:
-    x, dy, w = random(dtype, sum(counts), k), random(dtype, sum(counts), n), random(dtype, len(counts), n, k)
+    x = random(dtype, sum(counts), k)
+    dy = random(dtype, sum(counts), n)
+    w = random(dtype, len(counts), n, k)
     ends = torch.tensor(counts, device="cuda").cumsum(0).int()
     a, b = {"forward": (x, w.transpose(1, 2)), "dgrad": (dy, w), "wgrad": (dy.t(), x)}[name]
     return lambda: torch._grouped_mm(a, b, offs=ends)
@@ -81,12 +87,14 @@ def make(name: str, dtype: torch.dtype, sizes: list[int]) -> Work:
 
 
 class Replay:
-    """Work captured several times over in a graph, as ours is."""
+    """Work that is captured several times in one CUDA graph, as ours is."""
 
     RUNS = 4
 
     def __init__(self, work: Work) -> None:
-        self.work, self.graph, side = work, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.work = work
+        self.graph = torch.cuda.CUDAGraph()
+        side = torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
             work()

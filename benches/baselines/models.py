@@ -2,7 +2,7 @@
 
 version                                                    PyTorch's version
 dense|loop|grouped LAYERS D_MODEL HIDDEN EXPERTS K BATCH   makes the model, and trains it from Warpweave's weights on
-                                                           Warpweave's rows; answers with each step's loss and norm
+                                                           Warpweave's data; answers with each step's loss and norm
 time STEPS                                                 trains on, and answers with the microseconds of one step
 """
 
@@ -16,20 +16,27 @@ from torch import Tensor
 from torch.nn import functional as F
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-CHECKED_STEPS, RATE, BALANCE, EPSILON = 3, 1e-5, 0.01, 1e-5
-ROWS_SEED, TEACHER_SEED, TEACHER_WIDTH = 1 << 63, 1 << 62, 64
+CHECKED_STEPS = 3
+LEARNING_RATE = 1e-5
+BALANCE = 0.01
+EPSILON = 1e-5
+DATA_SEED = 1 << 63
+TEACHER_SEED = 1 << 62
+TEACHER_WIDTH = 64
 
 
 def normal(seed: int, draw: int, rows: int, cols: int) -> Tensor:
-    """The numbers of gpu-kernels/src/random.rs."""
+    """The same normal random numbers as gpu-kernels/src/random.rs draws."""
     word = 0xFFFFFFFF
     c = torch.arange(rows * cols, device=DEVICE)
     a, b, d = (torch.full_like(c, value) for value in (draw & word, draw >> 32, 0))
-    for turn in range(10):
-        first, second = a * 0xD2511F53, c * 0xCD9E8D57
-        a = ((second >> 32) ^ b ^ ((seed & word) + turn * 0x9E3779B9)) & word
-        c = ((first >> 32) ^ d ^ ((seed >> 32) + turn * 0xBB67AE85)) & word
-        b, d = second & word, first & word
+    for index in range(10):
+        first = a * 0xD2511F53
+        second = c * 0xCD9E8D57
+        a = ((second >> 32) ^ b ^ ((seed & word) + index * 0x9E3779B9)) & word
+        c = ((first >> 32) ^ d ^ ((seed >> 32) + index * 0xBB67AE85)) & word
+        b = second & word
+        d = first & word
     radius = (-2 * ((a + 0.5) / 2**32).log()).sqrt()
     return (radius * (math.tau * (b + 0.5) / 2**32).sin()).view(rows, cols)
 
@@ -38,22 +45,22 @@ def norm(x: Tensor, gain: Tensor) -> Tensor:
     return F.rms_norm(x.float(), gain.shape, gain, EPSILON).bfloat16()
 
 
-def gated(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, dim=1)
+def gated(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
     return F.silu(gate) * up
 
 
-def swiglu(x: Tensor, both: Tensor, down: Tensor) -> Tensor:
-    return F.linear(gated(F.linear(x, both.bfloat16())), down.bfloat16())
+def swiglu(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(gated(F.linear(x, gate_up.bfloat16())), down.bfloat16())
 
 
-def route(x: Tensor, router: Tensor, shares: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The rows in their experts' order, each expert's count, the choices' rows and weights, and the balancing loss."""
+def route(x: Tensor, router: Tensor, load: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The tokens sorted by expert, each expert's count, the sort's order, the routing weights, and the balance loss."""
     scores = F.linear(x, router.bfloat16()).float()
     top, chosen = scores.topk(k)
     order = chosen.flatten().argsort(stable=True)
-    counts = (chosen.view(-1, 1) == torch.arange(len(shares), device=DEVICE)).sum(0)
-    balance = BALANCE * len(shares) * (shares * scores.softmax(1).mean(0)).sum()
+    counts = (chosen.view(-1, 1) == torch.arange(len(load), device=DEVICE)).sum(0)
+    balance = BALANCE * len(load) * (load * scores.softmax(1).mean(0)).sum()
     return Dispatch.apply(x, order, k), counts, order, top.softmax(1), balance
 
 
@@ -85,18 +92,21 @@ class Block:
         def drawn(index: int, rows: int, cols: int) -> Tensor:
             return 0.02 * normal(0, layer << 32 | index, rows, cols)
 
-        self.both = [torch.cat([drawn(3 * e + half, hidden, d_model) for half in (0, 1)]) for e in range(experts)]
+        self.gate_up = [torch.cat([drawn(3 * e + half, hidden, d_model) for half in (0, 1)]) for e in range(experts)]
         self.down = [drawn(3 * e + 2, d_model, hidden) for e in range(experts)]
         if kind == "grouped":
-            self.both, self.down = [torch.stack(self.both)], [torch.stack(self.down)]
-        self.gain, self.router = torch.ones(d_model, device=DEVICE), drawn(3 * experts, experts, d_model)
-        self.shares, self.k = torch.full((experts,), 1 / experts, device=DEVICE), k
-        self.parameters = [w.requires_grad_() for w in (*self.both, *self.down, self.gain, self.router)]
+            self.gate_up = [torch.stack(self.gate_up)]
+            self.down = [torch.stack(self.down)]
+        self.gain = torch.ones(d_model, device=DEVICE)
+        self.router = drawn(3 * experts, experts, d_model)
+        self.load = torch.full((experts,), 1 / experts, device=DEVICE)
+        self.k = k
+        self.parameters = [w.requires_grad_() for w in (*self.gate_up, *self.down, self.gain, self.router)]
 
 
-def enter(x: Tensor, block: Block) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    routed = route(norm(x, block.gain), block.router, block.shares.clone(), block.k)
-    block.shares = routed[1] / routed[1].sum()
+def norm_and_route(x: Tensor, block: Block) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    routed = route(norm(x, block.gain), block.router, block.load.clone(), block.k)
+    block.load = routed[1] / routed[1].sum()
     return routed
 
 
@@ -104,26 +114,28 @@ Forward = Callable[[Tensor, Block], tuple[Tensor, Tensor]]
 
 
 def dense(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-    return x + swiglu(norm(x, block.gain), block.both[0], block.down[0]), torch.zeros((), device=DEVICE)
+    return x + swiglu(norm(x, block.gain), block.gate_up[0], block.down[0]), torch.zeros((), device=DEVICE)
 
 
 def grouped(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
-    rows, counts, order, weights, balance = enter(x, block)
+    rows, counts, order, weights, balance = norm_and_route(x, block)
     ends = counts.cumsum(0).int()
-    hidden = gated(torch._grouped_mm(rows, block.both[0].bfloat16().mT, offs=ends))
+    hidden = gated(torch._grouped_mm(rows, block.gate_up[0].bfloat16().mT, offs=ends))
     return combine(x, torch._grouped_mm(hidden, block.down[0].bfloat16().mT, offs=ends), order, weights), balance
 
 
 def looping() -> Forward:
-    """The host needs the counts, so the parts before, in and after the loop are compiled apart."""
-    before, expert, after = torch.compile(enter), torch.compile(swiglu), torch.compile(combine)
+    """The host needs the counts, so the parts before, in and after the loop are compiled separately."""
+    before = torch.compile(norm_and_route)
+    expert = torch.compile(swiglu)
+    after = torch.compile(combine)
 
     def loop(x: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         rows, counts, order, weights, balance = before(x, block)
         parts = rows.split(counts.tolist())
         for part in parts:
             torch._dynamo.maybe_mark_dynamic(part, 0)
-        return after(x, torch.cat(list(map(expert, parts, block.both, block.down))), order, weights), balance
+        return after(x, torch.cat(list(map(expert, parts, block.gate_up, block.down))), order, weights), balance
 
     return loop
 
@@ -132,7 +144,8 @@ class Trainer:
     def __init__(self, kind: str, layers: int, d_model: int, hidden: int, experts: int, k: int, batch: int) -> None:
         self.blocks = [Block(kind, layer, d_model, hidden, experts, k) for layer in range(layers)]
         self.parameters = [w for block in self.blocks for w in block.parameters]
-        self.optimizer, self.shape = torch.optim.AdamW(self.parameters, RATE, fused=True), (batch, d_model)
+        self.optimizer = torch.optim.AdamW(self.parameters, LEARNING_RATE, fused=True)
+        self.shape = (batch, d_model)
         shapes = enumerate([(TEACHER_WIDTH, d_model), (d_model, TEACHER_WIDTH)])
         self.teacher = [(normal(TEACHER_SEED, n, rows, cols) / cols**0.5).bfloat16() for n, (rows, cols) in shapes]
         self.forward: Forward = looping() if kind == "loop" else {"dense": dense, "grouped": grouped}[kind]
@@ -146,7 +159,8 @@ class Trainer:
         return F.mse_loss(y.float(), target.float())
 
     def losses(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        y, total = x, torch.zeros((), device=DEVICE)
+        y = x
+        total = torch.zeros((), device=DEVICE)
         for block in self.blocks:
             y, balance = self.forward(y, block)
             total = total + balance
@@ -160,7 +174,7 @@ class Trainer:
         return error.detach()
 
     def figures(self, step: int) -> str:
-        error = self.step(normal(ROWS_SEED, step, *self.shape).bfloat16())
+        error = self.step(normal(DATA_SEED, step, *self.shape).bfloat16())
         gradients = [w.grad for w in self.parameters if w.grad is not None]
         return f"{error.item()} {torch.nn.utils.get_total_norm(gradients).item()}"
 
