@@ -245,7 +245,9 @@ impl ModelFlags {
 
     fn model(&self) -> Result<Stack> {
         let BlockFlags { model, layers, bare, experts, top_k, balance, norm_eps, .. } = self.blocks;
-        let block = model.ok_or_else(|| error!(Input, "--model is missing: it is mlp, swiglu or moe"))?;
+        let choices: Vec<String> = Block::value_variants().iter().copied().map(spelled).collect();
+        let block =
+            model.ok_or_else(|| error!(Input, "--model is missing: it is one of {}", choices.join(", ")))?;
         let routed = block == Block::Moe;
         require!(
             routed || (top_k.is_none() && balance.is_none()),

@@ -41,7 +41,8 @@ pub(super) struct Encoding {
     pub fortran: bool,
 }
 
-/// An array in a file. Its last dimension is the columns, and the others are flattened into rows, as a reshape in NumPy does.
+/// An array in a file. Its last dimension is the columns, and the others are flattened into rows, as a reshape in NumPy
+/// does.
 #[derive(Clone, Debug)]
 pub struct Array {
     /// The file, and the tensor in it, for messages.

@@ -24,7 +24,8 @@ pub enum Feed {
     Targets(TokenRows),
 }
 
-/// Results that a step keeps for the host when [`Recipe::inspect`] is set. Where ranks have the same tokens, they agree.
+/// Results that a step keeps for the host when [`Recipe::inspect`] is set. Where ranks have the same tokens, they
+/// agree.
 #[derive(Clone, Default)]
 pub struct Inspection {
     /// The model's output.

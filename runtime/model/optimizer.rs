@@ -27,7 +27,8 @@ pub struct Optimizer {
     pub learning_rate: f32,
     /// Step `s`, counted from 0, has `(s + 1) / warmup` of the peak learning rate while that is under 1.
     pub warmup: u64,
-    /// After the warm-up the learning rate follows half a cosine, and is 0 this many steps later. With 0 it is constant.
+    /// After the warm-up the learning rate follows half a cosine, and is 0 this many steps later. With 0 it is
+    /// constant.
     pub decay_steps: u64,
     /// Gradients are scaled by `min(1, clip / (norm + 1e-6))`.
     pub clip: Option<f32>,
@@ -66,9 +67,9 @@ impl Optimizer {
 
     /// Emits the updates of all buckets, the sum of the totals over all ranks, and the step's metrics.
     ///
-    /// Only clipping needs the gradients' norm before the updates. Without it AdamW sums the squares as it updates, which
-    /// saves reading the gradients twice. A step that is not finite then spoils the weights, but nothing is saved after
-    /// such a step.
+    /// Only clipping needs the gradients' norm before the updates. Without it AdamW sums the squares as it updates,
+    /// which saves reading the gradients twice. A step that is not finite then spoils the weights, but nothing is saved
+    /// after such a step.
     pub(super) fn emit_step(&self, builder: &mut Builder, buckets: &[Bucket], totals: StepTotals) {
         let tag = |layer| Tag { phase: Phase::Update, layer, microbatch: None };
         // The last modules go first, because their sums over the replicas ended first.

@@ -20,13 +20,13 @@ pub struct PipelineStage {
 impl PipelineStage {
     /// Emits this stage's tasks. Returns the output of its last chunk for each microbatch.
     pub fn emit(&self, ctx: &mut Context, microbatches: &[Microbatch], schedule: &Schedule) -> Vec<View> {
-        let unstarted = |_| microbatches.iter().map(|_| InFlight::default()).collect();
+        let unstarted = |_| microbatches.iter().map(|_| ChunkPass::default()).collect();
         let mut emitter = StageEmitter {
             stage: self,
             microbatches,
             group: ctx.builder.group(Axis::Pp),
             ctx,
-            in_flight: self.chunks.iter().map(unstarted).collect(),
+            passes: self.chunks.iter().map(unstarted).collect(),
             weight_gradients_done: vec![0; self.chunks.len()],
             unsummed_buckets: 0..0,
         };
@@ -37,13 +37,13 @@ impl PipelineStage {
             emitter.exchange(&tick);
         }
         emitter.sum_finished_gradients();
-        emitter.in_flight.last().into_iter().flatten().map(|pass| pass.activation).collect()
+        emitter.passes.last().into_iter().flatten().map(|pass| pass.activation).collect()
     }
 }
 
 /// A microbatch on its way through one chunk and back.
 #[derive(Default)]
-struct InFlight {
+struct ChunkPass {
     /// One for each of the chunk's modules.
     layers: Vec<Box<dyn Layer>>,
     /// The chunk's input, and after the forward pass its output.
@@ -59,7 +59,7 @@ struct StageEmitter<'a> {
     group: Group,
     ctx: &'a mut Context,
     /// By chunk and microbatch.
-    in_flight: Vec<Vec<InFlight>>,
+    passes: Vec<Vec<ChunkPass>>,
     /// For each chunk, how many microbatches its weights' gradients hold.
     weight_gradients_done: Vec<usize>,
     /// Buckets whose gradients hold every microbatch, and have not been summed over the replicas yet.
@@ -96,7 +96,7 @@ impl StageEmitter<'_> {
 
     /// Has each of a chunk's modules make its layer for a microbatch, unless they have done so.
     fn make_layers(&mut self, chunk: usize, microbatch: usize) {
-        let layers = &mut self.in_flight[chunk][microbatch].layers;
+        let layers = &mut self.passes[chunk][microbatch].layers;
         if layers.is_empty() {
             let microbatch = &self.microbatches[microbatch];
             layers.extend(
@@ -112,21 +112,21 @@ impl StageEmitter<'_> {
 
     fn forward(&mut self, chunk: usize, microbatch: usize, module: usize) {
         self.set_tag(Phase::Forward, chunk, microbatch, module);
-        let pass = &mut self.in_flight[chunk][microbatch];
+        let pass = &mut self.passes[chunk][microbatch];
         pass.activation = pass.layers[module].forward(self.ctx, pass.activation);
     }
 
     fn input_gradient(&mut self, chunk: usize, microbatch: usize, module: usize) {
         self.set_tag(Phase::Backward, chunk, microbatch, module);
-        let pass = &mut self.in_flight[chunk][microbatch];
+        let pass = &mut self.passes[chunk][microbatch];
         pass.gradient = pass.layers[module].input_gradient(self.ctx, pass.gradient);
     }
 
     fn weight_gradient(&mut self, chunk: usize, microbatch: usize, module: usize) {
-        // The sums of the module before are emitted here, because they can run beside the GEMMs that follow.
+        // The sums of the module that finished last are emitted here, so that they run beside the GEMMs that follow.
         self.sum_finished_gradients();
         self.set_tag(Phase::Backward, chunk, microbatch, module);
-        self.in_flight[chunk][microbatch].layers[module].weight_gradient(self.ctx);
+        self.passes[chunk][microbatch].layers[module].weight_gradient(self.ctx);
         if self.weight_gradients_done[chunk] + 1 == self.microbatches.len() {
             self.unsummed_buckets = self.stage.chunks[chunk][module].buckets.clone();
         }
@@ -158,7 +158,7 @@ impl StageEmitter<'_> {
                 continue;
             }
             let data = if from == me {
-                let pass = &self.in_flight[chunk][microbatch];
+                let pass = &self.passes[chunk][microbatch];
                 if phase == Phase::Forward { pass.activation } else { pass.gradient }
             } else {
                 let tokens = self.microbatches[microbatch].local_count();
@@ -171,7 +171,7 @@ impl StageEmitter<'_> {
             } else if phase == Phase::Forward {
                 self.accept_activation(destination / stages, microbatch, data);
             } else {
-                self.in_flight[destination / stages][microbatch].gradient = data;
+                self.passes[destination / stages][microbatch].gradient = data;
             }
             self.ctx.builder.tag = Tag { phase, layer: None, microbatch: Some(microbatch) };
         }
@@ -182,11 +182,11 @@ impl StageEmitter<'_> {
 
     /// Takes a chunk's input, and lets its layers do what they can while that is on its way.
     fn accept_activation(&mut self, chunk: usize, microbatch: usize, activation: View) {
-        self.in_flight[chunk][microbatch].activation = activation;
+        self.passes[chunk][microbatch].activation = activation;
         self.make_layers(chunk, microbatch);
         for module in 0..self.stage.chunks[chunk].len() {
             self.set_tag(Phase::Forward, chunk, microbatch, module);
-            self.in_flight[chunk][microbatch].layers[module].prefetch(self.ctx);
+            self.passes[chunk][microbatch].layers[module].prefetch(self.ctx);
         }
     }
 }

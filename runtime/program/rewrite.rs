@@ -24,7 +24,8 @@ impl Program {
         self.without_dead_ops().fuse_epilogues().with_collective_policy(policy)
     }
 
-    /// Turns a pointwise op that follows a GEMM into its epilogue, and an addition that follows an unpack into its addend.
+    /// Turns a pointwise op that follows a GEMM into its epilogue, and an addition that follows an unpack into its
+    /// addend.
     fn fuse_epilogues(self) -> Self {
         self.merge_neighbours(fuse_epilogue).merge_neighbours(add_while_unpacking)
     }

@@ -25,7 +25,7 @@ fn learning_rate(optimizer: &Optimizer, step: u64) -> f64 {
     f64::from(optimizer.learning_rate) * factor
 }
 
-/// Trains the case's weights on its rows, which repeat. Gives each step's loss, balance loss, norm and learning rate.
+/// Trains the case's weights on its tokens, which repeat. Gives each step's loss, balance loss, norm and learning rate.
 fn train_in_float64(case: &mut TestStep, batch: usize, steps: u64) -> Vec<[f64; 4]> {
     let optimizer = case.recipe.optimizer;
     let [beta1, beta2] = optimizer.betas.map(f64::from);
@@ -63,7 +63,7 @@ fn train_in_float64(case: &mut TestStep, batch: usize, steps: u64) -> Vec<[f64; 
     (0..steps).map(step).collect()
 }
 
-/// Runs `line` from the case's weights on its rows, and compares the metrics and the weights' changes.
+/// Runs `line` from the case's weights on its tokens, and compares the metrics and the weights' changes.
 fn follows_float64(backend: Backend, line: &str, mut case: TestStep, steps: u64) -> (WorkDir, Vec<[f64; 4]>) {
     let _turn = turn(backend);
     let dir = WorkDir::new();
@@ -114,7 +114,7 @@ fn follows_float64(backend: Backend, line: &str, mut case: TestStep, steps: u64)
     (dir, expected)
 }
 
-/// 29 rows, so that a batch of 12 runs over their end.
+/// 29 tokens, so that a batch of 12 runs over their end.
 fn case(line: &str) -> TestStep {
     TestStep::random(warpweave::model::Recipe { batch: 29, ..recipe(line) })
 }

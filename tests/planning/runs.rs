@@ -207,13 +207,13 @@ fn five_large_layouts_have_the_planned_traffic_and_memory() {
         // Ranks share the multiprocessors and the memory's bandwidth, and a message is a read and a write of that.
         let h100 = Hardware::h100(recipe.dtype);
         let ranks = recipe.mesh().world() as f64;
-        let share = Hardware {
+        let per_rank = Hardware {
             flops_per_second: h100.flops_per_second / ranks,
             memory_bytes_per_second: h100.memory_bytes_per_second / ranks,
             link_bytes_per_second: h100.memory_bytes_per_second / ranks / 2.0,
             ..h100
         };
-        let plan = LayoutPlan::new(&recipe, &share).unwrap();
+        let plan = LayoutPlan::new(&recipe, &per_rank).unwrap();
         let before = used();
         let ObservedRun { logs, seconds, sample } = observe(PEER, &recipe, Load::Spread, used);
         let bytes = allocated(&plan) as f64 / 1e9;

@@ -1,4 +1,5 @@
-//! The layers that architectures are built from. Each file has a family of them, with forward and backward side by side.
+//! The layers that architectures are built from. Each file has a family of them, with forward and backward side by
+//! side.
 
 pub mod activation;
 pub mod collectives;

@@ -17,7 +17,8 @@ pub struct CollectiveTraffic {
     pub worst_bytes: u64,
 }
 
-/// A row for each kind of collective in each group. `fill` is the fraction of their buffers that equally loaded experts use.
+/// A row for each kind of collective in each group. `fill` is the fraction of their buffers that equally loaded experts
+/// use.
 pub fn traffic(program: &Program, fill: f64) -> Vec<CollectiveTraffic> {
     let mut rows = BTreeMap::new();
     for (op, collective) in program.main().ops.iter().filter_map(|op| Some((op, op.collective()?))) {

@@ -116,9 +116,9 @@ impl Training {
             device_bytes(&lowered.program, self.settings.preset.dtype, placement.backend)
         };
         let arenas: Vec<u64> = self.ranks.iter().map(bytes).collect();
-        let stamps = self.timed(0).len() as u64;
+        let timed_ops = self.timed(0).len() as u64;
         placement
-            .check_memory(&arenas, 3 * self.weights.bytes() + self.settings.cycles * (4096 + 256 * stamps))
+            .check_memory(&arenas, 3 * self.weights.bytes() + self.settings.cycles * (4096 + 256 * timed_ops))
     }
 
     /// The ops whose ends a rank's steps report.
@@ -183,7 +183,7 @@ impl Training {
         Ok(executor)
     }
 
-    /// Compares the sharded forward pass with the unsharded model in float64. It must be a loaded program's first run.
+    /// Compares the sharded forward pass with the unsharded model in float64. Call it once, before any training step.
     pub fn check_forward(&self, rank: &dyn Rank, executor: &mut dyn Executor) -> Result<ForwardCheck> {
         let preset = &self.settings.preset;
         let lowered = &self.ranks[rank.rank()];
@@ -194,7 +194,8 @@ impl Training {
             actual.extend(decode(preset.dtype, &executor.read(lowered.output.rows(token, 1))?));
         }
         let expected = reference::output(preset, &self.weights, rank.rank(), &tokens);
-        // The float64 model takes some ranks longer than others, and the first training step must not include that wait.
+        // The float64 model takes some ranks longer than others, and the first training step must not include that
+        // wait.
         rank.barrier()?;
         Ok(ForwardCheck::new(preset.dtype, &actual, &expected))
     }

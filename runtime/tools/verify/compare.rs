@@ -17,7 +17,7 @@ type TensorOfStep<'a> = Box<dyn Fn(&ReferenceStep) -> Vec<f64> + 'a>;
 
 /// One tensor or figure.
 #[derive(Clone, Debug)]
-pub struct Comparison {
+pub struct TensorComparison {
     pub name: String,
     /// The largest error of an element, over the largest magnitude in the float64 tensor.
     pub error: f64,
@@ -26,7 +26,7 @@ pub struct Comparison {
     pub absolute: bool,
 }
 
-impl Comparison {
+impl TensorComparison {
     /// Whether the error is within the bound. NaN is not.
     pub fn holds(&self) -> bool {
         self.error <= self.bound
@@ -38,7 +38,7 @@ impl Comparison {
     }
 }
 
-impl fmt::Display for Comparison {
+impl fmt::Display for TensorComparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.absolute { "absolute" } else { "relative" };
         write!(f, "{}: {kind} error {:.2e}, bound {:.2e}", self.name, self.error, self.bound)
@@ -48,9 +48,9 @@ impl fmt::Display for Comparison {
 /// The comparisons, each list with its worst first.
 #[derive(Clone, Debug, Default)]
 pub struct VerifyReport {
-    pub gradients: Vec<Comparison>,
+    pub gradients: Vec<TensorComparison>,
     /// The output, the losses, the gradients' norm, the routing and the expert load.
-    pub others: Vec<Comparison>,
+    pub others: Vec<TensorComparison>,
     /// Faults that have no error to measure, such as ranks that disagree.
     pub faults: Vec<String>,
 }
@@ -69,7 +69,7 @@ impl VerifyReport {
     /// Everything that is wrong, the worst gradient first.
     pub fn mismatches(&self) -> Vec<String> {
         let beyond = self.gradients.iter().chain(&self.others).filter(|comparison| !comparison.holds());
-        beyond.map(Comparison::to_string).chain(self.faults.iter().cloned()).collect()
+        beyond.map(TensorComparison::to_string).chain(self.faults.iter().cloned()).collect()
     }
 }
 
@@ -79,7 +79,8 @@ impl TestStep {
         if self.recipe.dtype == DType::F32 { 1e-5 } else { 1.0 / 32.0 }
     }
 
-    /// Compares a step with the float64 model. That model takes the run's routing, and its own logits show whether that was a top-k.
+    /// Compares a step with the float64 model. That model takes the run's routing, and its own logits show whether that
+    /// was a top-k.
     pub fn compare(&self, observed: &ObservedStep) -> VerifyReport {
         let mut report = VerifyReport { faults: observed.disagreements.clone(), ..VerifyReport::default() };
         if let Some(fault) = self.misrouted(&observed.choices) {
@@ -110,7 +111,12 @@ impl TestStep {
         if !observed.choices.is_empty() {
             let error =
                 distance(&MatrixF64::from_f32(1, &observed.expert_load).values, &exact.expert_load.values);
-            report.others.push(Comparison { name: "expert load".into(), error, bound: 1e-6, absolute: true });
+            report.others.push(TensorComparison {
+                name: "expert load".into(),
+                error,
+                bound: 1e-6,
+                absolute: true,
+            });
         }
         for list in [&mut report.gradients, &mut report.others] {
             list.sort_by(|a, b| b.error_ratio().total_cmp(&a.error_ratio()));
@@ -123,7 +129,7 @@ impl TestStep {
         &self,
         observed: &ObservedStep,
         exact: &'a ReferenceStep,
-    ) -> Vec<(Comparison, TensorOfStep<'a>)> {
+    ) -> Vec<(TensorComparison, TensorOfStep<'a>)> {
         // A tensor counts as zero if it is negligible beside the magnitude `context`.
         let relative_to = |name: &str, error: f64, context: f64, tensor_of: TensorOfStep<'a>| {
             let size = largest(&tensor_of(exact));
@@ -132,7 +138,7 @@ impl TestStep {
             let bound = if absolute { f64::from(f32::EPSILON) * context } else { self.tolerance() };
             // A GPU may flush what is smaller to zero.
             let bound = bound.max(f64::from(f32::MIN_POSITIVE) / scale);
-            (Comparison { name: name.into(), error: error / scale, bound, absolute }, tensor_of)
+            (TensorComparison { name: name.into(), error: error / scale, bound, absolute }, tensor_of)
         };
         let between = |name: &str, actual: &[f64], context, tensor_of: TensorOfStep<'a>| {
             relative_to(name, distance(actual, &tensor_of(exact)), context, tensor_of)

@@ -5,7 +5,7 @@ mod matrix;
 mod observe;
 mod reference;
 
-pub use compare::{Comparison, VerifyReport};
+pub use compare::{TensorComparison, VerifyReport};
 pub use matrix::MatrixF64;
 pub use observe::ObservedStep;
 pub use reference::{Choices, NamedMatrices, ReferenceModel, ReferenceStep};

@@ -1,4 +1,4 @@
-//! The whole model in float64, forward and backward. It expert_load no code with the layers or the kernels.
+//! The whole model in float64, forward and backward. It shares no code with the layers or the kernels.
 
 use super::matrix::{MatrixF64, add_scaled, dot};
 use crate::model::{Block, Stack};

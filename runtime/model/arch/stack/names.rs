@@ -70,9 +70,10 @@ impl Stack {
     /// The names in each feed-forward network of one of our blocks: its experts, or else the block itself.
     fn networks(&self, layer: usize) -> Vec<BlockNames> {
         let block = BlockNames::new(Spelling::Ours, layer);
-        match self.block {
-            Block::Mlp | Block::Swiglu => vec![block],
-            Block::Moe => (0..self.experts).map(|expert| block.expert(expert)).collect(),
+        if self.block == Block::Moe {
+            (0..self.experts).map(|expert| block.expert(expert)).collect()
+        } else {
+            vec![block]
         }
     }
 
