@@ -15,7 +15,7 @@ use support::harness::{Comparison, Harness, implementation};
 use support::ranks::RankThreads;
 use warpweave::cuda::driver::{Properties, cuda_version, gpu_count};
 use warpweave::files::Folder;
-use warpweave::tools::fused::{Benchmark, Case, Method, Scenario, SetUp, Step};
+use warpweave::tools::fused::{Benchmark, FusedCase, FusedStep, Method, Scenario, SetUp};
 use warpweave::tools::spelled;
 use warpweave::tools::statistics::{geometric_mean, quantile};
 use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
@@ -68,7 +68,7 @@ impl CaseResult {
     }
 }
 
-fn comparison(case: Case) -> Comparison<'static> {
+fn comparison(case: FusedCase) -> Comparison<'static> {
     let mut methods = match case.set_up {
         SetUp::Ranks => vec![Method::Fused, Method::Unfused],
         SetUp::Pcie => vec![Method::Fused, Method::CublasAlone, Method::CommsLowerBound, Method::PerShard],
@@ -240,7 +240,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gpus = gpu_count().unwrap_or(0);
     let mut harness = Harness::new(90);
     let mut results = Vec::new();
-    let ends = |&scenario| [(scenario, Step::Ag), (scenario, Step::Rs)];
+    let ends = |&scenario| [(scenario, FusedStep::Ag), (scenario, FusedStep::Rs)];
     let cases = || {
         WORLDS.into_iter().flat_map(move |world| {
             Scenario::value_variants().iter().flat_map(ends).map(move |case| (case, world))
@@ -266,7 +266,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for (set_up, group) in [(SetUp::Modelled, "modelled"), (SetUp::Pcie, "pcie"), (SetUp::Ranks, "shared")] {
         for (case @ (scenario, step), world) in cases().filter(|&(_, world)| gpus < world) {
             harness.compare(group, &label(case, world), || {
-                comparison(Case::new(scenario, step, set_up, world).unwrap())
+                comparison(FusedCase::new(scenario, step, set_up, world).unwrap())
             });
         }
     }

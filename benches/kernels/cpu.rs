@@ -1,6 +1,6 @@
 //! The kernels' CPU implementations, for a machine with no GPU.
 
-use crate::support::float64::{Host, assert_close, gelu, gemm};
+use crate::support::float64::{HostMatrix, assert_close, gelu, gemm};
 use criterion::Criterion;
 use std::time::Duration;
 use warpweave::program::kernels::HostMemory;
@@ -18,14 +18,14 @@ pub fn time(criterion: &mut Criterion) {
         );
     }
     let bytes = memory.bytes(0, 2 * out.extent()).to_vec();
-    let values = Host(a, &bytes).values();
+    let values = HostMatrix(a, &bytes).values();
     let first_row = out.slice_rows(0, 1);
     let rows = || values.chunks(SIDE as usize);
     let cases = [
         (
             "linear",
             Kernel::Gemm(Gemm::new(Layout::Forward, a, b, Epilogue::store(out))),
-            gemm(Layout::Forward, Host(a, &bytes), Host(b, &bytes), &[0]),
+            gemm(Layout::Forward, HostMatrix(a, &bytes), HostMatrix(b, &bytes), &[0]),
         ),
         (
             "gelu",

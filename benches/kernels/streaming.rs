@@ -1,6 +1,6 @@
 //! The memory-bound kernels on an input of 512 MiB, against PyTorch and the bandwidth of a device copy.
 
-use crate::support::float64::{Host, apply, assert_close};
+use crate::support::float64::{HostMatrix, apply, assert_close};
 use crate::support::gpu::{BenchGpu, sampled_rows};
 use crate::support::harness::{Comparison, Harness, implementation};
 use warpweave::cuda::launcher::Tuning;
@@ -72,9 +72,9 @@ fn case(gpu: &BenchGpu, name: &str, x: Mat, requested: DType) -> KernelCase {
         }
         "sum" | "row_sums" | "column_sums" => {
             let total = |mat: Mat, bytes: &[u8]| {
-                (0..mat.rows).flat_map(|row| Host(mat.slice_rows(row, 1), bytes).values()).sum()
+                (0..mat.rows).flat_map(|row| HostMatrix(mat.slice_rows(row, 1), bytes).values()).sum()
             };
-            let (over, count, expected) = gpu.fetch(x, |Host(x, bytes)| match name {
+            let (over, count, expected) = gpu.fetch(x, |HostMatrix(x, bytes)| match name {
                 "sum" => (Over::All, 1, vec![total(x, bytes)]),
                 "row_sums" => (
                     Over::EachRow,

@@ -1,6 +1,6 @@
 //! A whole GPU for a benchmark, with cuBLAS, PyTorch and random matrices.
 
-use super::float64::Host;
+use super::float64::HostMatrix;
 use super::harness::{Implementation, implementation};
 use super::torch::Torch;
 use std::cell::{Cell, RefCell};
@@ -90,8 +90,8 @@ impl BenchGpu {
     }
 
     /// Gives `with` a copy of a matrix on the host.
-    pub fn fetch<T>(&self, mat: Mat, with: impl FnOnce(Host) -> T) -> T {
-        with(Host(
+    pub fn fetch<T>(&self, mat: Mat, with: impl FnOnce(HostMatrix) -> T) -> T {
+        with(HostMatrix(
             Mat { address: 0, ..mat },
             &self.pool.read(self.stream(), mat.address, mat.extent()).unwrap(),
         ))

@@ -127,19 +127,6 @@ impl<'r> Communicator<'r> {
         result.map_err(|error| rank.abandon(error))
     }
 
-    /// [`Self::run_on`], which also checks the job's size and whether it uses peer memory.
-    #[doc(hidden)]
-    pub fn serve<T>(
-        rank: &'r CudaRank,
-        world: usize,
-        peer_memory: bool,
-        body: impl Fn(&Communicator) -> Result<T>,
-    ) -> Result<T> {
-        let group = rank.world();
-        require!(world == group.size && peer_memory == rank.uses_peer_memory(group)?, "this is another job");
-        Self::run_on(rank, body)
-    }
-
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
         self.group.me

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::require;
 use crate::files::Folder;
 use crate::launch::{Backend, Placement};
-use crate::tools::fused::{Case, Measured, Method, Rounds, Scenario, SetUp, Step, measure};
+use crate::tools::fused::{FusedCase, FusedStep, Measured, Method, Rounds, Scenario, SetUp, measure};
 use crate::tools::spelled;
 use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
@@ -24,7 +24,7 @@ pub struct FusedFlags {
     #[arg(value_enum)]
     scenario: Scenario,
     #[arg(value_enum)]
-    step: Step,
+    step: FusedStep,
     /// The number of ranks. Under a launcher, the default is the number that it started
     #[arg(long, default_value_t = launched_or(8))]
     world_size: usize,
@@ -72,7 +72,7 @@ struct MethodRow<'a> {
 
 impl FusedFlags {
     pub fn run(self) -> Result<()> {
-        let mut case = Case::new(self.scenario, self.step, self.set_up, self.world_size)?;
+        let mut case = FusedCase::new(self.scenario, self.step, self.set_up, self.world_size)?;
         let folder = self
             .output_dir
             .clone()
@@ -189,19 +189,19 @@ impl FusedFlags {
 /// Prints how the fused result compares with cuBLAS's. If it had differed from the unfused result, the run would
 /// already have failed.
 fn print_agreement(measured: &Measured) {
-    let line = |of: &dyn Fn(&crate::tools::fused::Agreement) -> Option<String>| {
+    let line = |of: &dyn Fn(&crate::tools::fused::CheckResult) -> Option<String>| {
         measured
-            .agreement
+            .checks
             .iter()
-            .map(|agreement| of(agreement).unwrap_or("skipped".into()))
+            .map(|check| of(check).unwrap_or("skipped".into()))
             .collect::<Vec<_>>()
             .join(" ")
     };
     let truth = |holds: bool| if holds { "True" } else { "False" }.to_owned();
     say(format_args!(
         "fused:\nAre equal? {}\nAre allclose? {}\nRelative distance from cuBLAS's result: {}\nThe bits are those of the unfused form.\n",
-        line(&|agreement| agreement.error.map(|error| truth(error == 0.0))),
-        line(&|agreement| agreement.allclose.map(truth)),
-        line(&|agreement| agreement.error.map(|error| format!("{error:.1e}"))),
+        line(&|check| check.error.map(|error| truth(error == 0.0))),
+        line(&|check| check.allclose.map(truth)),
+        line(&|check| check.error.map(|error| format!("{error:.1e}"))),
     ));
 }

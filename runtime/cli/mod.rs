@@ -28,9 +28,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Train(Box<train::Flags>),
-    Verify(Box<verify::Flags>),
-    Plan(Box<plan::Flags>),
+    Train(Box<train::TrainFlags>),
+    Verify(Box<verify::VerifyFlags>),
+    Plan(Box<plan::PlanFlags>),
     Fused(fused::FusedFlags),
     #[command(subcommand)]
     Probe(probe::ProbeCommand),

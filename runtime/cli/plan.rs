@@ -10,7 +10,7 @@ use serde_json::json;
 
 /// Work out a layout's memory, traffic and modelled step time, with nothing run
 #[derive(Args)]
-pub struct Flags {
+pub struct PlanFlags {
     /// With none of --tp, --pp, --dp and --ep: rank the layouts that fit this many GPUs
     #[arg(long, value_name = "COUNT")]
     gpus: Option<usize>,
@@ -64,7 +64,7 @@ impl HardwareFlags {
     }
 }
 
-impl Flags {
+impl PlanFlags {
     pub fn run(self) -> Result<()> {
         let recipe = self.model.unchecked_recipe()?;
         let hardware = self.hardware.hardware(recipe.dtype);

@@ -6,7 +6,7 @@ use crate::error::require;
 use crate::files::Folder;
 use crate::program::DType;
 use crate::tools::probes::{
-    self, Affinity, Collectives, MAX_WORLD, Pattern, Probe, Section, StreamScope, Sweep, Timing,
+    self, Affinity, Collectives, MAX_WORLD, Pattern, Probe, Section, SizeSweep, StreamScope, Timing,
 };
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand, ValueEnum};
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub enum ProbeCommand {
     Semantics(SemanticsFlags),
     Collectives(CollectivesFlags),
-    Sweep(SweepFlags),
+    SizeSweep(SweepFlags),
 }
 
 #[derive(Args)]
@@ -148,7 +148,7 @@ impl ProbeCommand {
         match self {
             Self::Semantics(flags) => flags.run(),
             Self::Collectives(flags) => flags.run(),
-            Self::Sweep(flags) => flags.run(),
+            Self::SizeSweep(flags) => flags.run(),
         }
     }
 }
@@ -200,7 +200,7 @@ impl SweepFlags {
             SweepDType::F16 => DType::F16,
             SweepDType::Bf16 => DType::Bf16,
         };
-        let probe = Sweep { patterns, dtype, min_bytes, max_bytes, factor, cycles, warmups };
+        let probe = SizeSweep { patterns, dtype, min_bytes, max_bytes, factor, cycles, warmups };
         self.ranks.run(&probe, self.output_dir.as_deref())
     }
 }
@@ -217,6 +217,6 @@ impl RankFlags {
         let Some(findings) = probes::run(&job, probe)? else { return Ok(()) };
         folder.map_or(Ok(()), |folder| findings.write(&folder, &placement))?;
         say(format_args!("\n{}", probe.summary(&findings)));
-        findings.verdict()
+        findings.require_correct()
     }
 }

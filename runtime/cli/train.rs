@@ -16,7 +16,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 /// Train a model on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
-pub struct Flags {
+pub struct TrainFlags {
     /// Write a Perfetto trace of a preset's measured steps, or a model's last three. It times every op, which slows a step
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -48,7 +48,7 @@ struct PresetFlags {
     profile_capture: bool,
 }
 
-impl Flags {
+impl TrainFlags {
     fn settings(&self) -> Result<Settings> {
         let SizeFlags { batch, d_model, hidden, pp_microbatches, .. } = self.common.sizes;
         let PresetFlags { mode, warmup, cycles, profile_capture, .. } = self.preset;

@@ -14,14 +14,14 @@ const SHOWN: usize = 8;
 
 /// Run one step of a layout, and compare every gradient with the unsharded model in float64
 #[derive(Args)]
-pub struct Flags {
+pub struct VerifyFlags {
     #[command(flatten)]
     common: ModelFlags,
     #[command(flatten)]
     placement: PlacementFlags,
 }
 
-impl Flags {
+impl VerifyFlags {
     pub fn run(self) -> Result<()> {
         let recipe = Recipe { source: DataSource::Host, inspect: true, ..self.common.recipe()? };
         let (data, initial) = self.common.files().open_inputs(&recipe)?;

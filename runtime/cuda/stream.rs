@@ -47,12 +47,6 @@ impl Stream {
         Self { raw, owned: true }
     }
 
-    /// # Safety
-    /// `raw` must be a stream that outlives the result. If it is `owned`, nothing else may destroy it.
-    pub unsafe fn from_raw(raw: sys::CUstream, owned: bool) -> Self {
-        Self { raw, owned }
-    }
-
     pub fn raw(&self) -> sys::CUstream {
         self.raw
     }

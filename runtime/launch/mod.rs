@@ -50,7 +50,7 @@ pub struct Job {
     /// Where ranks are processes, each is this executable again, with these arguments.
     pub arguments: Vec<OsString>,
     /// The value that the counters in peer memory start at. Tests start them just before they wrap.
-    pub first_count: u32,
+    pub initial_counter: u32,
     /// What rank processes compare at start, by name.
     pub settings: BTreeMap<String, String>,
     /// Whether processes may use each other's memory.
@@ -75,7 +75,7 @@ impl Job {
             world,
             timeout,
             arguments,
-            first_count: 0,
+            initial_counter: 0,
             settings: BTreeMap::new(),
             peer_memory: true,
             keeps_nccl_log: false,
@@ -121,7 +121,7 @@ impl Job {
         let partitions = SmPartition::divide(&Gpu::open(0)?, self.world)?;
         let stopped = std::sync::Barrier::new(self.world);
         let on_thread = |mailbox: Mailbox, partition| {
-            let rank = CudaRank::new(partition, Peers::Threads(mailbox.clone()), self.first_count);
+            let rank = CudaRank::new(partition, Peers::Threads(mailbox.clone()), self.initial_counter);
             let result = mailbox.supervise(|| body(rank.as_ref().map_err(Clone::clone)?));
             // Whatever happened, a window outlives every kernel that may write to it.
             stopped.wait();

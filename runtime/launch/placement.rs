@@ -145,7 +145,7 @@ impl Placement {
         let over_nccl = transport != Transport::Peer;
         let over = if over_nccl { format!("NCCL {nccl}") } else { "peer memory (as asked)".into() };
         let description =
-            format!("{world} processes that {} started, on {}, over {over}", rank_env.starter, gpu.name);
+            format!("{world} processes that {} started, on {}, over {over}", rank_env.launcher, gpu.name);
         let backend = Backend::Processes { gpus, over_nccl };
         Ok(Self { rank_env: Some(rank_env), ..Self::new(backend, world, Some(gpu), description) })
     }

@@ -41,7 +41,7 @@ impl fmt::Display for LauncherKind {
 /// A process's place in a job of several.
 #[derive(Clone, Debug)]
 pub struct RankEnv {
-    pub starter: LauncherKind,
+    pub launcher: LauncherKind,
     pub rank: usize,
     pub world: usize,
     /// Its number among its host's ranks.
@@ -84,7 +84,7 @@ impl Variables<'_> {
     /// A rank of a job on one host, from the names of the variables for its rank and for the world's size.
     fn rank_env(
         &self,
-        starter: LauncherKind,
+        launcher: LauncherKind,
         [rank_name, world_name]: [&str; 2],
         job_id: String,
     ) -> Result<RankEnv> {
@@ -92,7 +92,7 @@ impl Variables<'_> {
         let world = self.number(world_name)?.unwrap_or(0);
         require!(rank < world, "{rank_name} is {rank}, which is no rank of {world_name}={world}");
         Ok(RankEnv {
-            starter,
+            launcher,
             rank,
             world,
             local_rank: rank,
@@ -210,10 +210,10 @@ impl RankEnv {
         } else {
             return Ok(None);
         };
-        let Self { starter, world, local_size, .. } = rank_env;
+        let Self { launcher, world, local_size, .. } = rank_env;
         require!(
             (1..=world).contains(&local_size),
-            "{starter} puts {local_size} of {world} ranks on this host"
+            "{launcher} puts {local_size} of {world} ranks on this host"
         );
         if let Some(address) = variables.text(nccl::COMM_ID) {
             if address.rsplit_once(':').is_some_and(|(host, _)| is_loopback(host)) && local_size < world {
@@ -238,7 +238,7 @@ impl RankEnv {
 
     /// Whether the job's launcher is torchrun, mpirun or srun, and not this executable.
     pub fn has_outside_launcher(&self) -> bool {
-        self.starter != LauncherKind::Runtime
+        self.launcher != LauncherKind::Runtime
     }
 
     /// Whether such a launcher started this very process.
@@ -250,7 +250,7 @@ impl RankEnv {
     pub fn launch_line(&self) -> String {
         let each = self.local_size;
         let world = self.world;
-        match self.starter {
+        match self.launcher {
             LauncherKind::Srun => {
                 format!("srun --ntasks-per-node={each} --gpus-per-node={each} --gpu-bind=none runtime …")
             }
@@ -266,7 +266,7 @@ impl RankEnv {
 
 impl fmt::Display for RankEnv {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} started this process as rank {} of {}", self.starter, self.rank, self.world)
+        write!(f, "{} started this process as rank {} of {}", self.launcher, self.rank, self.world)
     }
 }
 

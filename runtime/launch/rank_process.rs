@@ -90,7 +90,7 @@ impl<'a> RankStart<'a> {
         // SAFETY: the rank owns both the partition and the world.
         let world = unsafe { NcclWorld::new(comm, group, watchdog, &partition) };
         let peers = Peers::Processes { world, over_nccl: job.backend.over_nccl() };
-        CudaRank::new(partition, peers, job.first_count)
+        CudaRank::new(partition, peers, job.initial_counter)
     }
 
     /// Gives all ranks the same NCCL id.

@@ -16,7 +16,7 @@ pub struct Buffer {
 /// A matrix inside a buffer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct View {
-    /// An index into [`Program::buffers`].
+    /// An index into [`super::Program::buffers`].
     pub buffer: usize,
     /// Its address is the offset in that buffer.
     pub mat: Mat,

@@ -58,7 +58,7 @@ fn a_suites_other_ranks_follow_every_run() {
     let site = Site::new();
     let names = RefCell::new(Vec::new());
     let suite = Suite::open(site.0.path(), "run", 1).unwrap();
-    let record = |run: &warpweave::tools::suite::Run| {
+    let record = |run: &warpweave::tools::suite::SuiteRun| {
         names.borrow_mut().push(run.configuration.name);
         Ok(())
     };

@@ -21,8 +21,8 @@ fn rank_env(variables: &str) -> RankEnv {
 }
 
 fn place(variables: &str) -> (LauncherKind, [usize; 4]) {
-    let RankEnv { starter, rank, world, local_rank, local_size, .. } = rank_env(variables);
-    (starter, [rank, world, local_rank, local_size])
+    let RankEnv { launcher, rank, world, local_rank, local_size, .. } = rank_env(variables);
+    (launcher, [rank, world, local_rank, local_size])
 }
 
 fn address(variables: &str) -> (String, u16) {

@@ -1,6 +1,6 @@
 //! A matrix of more than 2^32 elements. The index arithmetic has a test of its own that needs no GPU.
 
-use crate::float64::{Host, assert_close, gelu, gemm};
+use crate::float64::{HostMatrix, assert_close, gelu, gemm};
 use crate::rig::Device;
 use warpweave::cuda::memory::DeviceMemory;
 use warpweave::program::kernels::{Normal, Pack, Pointwise, Sum};
@@ -31,7 +31,7 @@ fn no_count_passes_through_32_bits() {
         |mat: Mat| (Mat { address: 0, ..mat }, memory.read(&stream, mat.address, mat.extent()).unwrap());
     let last_row = |mat: Mat| {
         let (mat, bytes) = fetch(mat.slice_rows(mat.rows - 1, 1));
-        Host(mat, &bytes).values()
+        HostMatrix(mat, &bytes).values()
     };
 
     device.run(&Kernel::Normal(Normal { out: x, step: words.slice_cols(0, 2), draw: Draw::each_step(1) }), 1);
@@ -48,7 +48,7 @@ fn no_count_passes_through_32_bits() {
     device.run(&Kernel::Sum(Sum { input: x, over: Over::EachRow, out: sums, accumulate: false }), 1);
     assert_close("row sums", &last_row(sums), &[last.iter().sum()], 0.0, 1e-3);
     let (rows, bytes) = fetch(sums);
-    let total: f64 = Host(rows, &bytes).values().iter().sum();
+    let total: f64 = HostMatrix(rows, &bytes).values().iter().sum();
     device.run(
         &Kernel::Sum(Sum { input: x, over: Over::All, out: sums.slice_rows(0, 1), accumulate: false }),
         1,
@@ -68,7 +68,7 @@ fn no_count_passes_through_32_bits() {
 
     let (a, a_bytes) = fetch(x.slice_rows(ROWS - 1, 1));
     let (b, b_bytes) = fetch(y.slice_rows(0, 8));
-    let expected = gemm(Layout::Forward, Host(a, &a_bytes), Host(b, &b_bytes), &[0]);
+    let expected = gemm(Layout::Forward, HostMatrix(a, &a_bytes), HostMatrix(b, &b_bytes), &[0]);
     for force_mma in [false, true] {
         device.launcher.tuning.force_mma = force_mma;
         memory.write(&stream, small.at(ROWS - 1, 0), &[0xff; 32]).unwrap();

@@ -1,6 +1,6 @@
 //! Runs one kernel on matrices that a test makes up, and proves that it wrote nowhere else.
 
-use crate::float64::{self, Host};
+use crate::float64::{self, HostMatrix};
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -188,8 +188,8 @@ impl Rig {
         Epilogue { second, bias, ..Epilogue::new(function, self.blank(dtype, shape), &inputs) }
     }
 
-    pub fn host(&self, view: View) -> Host<'_> {
-        Host(view.mat, &self.buffers[view.buffer])
+    pub fn host(&self, view: View) -> HostMatrix<'_> {
+        HostMatrix(view.mat, &self.buffers[view.buffer])
     }
 
     pub fn read(&self, view: View) -> Vec<f64> {

@@ -7,7 +7,7 @@ use warpweave::launch::{Backend, Job};
 use warpweave::program::{Collective, DType, Group, Mat};
 use warpweave::tools::probes::streams::{Needs, StreamId, Streams};
 use warpweave::tools::probes::{
-    self, Affinity, Collectives, Findings, Pattern, Probe, Section, StreamScope, Sweep, Timing,
+    self, Affinity, Collectives, Findings, Pattern, Probe, Section, SizeSweep, StreamScope, Timing,
 };
 use warpweave::{ErrorKind, Result};
 
@@ -30,7 +30,7 @@ impl<P: Probe> Probe for Faulty<'_, P> {
         self.0.needs(job)
     }
 
-    fn measure<Q: Streams>(&self, streams: &Q) -> Result<Findings> {
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings> {
         self.0.measure(&Faulty(streams, self.1))
     }
 
@@ -45,17 +45,17 @@ macro_rules! unchanged {
     };
 }
 
-impl<Q: Streams> Streams for Faulty<'_, Q> {
-    type Event = Q::Event;
-    type Task = Q::Task;
+impl<S: Streams> Streams for Faulty<'_, S> {
+    type Event = S::Event;
+    type Task = S::Task;
 
-    fn collective(&self, collective: &Collective<Mat>) -> Result<Q::Task> {
+    fn collective(&self, collective: &Collective<Mat>) -> Result<S::Task> {
         self.0.collective(
             &collective.map(|mat, _| mat.slice_cols(0, mat.cols - u64::from(self.1 == InjectedFault::Short))),
         )
     }
 
-    fn hold(&self, stream: StreamId, until: &Q::Event) -> Result<()> {
+    fn hold(&self, stream: StreamId, until: &S::Event) -> Result<()> {
         if self.1 == InjectedFault::NoWait && stream == StreamId::extra(0) {
             Ok(())
         } else {
@@ -63,7 +63,7 @@ impl<Q: Streams> Streams for Faulty<'_, Q> {
         }
     }
 
-    fn enqueue(&self, stream: StreamId, task: &Q::Task) -> Result<()> {
+    fn enqueue(&self, stream: StreamId, task: &S::Task) -> Result<()> {
         if self.1 == InjectedFault::Absent && self.group().me == 1 {
             std::thread::sleep(Duration::from_secs(2));
             return Ok(());
@@ -77,14 +77,14 @@ impl<Q: Streams> Streams for Faulty<'_, Q> {
         fn address() -> u64;
         fn write(address: u64, bytes: &[u8]) -> Result<()>;
         fn read(address: u64, count: u64) -> Result<Vec<u8>>;
-        fn event() -> Result<Q::Event>;
-        fn sleep(cycles: u64) -> Result<Q::Task>;
-        fn graph(tasks: &[&Q::Task]) -> Result<Option<Q::Task>>;
-        fn record(stream: StreamId, event: &Q::Event) -> Result<()>;
-        fn has_passed(event: &Q::Event) -> Result<bool>;
-        fn block(event: &Q::Event) -> Result<()>;
+        fn event() -> Result<S::Event>;
+        fn sleep(cycles: u64) -> Result<S::Task>;
+        fn graph(tasks: &[&S::Task]) -> Result<Option<S::Task>>;
+        fn record(stream: StreamId, event: &S::Event) -> Result<()>;
+        fn has_passed(event: &S::Event) -> Result<bool>;
+        fn block(event: &S::Event) -> Result<()>;
         fn synchronize() -> Result<()>;
-        fn microseconds(start: &Q::Event, end: &Q::Event) -> Result<f64>;
+        fn microseconds(start: &S::Event, end: &S::Event) -> Result<f64>;
     }
 }
 
@@ -92,16 +92,24 @@ impl<Q: Streams> Streams for Faulty<'_, Q> {
 #[track_caller]
 fn fails(probe: &impl Probe, fault: InjectedFault) -> Findings {
     let run = |fault| probes::run(&job(Backend::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();
-    run(InjectedFault::None).verdict().unwrap();
+    run(InjectedFault::None).require_correct().unwrap();
     let findings = run(fault);
-    assert_eq!(findings.verdict().unwrap_err().kind(), ErrorKind::Failed);
+    assert_eq!(findings.require_correct().unwrap_err().kind(), ErrorKind::Failed);
     findings
 }
 
-fn sweep() -> Sweep {
+fn sweep() -> SizeSweep {
     use Pattern::*;
     let patterns = vec![AllReduce, AllGather, ReduceScatter, AllToAll, SendRecv];
-    Sweep { patterns, dtype: DType::F16, min_bytes: 4096, max_bytes: 4096, factor: 2, cycles: 1, warmups: 1 }
+    SizeSweep {
+        patterns,
+        dtype: DType::F16,
+        min_bytes: 4096,
+        max_bytes: 4096,
+        factor: 2,
+        cycles: 1,
+        warmups: 1,
+    }
 }
 
 #[test]

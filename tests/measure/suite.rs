@@ -8,7 +8,7 @@ use warpweave::launch::{Backend, Device, Placement, Transport};
 use warpweave::program::{Op, Operation, Phase, RoutineId, Work};
 use warpweave::tools::presets::{Settings, Training, TrainingReport};
 use warpweave::tools::suite::{
-    CONFIGURATIONS, NsysProfile, Run, Suite, SuiteReport, TrainCommand, kernel_counts,
+    CONFIGURATIONS, NsysProfile, Suite, SuiteReport, SuiteRun, TrainCommand, kernel_counts,
 };
 
 fn the_suite_writes_its_files(backend: Backend) {
@@ -97,7 +97,7 @@ fn the_suite_runs_on_the_gpu() {
 }
 
 /// Trains in this process, with a fault in the collectives of three configurations.
-fn train_wrongly(run: &Run, placement: &Placement) -> warpweave::Result<()> {
+fn train_wrongly(run: &SuiteRun, placement: &Placement) -> warpweave::Result<()> {
     let name = run.configuration.name;
     let preset = run.configuration.preset;
     let settings =

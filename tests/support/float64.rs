@@ -27,9 +27,9 @@ pub fn apply(function: Function, v: f64, a: f64, b: f64) -> [f64; 2] {
 
 /// A matrix on the host. Its address is its offset in the bytes.
 #[derive(Clone, Copy)]
-pub struct Host<'a>(pub Mat, pub &'a [u8]);
+pub struct HostMatrix<'a>(pub Mat, pub &'a [u8]);
 
-impl Host<'_> {
+impl HostMatrix<'_> {
     /// Its elements, row after row.
     pub fn values(&self) -> Vec<f64> {
         let Self(mat, bytes) = *self;
@@ -39,11 +39,11 @@ impl Host<'_> {
 }
 
 /// Computes the given rows of a GEMM's result.
-pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
+pub fn gemm(layout: Layout, a: HostMatrix, b: HostMatrix, rows: &[u64]) -> Vec<f64> {
     const BLOCK: u64 = 256;
     let line =
         |&row: &u64| if layout.a_transposed() { a.0.slice_cols(row, 1) } else { a.0.slice_rows(row, 1) };
-    let left: Vec<f64> = rows.iter().flat_map(|row| Host(line(row), a.1).values()).collect();
+    let left: Vec<f64> = rows.iter().flat_map(|row| HostMatrix(line(row), a.1).values()).collect();
     let (n, k) = if layout.b_transposed() { (b.0.cols, b.0.rows) } else { (b.0.rows, b.0.cols) };
     let m = rows.len();
     let n = n as usize;
@@ -55,7 +55,7 @@ pub fn gemm(layout: Layout, a: Host, b: Host, rows: &[u64]) -> Vec<f64> {
         let mut sums = vec![0.0; m * n];
         for first in (thread as u64..blocks).step_by(threads).map(|block| block * BLOCK) {
             let count = BLOCK.min(b.0.rows - first);
-            let right = Host(b.0.slice_rows(first, count), b.1).values();
+            let right = HostMatrix(b.0.slice_rows(first, count), b.1).values();
             let first = first as usize;
             let count = count as usize;
             let right = right.as_ptr();

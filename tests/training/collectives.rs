@@ -175,8 +175,8 @@ fn eight_ranks_sum_in_rank_order_on_the_cpu() {
 #[ignore = "needs a GPU"]
 fn eight_ranks_with_both_streams_busy_finish_1000_steps_across_a_wrap_of_the_counters() {
     let _turn = turn(PEER);
-    for first_count in [0, (1 << 31) - 2, u32::MAX - 1] {
-        Job { first_count, ..job(PEER, 8) }.run(|rank| busy_streams(rank, 1000)).unwrap();
+    for initial_counter in [0, (1 << 31) - 2, u32::MAX - 1] {
+        Job { initial_counter, ..job(PEER, 8) }.run(|rank| busy_streams(rank, 1000)).unwrap();
     }
 }
 

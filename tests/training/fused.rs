@@ -7,7 +7,7 @@ use warpweave::cudarc::driver::sys;
 use warpweave::launch::{Backend, Job};
 use warpweave::program::kernels::{Normal, SquaredError, SumRanks};
 use warpweave::program::*;
-use warpweave::tools::fused::{Benchmark, Case, SetUp, Step};
+use warpweave::tools::fused::{Benchmark, FusedCase, FusedStep, SetUp};
 use warpweave::{Communicator, ErrorKind, Matrix, MatrixMut, Pass, Result, bf16};
 
 everywhere!(uneven_rows_have_the_unfused_bits_in_both_layouts);
@@ -163,7 +163,7 @@ fn one_kernel_has_the_unfused_bits_between_processes_from_their_first_launch() {
 #[ignore = "needs a GPU"]
 fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
     let _turn = turn(PEER);
-    for first_count in [(1 << 31) - 2, u32::MAX - 1] {
+    for initial_counter in [(1 << 31) - 2, u32::MAX - 1] {
         let body = |rank: &dyn Rank| {
             // Ranks 0 and 2 run a collective in the small group while rank 1 is late for the large one.
             let mut comparison = Comparison::new(Mesh::new(2, 1, 2), rank);
@@ -171,7 +171,7 @@ fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
             comparison.scatter_then_gather(Axis::World, &[9, 140, 3, 1], Layout::InputGradient, 136);
             comparison.run(rank, &[1, 1, 5000])
         };
-        Job { first_count, ..job(PEER, 4) }.run(body).unwrap();
+        Job { initial_counter, ..job(PEER, 4) }.run(body).unwrap();
     }
 }
 
@@ -180,9 +180,10 @@ fn ten_thousand_rounds_in_overlapping_groups_cross_a_wrap_of_the_counters() {
 fn any_budget_of_sms_gives_the_unfused_bits() {
     let _turn = turn(PEER);
     for (set_up, budgets) in [(SetUp::Modelled, [78, 16]), (SetUp::Pcie, [78, 1]), (SetUp::Ranks, [16, 1])] {
-        for (budget, step) in budgets.into_iter().flat_map(|budget| [(budget, Step::Ag), (budget, Step::Rs)])
+        for (budget, step) in
+            budgets.into_iter().flat_map(|budget| [(budget, FusedStep::Ag), (budget, FusedStep::Rs)])
         {
-            let case = Case { step, set_up, world: 4, rows: 1024, weights: 1, n: 2048, k: 1024 };
+            let case = FusedCase { step, set_up, world: 4, rows: 1024, weights: 1, n: 2048, k: 1024 };
             job(PEER, case.running())
                 .run_on_gpus(|rank| Benchmark::new(rank, case, budget)?.check(true))
                 .unwrap();
@@ -193,7 +194,7 @@ fn any_budget_of_sms_gives_the_unfused_bits() {
 fn with_two_ranks(timeout_seconds: u64, body: impl Fn(&Communicator) -> Result<()> + Sync) -> Result<()> {
     let _turn = turn(PEER);
     Job { timeout: Duration::from_secs(timeout_seconds), ..job(PEER, 2) }
-        .run_on_gpus(|rank| Communicator::serve(rank, 2, true, &body))
+        .run_on_gpus(|rank| Communicator::run_on(rank, &body))
         .map(drop)
 }
 

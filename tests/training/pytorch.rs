@@ -1,6 +1,6 @@
 //! The presets against what PyTorch computed.
 
-use crate::float64::{Host, assert_close, norm};
+use crate::float64::{HostMatrix, assert_close, norm};
 use crate::ranks::{flags, job, runtime, settings, turn};
 use serde::Deserialize;
 use std::collections::HashMap;
@@ -166,7 +166,7 @@ fn the_seven_configurations_give_pytorchs_numbers(backend: Backend) {
         let trained = settings.preset.weights().map(|weight| {
             let tensor = tensors.tensor(&weight.name).unwrap();
             assert_eq!(tensor.shape(), weight.dimensions());
-            Host(Mat::dense(0, DType::F32, weight.rows(), weight.cols()), tensor.data())
+            HostMatrix(Mat::dense(0, DType::F32, weight.rows(), weight.cols()), tensor.data())
                 .values()
                 .iter()
                 .map(|&v| v as f32)

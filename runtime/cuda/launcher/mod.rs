@@ -97,10 +97,14 @@ impl std::fmt::Display for Launch {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.variant.name)?;
         let Some((multicast, schedule)) = self.tiling else { return Ok(()) };
-        multicast.map_or(Ok(()), |multicast| write!(f, " {multicast:?}"))?;
+        match multicast {
+            Some(Multicast::A) => f.write_str(", A multicast")?,
+            Some(Multicast::B) => f.write_str(", B multicast")?,
+            Some(Multicast::None) | None => {}
+        }
         write!(f, ", band {}", schedule.band)?;
         if schedule.k_splits > 1 {
-            write!(f, ", {} tiles in {} k_splits", schedule.split_tiles, schedule.k_splits)
+            write!(f, ", {} tiles split-K by {}", schedule.split_tiles, schedule.k_splits)
         } else {
             Ok(())
         }
@@ -207,7 +211,7 @@ impl Launcher {
     /// Makes every wait give up, those in progress included.
     pub fn cancel(&self) -> Result<()> {
         // SAFETY: the null stream always exists. Ours do not wait for it, and a copy engine needs no multiprocessor.
-        let aside = unsafe { Stream::from_raw(std::ptr::null_mut(), false) };
+        let aside = unsafe { Stream::borrowed(std::ptr::null_mut()) };
         let status = TimedOut { op: u32::MAX, peer: gpu_kernels::deadline::NO_PEER }.encode();
         self.memory.write(&aside, self.memory.address, &status.to_le_bytes())
     }

@@ -1,6 +1,6 @@
 //! The kernels: what a rank runs by itself.
 //!
-//! A kernel is a struct of operands that implements [`KernelOp`], and a name in the list below. `M` is how it names
+//! A kernel is a struct of operands that implements `KernelOp`, and a name in the list below. `M` is how it names
 //! a matrix: a [`super::View`] in a program, or a [`Mat`] once the matrix has an address.
 
 pub(super) mod checks;

@@ -2,7 +2,7 @@
 
 use super::operands::{results, twice};
 use super::stand_in::{MODELLED_BYTES_PER_SECOND, StandIn};
-use super::{Case, Method, SetUp, Step};
+use super::{FusedCase, FusedStep, Method, SetUp};
 use crate::backend::Rank;
 use crate::cuda::CudaRank;
 use crate::cuda::action::{Action, PrepareOptions};
@@ -22,14 +22,14 @@ const CUBLAS_TOLERANCE: f64 = 1.0 / 128.0;
 
 /// How one fused result, which has the unfused form's bits, compares with the collective and cuBLAS.
 #[derive(Clone, Copy, Debug)]
-pub struct Agreement {
+pub struct CheckResult {
     /// The norm of their difference over that of cuBLAS's, where it is installed.
     pub error: Option<f64>,
     /// Whether they pass `torch.allclose`.
     pub allclose: Option<bool>,
 }
 
-impl Agreement {
+impl CheckResult {
     pub(super) fn new(has_unfused_bits: bool, error: Option<f64>) -> Result<Self> {
         match error {
             _ if !has_unfused_bits => {
@@ -59,7 +59,7 @@ enum OtherRanks {
 
 pub struct Benchmark<'r> {
     rank: &'r CudaRank,
-    case: Case,
+    case: FusedCase,
     budget: u32,
     /// The op that the fused methods run, and the one that the others do.
     ops: [Fused<Mat>; 2],
@@ -72,7 +72,7 @@ pub struct Benchmark<'r> {
 
 impl<'r> Benchmark<'r> {
     /// Every rank that runs calls it. The fused kernel takes at most `budget` multiprocessors.
-    pub fn new(rank: &'r CudaRank, case: Case, budget: u32) -> Result<Self> {
+    pub fn new(rank: &'r CudaRank, case: FusedCase, budget: u32) -> Result<Self> {
         let gpu = &rank.partition.gpu;
         let stream = rank.stream();
         let mut bytes = 1024;
@@ -196,7 +196,7 @@ impl<'r> Benchmark<'r> {
         let gemm = Work::Kernel(Kernel::Gemm(other.gemm.clone()));
         let omit = if method == Method::FusedNowait { Omit::Waits } else { Omit::WaitsAndCopies };
         match (method, &self.others) {
-            (Method::ComputeLowerBound, _) if self.case.step == Step::Rs => self.sequence(
+            (Method::ComputeLowerBound, _) if self.case.step == FusedStep::Rs => self.sequence(
                 &[gemm, Work::Kernel(Kernel::SumRanks(SumRanks { input: all, out: own }))],
                 GemmImpl::Cublas,
             ),
@@ -296,7 +296,7 @@ impl<'r> Benchmark<'r> {
 
     /// Fails unless each fused form has the bits of the unfused one and is near cuBLAS's result.
     /// `allclose` also makes that comparison, on rank 0's host.
-    pub fn check(&self, allclose: bool) -> Result<Vec<Agreement>> {
+    pub fn check(&self, allclose: bool) -> Result<Vec<CheckResult>> {
         let pairs = results(&self.ops[0]).into_iter().zip(results(&self.ops[1])).collect::<Vec<_>>();
         let [fused, other] = &self.ops;
         let mut compared = pairs.clone();
@@ -337,19 +337,19 @@ impl<'r> Benchmark<'r> {
         if self.cublas.is_ok() {
             self.run_together("the collective and cuBLAS", &self.apart(GemmImpl::Cublas)?)?;
         }
-        let agreement = |&(ours, theirs): &(Mat, Mat)| {
+        let check = |&(ours, theirs): &(Mat, Mat)| {
             let error = self
                 .cublas
                 .is_ok()
                 .then(|| Ok::<_, crate::Error>(self.norm(ours, Some(theirs))? / self.norm(theirs, None)?));
-            let mut agreement = Agreement::new(same_bits, error.transpose()?)?;
-            if let Some(error) = agreement.error.filter(|_| allclose && self.rank.rank() == 0) {
+            let mut check = CheckResult::new(same_bits, error.transpose()?)?;
+            if let Some(error) = check.error.filter(|_| allclose && self.rank.rank() == 0) {
                 let close = |(ours, theirs): (f32, f32)| (ours - theirs).abs() <= 1e-8 + 1e-5 * ours.abs();
-                agreement.allclose =
+                check.allclose =
                     Some(error == 0.0 || self.read(ours)?.into_iter().zip(self.read(theirs)?).all(close));
             }
-            Ok(agreement)
+            Ok(check)
         };
-        pairs.iter().map(agreement).collect()
+        pairs.iter().map(check).collect()
     }
 }

@@ -6,8 +6,8 @@ mod operands;
 mod scenario;
 mod stand_in;
 
-pub use benchmark::{Agreement, Benchmark};
-pub use scenario::{Case, Scenario, SetUp, Step};
+pub use benchmark::{Benchmark, CheckResult};
+pub use scenario::{FusedCase, FusedStep, Scenario, SetUp};
 pub use stand_in::MODELLED_BYTES_PER_SECOND;
 
 use crate::Result;
@@ -80,7 +80,7 @@ pub struct Sample {
 /// What a run found.
 pub struct Measured {
     /// How rank 0's result compares with the references, for each weight.
-    pub agreement: Vec<Agreement>,
+    pub checks: Vec<CheckResult>,
     /// Methods that could not run, and why.
     pub skipped: Vec<(Method, String)>,
     /// Each rank's samples, in the order that they ran.
@@ -100,13 +100,13 @@ impl Measured {
 }
 
 /// Checks the fused result, then times every method in shuffled rounds.
-pub fn measure(job: &Job, case: Case, rounds: Rounds) -> Result<Option<Measured>> {
+pub fn measure(job: &Job, case: FusedCase, rounds: Rounds) -> Result<Option<Measured>> {
     if job.backend == Backend::Cpu {
         return job.run(|rank| on_cpu::measure(rank, case, rounds));
     }
     job.run_on_gpus(|rank| {
         let benchmark = Benchmark::new(rank, case, u32::MAX)?;
-        let agreement = benchmark.check(true)?;
+        let checks = benchmark.check(true)?;
         let skipped: Vec<_> = Method::ALL
             .iter()
             .filter_map(|&(method, _)| Some((method, benchmark.why_skipped(method)?)))
@@ -114,7 +114,7 @@ pub fn measure(job: &Job, case: Case, rounds: Rounds) -> Result<Option<Measured>
         let samples = in_rounds(rank, rounds, &skipped, |method| {
             benchmark.time(method, rounds.warmups, rounds.iterations)
         })?;
-        Ok(Measured { agreement, skipped, samples })
+        Ok(Measured { checks, skipped, samples })
     })
 }
 

@@ -1,14 +1,14 @@
 //! The measurement with no GPU. A CPU rank runs one op at a time, so this checks the results but shows no overlap.
 
 use super::operands::{results, twice};
-use super::{Agreement, Case, Measured, Method, Rounds, in_rounds};
+use super::{CheckResult, FusedCase, Measured, Method, Rounds, in_rounds};
 use crate::Result;
 use crate::backend::Rank;
 use crate::program::{Builder, DType, Mesh, Op, Work};
 use crate::values::encode;
 use gpu_kernels::random::normal;
 
-pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> {
+pub fn measure(rank: &dyn Rank, case: FusedCase, rounds: Rounds) -> Result<Measured> {
     let mut builder = Builder::new(Mesh::new(case.world, 1, 1), rank.rank(), 1);
     let mut seed = (rank.rank() as u64) << 32;
     let [fused, reference] = twice(&case, rank.rank(), |rows, cols| {
@@ -39,9 +39,9 @@ pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> 
     }
 
     executors[..2].iter_mut().try_for_each(|executor| executor.run(1, &mut drop))?;
-    let mut agreement = Vec::new();
+    let mut checks = Vec::new();
     for (ours, theirs) in results(&fused).into_iter().zip(results(&reference)) {
-        agreement.push(Agreement::new(executors[0].read(ours)? == executors[1].read(theirs)?, None)?);
+        checks.push(CheckResult::new(executors[0].read(ours)? == executors[1].read(theirs)?, None)?);
     }
     let position = |method| programs.iter().position(|(other, _)| *other == method);
     let absent = Method::ALL.iter().filter(|(method, _)| position(*method).is_none());
@@ -54,5 +54,5 @@ pub fn measure(rank: &dyn Rank, case: Case, rounds: Rounds) -> Result<Measured> 
         executor.run(rounds.iterations.into(), &mut |step| total += step.host_us)?;
         rank.barrier().map(|()| total / f64::from(rounds.iterations))
     })?;
-    Ok(Measured { agreement, skipped, samples })
+    Ok(Measured { checks, skipped, samples })
 }

@@ -20,7 +20,7 @@ pub enum Scenario {
 
 /// Which of the block's two fused operations is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Step {
+pub enum FusedStep {
     /// All-gather + linear
     Ag,
     /// Linear + reduce-scatter
@@ -41,8 +41,8 @@ pub enum SetUp {
 
 /// One measurement: `rows` on each of `world` ranks, times `weights` matrices of `k` x `n`.
 #[derive(Clone, Copy, Debug)]
-pub struct Case {
-    pub step: Step,
+pub struct FusedCase {
+    pub step: FusedStep,
     pub set_up: SetUp,
     pub world: usize,
     pub rows: u64,
@@ -51,8 +51,8 @@ pub struct Case {
     pub k: u64,
 }
 
-impl Case {
-    pub fn new(scenario: Scenario, step: Step, set_up: SetUp, world: usize) -> Result<Self> {
+impl FusedCase {
+    pub fn new(scenario: Scenario, step: FusedStep, set_up: SetUp, world: usize) -> Result<Self> {
         use Scenario::*;
         require!(
             (2..=MAX_MEMBERS).contains(&world) && world.is_power_of_two(),
@@ -68,8 +68,8 @@ impl Case {
         };
         let inner = inner / world as u64;
         Ok(match step {
-            Step::Ag => Self { step, set_up, world, rows, weights, n: inner, k: outer },
-            Step::Rs => Self { step, set_up, world, rows, weights: 1, n: outer, k: inner },
+            FusedStep::Ag => Self { step, set_up, world, rows, weights, n: inner, k: outer },
+            FusedStep::Rs => Self { step, set_up, world, rows, weights: 1, n: outer, k: inner },
         })
     }
 
@@ -86,7 +86,7 @@ impl Case {
 
     /// The width of the rows that are sent between ranks.
     pub fn cols(&self) -> u64 {
-        if self.step == Step::Ag { self.k } else { self.n }
+        if self.step == FusedStep::Ag { self.k } else { self.n }
     }
 
     /// The bytes that one rank receives.
@@ -95,7 +95,7 @@ impl Case {
     }
 }
 
-impl std::fmt::Display for Case {
+impl std::fmt::Display for FusedCase {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "({}x{})x({}x{})x{}", self.world, self.rows, self.weights, self.n, self.k)
     }

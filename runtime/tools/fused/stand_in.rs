@@ -2,7 +2,7 @@
 //!
 //! The pacer needs a multiprocessor, so the fused kernel has two fewer than the GPU.
 
-use super::{Case, SetUp, Step};
+use super::{FusedCase, FusedStep, SetUp};
 use crate::Result;
 use crate::cuda::CudaRank;
 use crate::cuda::action::Action;
@@ -24,7 +24,7 @@ use std::rc::Rc;
 pub const MODELLED_BYTES_PER_SECOND: f64 = 370e9;
 
 pub struct StandIn {
-    case: Case,
+    case: FusedCase,
     windows: FusedWindows,
     budget: u32,
     /// What the pacer goes through, then a flag for each member.
@@ -40,7 +40,7 @@ impl StandIn {
     /// Room for this many items, in the table.
     const ITEMS: u64 = 1 << 16;
 
-    pub fn new(rank: &CudaRank, case: Case, op: &Fused<Mat>, budget: u32) -> Result<Rc<Self>> {
+    pub fn new(rank: &CudaRank, case: FusedCase, op: &Fused<Mat>, budget: u32) -> Result<Rc<Self>> {
         let gpu = &rank.partition.gpu;
         let stream = rank.stream();
         let plan = FusedWindows::plan(case.world, op.capacity())?;
@@ -62,7 +62,8 @@ impl StandIn {
         }
 
         let table = DeviceMemory::filled(gpu, stream, 16 * Self::ITEMS + 4 * case.world as u64, 0)?;
-        let bytes = 2 * u64::from(TILE_ROWS) * if case.step == Step::Ag { case.k } else { TILE_COLS.into() };
+        let bytes =
+            2 * u64::from(TILE_ROWS) * if case.step == FusedStep::Ag { case.k } else { TILE_COLS.into() };
         let picoseconds = if case.set_up == SetUp::Modelled {
             (bytes as f64 / MODELLED_BYTES_PER_SECOND * 1e12).ceil() as u32
         } else {
@@ -106,7 +107,7 @@ impl StandIn {
 
     /// What a peer has for rank 0.
     pub fn source(&self, peer: usize) -> Mat {
-        self.slot(peer, usize::from(self.case.step == Step::Rs))
+        self.slot(peer, usize::from(self.case.step == FusedStep::Rs))
     }
 
     /// Where rank 0's partial sums for a peer go.
@@ -129,7 +130,7 @@ impl StandIn {
         let FusedWindows { plan, addresses, .. } = &self.windows;
         let rows = self.case.rows as u32;
         let world = self.case.world as u32;
-        if self.case.step == Step::Ag {
+        if self.case.step == FusedStep::Ag {
             // The peers start when this rank does, which shows in its first flag. Over PCIe that is in host memory,
             // and polling it would take the link from the rows.
             let started = if self.case.set_up == SetUp::Pcie {
@@ -177,7 +178,7 @@ impl StandIn {
         let this = self.clone();
         let launch = self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?;
         let signals = self.case.set_up == SetUp::Pcie && omit == Omit::Nothing;
-        let delivers = signals && self.case.step == Step::Rs;
+        let delivers = signals && self.case.step == FusedStep::Rs;
         Ok(Action::Custom(Box::new(move |stream| {
             let pacer = this.pacer.get();
             this.pacer.set(Pacer { first_round: pacer.first_round + 1, ..pacer });
@@ -210,7 +211,7 @@ impl StandIn {
             this.incoming.follow(stream, &this.handover)?;
             // SAFETY: passed on to the caller of `Action::enqueue`. In a gather the peers would pull for themselves.
             unsafe {
-                for send in sends.iter().filter(|send| send.member != 0 && this.case.step == Step::Rs) {
+                for send in sends.iter().filter(|send| send.member != 0 && this.case.step == FusedStep::Rs) {
                     copy(send.data, this.destination(send.member), stream)?;
                 }
                 for receive in receives.iter().filter(|receive| receive.member != 0) {

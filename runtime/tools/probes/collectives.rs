@@ -1,7 +1,7 @@
 //! Five experiments on all-reduce, and the contracts that their results must keep.
 
 use super::harness::{Harness, microseconds, with_padding};
-use super::streams::{Call, Needs, Queue, Queues};
+use super::streams::{AsyncCollective, Needs, StreamId, Streams};
 use super::{Affinity, Findings, Probe, check_repeats, check_size, numerics};
 use crate::Result;
 use crate::error::require;
@@ -100,26 +100,26 @@ impl Collectives {
             .flat_map(move |cycle| (0..cases.len()).map(move |index| (cycle, &cases[place(cycle, index)])))
     }
 
-    fn asynchronous<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
-        let queues = harness.queues;
+    fn asynchronous<S: Streams>(&self, harness: &Harness<S>, log: &mut SectionLog) -> Result<()> {
+        let streams = harness.streams;
         for size_bytes in ASYNC_BYTES {
             let [data] = harness.lay_out(DType::F32, [size_bytes / 4]);
             let task = harness.all_reduce(data, data)?;
             harness.run(&vec![&task; self.warmups as usize])?;
-            let mut call = Call::new(queues, task)?;
+            let mut call = AsyncCollective::new(streams, task)?;
             for cycle in 0..self.cycles {
                 harness.fill(data)?;
                 harness.synchronize_ranks()?;
-                queues.record(Queue::COMPUTE, &harness.start)?;
+                streams.record(StreamId::COMPUTE, &harness.start)?;
                 let called = Instant::now();
                 let handle = call.start()?;
                 let returned = Instant::now();
                 let work_completed_after_return = handle.is_complete()?;
-                handle.hold(Queue::COMPUTE)?;
+                handle.hold(StreamId::COMPUTE)?;
                 let waited = Instant::now();
-                queues.record(Queue::COMPUTE, &harness.end)?;
-                let event_ready_after_wait = queues.has_passed(&harness.end)?;
-                queues.block(&harness.end)?;
+                streams.record(StreamId::COMPUTE, &harness.end)?;
+                let event_ready_after_wait = streams.has_passed(&harness.end)?;
+                streams.block(&harness.end)?;
                 let completed = Instant::now();
                 let row = row! {
                     size_bytes,
@@ -127,7 +127,7 @@ impl Collectives {
                     host_enqueue_us: microseconds(called, returned),
                     host_wait_us: microseconds(returned, waited),
                     host_to_gpu_complete_us: microseconds(called, completed),
-                    gpu_dependency_us: queues.microseconds(&harness.start, &harness.end)?,
+                    gpu_dependency_us: streams.microseconds(&harness.start, &harness.end)?,
                     work_completed_after_return,
                     event_ready_after_wait,
                     correct: harness.holds_sum(data)?,
@@ -138,7 +138,7 @@ impl Collectives {
         Ok(())
     }
 
-    fn decomposition<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
+    fn decomposition<S: Streams>(&self, harness: &Harness<S>, log: &mut SectionLog) -> Result<()> {
         for size_bytes in DECOMPOSITION_BYTES {
             let length = size_bytes / 4;
             let [direct, input, shard, gathered] =
@@ -166,7 +166,7 @@ impl Collectives {
     }
 
     /// Each call reduces its own fragment of one buffer, so one check of that buffer covers all calls.
-    fn fragmentation<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
+    fn fragmentation<S: Streams>(&self, harness: &Harness<S>, log: &mut SectionLog) -> Result<()> {
         let total_bytes = self.fragmentation_mib << 20;
         let [input, out] = harness.lay_out(DType::F16, [total_bytes / 2; 2]);
         let fragments = |&count: &u64| {
@@ -176,7 +176,7 @@ impl Collectives {
             };
             (0..count).map(fragment).collect()
         };
-        let fragmentations: Vec<Vec<Q::Task>> =
+        let fragmentations: Vec<Vec<S::Task>> =
             self.fragment_counts.iter().map(fragments).collect::<Result<_>>()?;
         harness.fill(input)?;
         harness.run(&fragmentations.iter().map(|tasks| &tasks[0]).collect::<Vec<_>>())?;
@@ -199,7 +199,7 @@ impl Collectives {
         Ok(())
     }
 
-    fn decode<Q: Queues>(&self, harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
+    fn decode<S: Streams>(&self, harness: &Harness<S>, log: &mut SectionLog) -> Result<()> {
         let collectives = self.decode_collectives as usize;
         let mut cases = Vec::new();
         let [input, out] = harness.lay_out(DType::F16, [DECODE_TOKENS[3] * HIDDEN_SIZE; 2]);
@@ -208,12 +208,12 @@ impl Collectives {
             let [input, out] = [input, out].map(|mat| mat.slice_cols(0, tokens * HIDDEN_SIZE));
             let task = harness.all_reduce(input, out)?;
             harness.run(&[&task])?;
-            let graph = harness.queues.graph(&vec![&task; collectives])?;
+            let graph = harness.streams.graph(&vec![&task; collectives])?;
             harness.run(graph.as_ref().as_slice())?;
             cases.push((tokens, out, task, graph));
         }
         for (cycle, &(tokens, out, ref task, ref graph)) in self.alternating(&cases) {
-            let checked = |tasks: &[&Q::Task]| -> Result<(f64, bool)> {
+            let checked = |tasks: &[&S::Task]| -> Result<(f64, bool)> {
                 harness.fill_with_nan(out)?;
                 Ok((harness.time(0, tasks)?, harness.holds_sum(out)?))
             };
@@ -283,11 +283,11 @@ impl Probe for Collectives {
         check_repeats("--warmups", self.warmups, 0)?;
         let larger =
             |most: u64, section| self.section_bytes(section, job.world as u64).map(|bytes| most.max(bytes));
-        Ok(Needs { bytes: with_padding(self.chosen().try_fold(0, larger)?), extra_queues: 0 })
+        Ok(Needs { bytes: with_padding(self.chosen().try_fold(0, larger)?), extra_streams: 0 })
     }
 
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let harness = Harness::new(queues)?;
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings> {
+        let harness = Harness::new(streams)?;
         let mut files = Vec::new();
         let mut contracts = Vec::new();
         let rank = harness.rank;

@@ -1,7 +1,7 @@
 //! What the probes share: data whose right result is known, and timing with events on the device.
 
 use super::MAX_WORLD;
-use super::streams::{Queue, Queues};
+use super::streams::{StreamId, Streams};
 use crate::Result;
 use crate::program::{Collective, DType, Mat, Operation};
 use crate::values::encode;
@@ -60,22 +60,22 @@ pub fn microseconds(from: Instant, to: Instant) -> f64 {
 }
 
 /// One rank's means to prepare, time and check collectives.
-pub struct Harness<'a, Q: Queues> {
-    pub queues: &'a Q,
+pub struct Harness<'a, S: Streams> {
+    pub streams: &'a S,
     pub rank: usize,
     pub world: usize,
-    pub start: Q::Event,
-    pub end: Q::Event,
+    pub start: S::Event,
+    pub end: S::Event,
     /// Recorded in turn, to keep the host from running too far ahead of the device.
-    throttle: [Q::Event; 2],
+    throttle: [S::Event; 2],
 }
 
-impl<'a, Q: Queues> Harness<'a, Q> {
-    pub fn new(queues: &'a Q) -> Result<Self> {
-        let group = queues.group();
-        let event = || queues.event();
+impl<'a, S: Streams> Harness<'a, S> {
+    pub fn new(streams: &'a S) -> Result<Self> {
+        let group = streams.group();
+        let event = || streams.event();
         Ok(Self {
-            queues,
+            streams,
             rank: group.me,
             world: group.size,
             start: event()?,
@@ -86,7 +86,7 @@ impl<'a, Q: Queues> Harness<'a, Q> {
 
     /// Places single-row matrices of these lengths one after another, from the start of the rank's memory.
     pub fn lay_out<const N: usize>(&self, dtype: DType, lengths: [u64; N]) -> [Mat; N] {
-        let mut address = self.queues.address();
+        let mut address = self.streams.address();
         lengths.map(|length| {
             let mat = Mat::dense(address, dtype, 1, length);
             address += mat.extent().next_multiple_of(ALIGNMENT);
@@ -99,19 +99,19 @@ impl<'a, Q: Queues> Harness<'a, Q> {
         Mat::dense(mat.address, mat.dtype, self.world as u64, mat.cols / self.world as u64)
     }
 
-    pub fn task(&self, operation: Operation<Mat>) -> Result<Q::Task> {
-        self.queues.collective(&Collective { group: self.queues.group(), operation })
+    pub fn task(&self, operation: Operation<Mat>) -> Result<S::Task> {
+        self.streams.collective(&Collective { group: self.streams.group(), operation })
     }
 
-    pub fn all_reduce(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+    pub fn all_reduce(&self, input: Mat, out: Mat) -> Result<S::Task> {
         self.task(Operation::AllReduce { input, out })
     }
 
-    pub fn all_gather(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+    pub fn all_gather(&self, input: Mat, out: Mat) -> Result<S::Task> {
         self.task(Operation::AllGather { input, out: self.split(out), counts: vec![1; self.world] })
     }
 
-    pub fn reduce_scatter(&self, input: Mat, out: Mat) -> Result<Q::Task> {
+    pub fn reduce_scatter(&self, input: Mat, out: Mat) -> Result<S::Task> {
         self.task(Operation::ReduceScatter { input: self.split(input), out, counts: vec![1; self.world] })
     }
 
@@ -131,7 +131,7 @@ impl<'a, Q: Queues> Harness<'a, Q> {
     }
 
     fn tile(&self, mat: Mat, bytes: &[u8]) -> Result<()> {
-        blocks(mat).try_for_each(|block| self.queues.write(block.address, &bytes[..block.extent() as usize]))
+        blocks(mat).try_for_each(|block| self.streams.write(block.address, &bytes[..block.extent() as usize]))
     }
 
     /// How many of a matrix's elements differ from `expected` in any bit.
@@ -139,7 +139,7 @@ impl<'a, Q: Queues> Harness<'a, Q> {
         let expected = expected.block(&mat);
         let size = mat.dtype.bytes() as usize;
         let count = |block: Mat| {
-            let actual = self.queues.read(block.address, block.extent())?;
+            let actual = self.streams.read(block.address, block.extent())?;
             let pairs = actual.chunks(size).zip(expected.chunks(size));
             Ok(if expected.starts_with(&actual) { 0 } else { pairs.filter(|(a, b)| a != b).count() as u64 })
         };
@@ -152,44 +152,44 @@ impl<'a, Q: Queues> Harness<'a, Q> {
     }
 
     pub fn are_equal(&self, a: Mat, b: Mat) -> Result<bool> {
-        let read = |block: Mat| self.queues.read(block.address, block.extent());
+        let read = |block: Mat| self.streams.read(block.address, block.extent());
         blocks(a).zip(blocks(b)).try_fold(true, |equal, (a, b)| Ok(equal && read(a)? == read(b)?))
     }
 
     /// Returns once every rank's streams are idle.
     pub fn synchronize_ranks(&self) -> Result<()> {
-        self.queues.synchronize()?;
-        self.queues.rank().barrier()
+        self.streams.synchronize()?;
+        self.streams.rank().barrier()
     }
 
     /// Synchronizes the ranks and runs collectives back to back. Returns the device's time in microseconds for all but
     /// the first `untimed` of them.
-    pub fn time(&self, untimed: usize, tasks: &[&Q::Task]) -> Result<f64> {
-        let queues = self.queues;
-        let stream = Queue::COMMUNICATION;
+    pub fn time(&self, untimed: usize, tasks: &[&S::Task]) -> Result<f64> {
+        let streams = self.streams;
+        let stream = StreamId::COMMUNICATION;
         self.synchronize_ranks()?;
         for (index, task) in tasks.iter().enumerate() {
             if index == untimed {
-                queues.record(stream, &self.start)?;
+                streams.record(stream, &self.start)?;
             }
-            queues.enqueue(stream, task)?;
+            streams.enqueue(stream, task)?;
             if (index + 1) % LAUNCHES_AHEAD == 0 {
-                queues.record(stream, &self.throttle[index / LAUNCHES_AHEAD % 2])?;
-                queues.block(&self.throttle[1 - index / LAUNCHES_AHEAD % 2])?;
+                streams.record(stream, &self.throttle[index / LAUNCHES_AHEAD % 2])?;
+                streams.block(&self.throttle[1 - index / LAUNCHES_AHEAD % 2])?;
             }
         }
         self.stop(stream)
     }
 
     /// Waits for a stream, and returns the microseconds since the event `start`.
-    pub fn stop(&self, queue: Queue) -> Result<f64> {
-        self.queues.record(queue, &self.end)?;
-        self.queues.block(&self.end)?;
-        self.queues.microseconds(&self.start, &self.end)
+    pub fn stop(&self, stream: StreamId) -> Result<f64> {
+        self.streams.record(stream, &self.end)?;
+        self.streams.block(&self.end)?;
+        self.streams.microseconds(&self.start, &self.end)
     }
 
     /// Runs collectives without timing them. This also warms them up, since NCCL connects at first use.
-    pub fn run(&self, tasks: &[&Q::Task]) -> Result<()> {
+    pub fn run(&self, tasks: &[&S::Task]) -> Result<()> {
         if tasks.is_empty() { Ok(()) } else { self.time(0, tasks).map(drop) }
     }
 }

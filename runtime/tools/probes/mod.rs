@@ -11,7 +11,7 @@ mod sweep;
 pub use affinity::Affinity;
 pub use collectives::{Collectives, Section};
 pub use semantics::{StreamScope, Timing};
-pub use sweep::{Pattern, Sweep};
+pub use sweep::{Pattern, SizeSweep};
 
 use crate::Result;
 use crate::backend::Rank;
@@ -21,7 +21,7 @@ use crate::launch::{Backend, Job, Placement};
 use crate::program::{Axis, Mesh};
 use crate::tools::row::Row;
 use serde::{Deserialize, Serialize};
-use streams::{CpuQueues, CudaQueues, Needs, Queues};
+use streams::{CpuStreams, CudaStreams, Needs, Streams};
 
 /// Sums of this many ranks' data are still exact in bf16.
 pub const MAX_WORLD: usize = 64;
@@ -33,7 +33,7 @@ pub trait Probe: Sync {
     fn needs(&self, job: &Job) -> Result<Needs>;
 
     /// Runs one rank's part. A wrong result goes into the findings and is not an error, so that the ranks stay in step.
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings>;
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings>;
 
     /// The text that the command prints.
     fn summary(&self, findings: &Findings) -> String;
@@ -50,7 +50,7 @@ impl Findings {
     }
 
     /// Fails if any row says that it is not `correct`.
-    pub fn verdict(&self) -> Result<()> {
+    pub fn require_correct(&self) -> Result<()> {
         let is_wrong = |row: &Row| !row.text("correct").is_empty() && !row.holds("correct");
         self.0.iter().try_for_each(|(name, rows)| match rows.iter().position(is_wrong) {
             Some(index) => Err(error!(Failed, "a check failed: row {} of {name} is not correct", index + 1)),
@@ -71,17 +71,19 @@ impl Findings {
 
 /// Runs a probe on every rank. The process that holds rank 0 gets all ranks' findings.
 pub fn run(job: &Job, probe: &impl Probe) -> Result<Option<Findings>> {
-    fn on_rank(probe: &impl Probe, queues: &impl Queues) -> Result<Findings> {
-        let ranks = queues.rank().all_gather_value(&probe.measure(queues)?)?;
+    fn on_rank(probe: &impl Probe, streams: &impl Streams) -> Result<Findings> {
+        let ranks = streams.rank().all_gather_value(&probe.measure(streams)?)?;
         Ok(Findings(ranks.into_iter().flat_map(|findings| findings.0).collect()))
     }
     let needs = probe.needs(job)?;
     let world = |rank: &dyn Rank| Mesh::new(job.world, 1, 1).group(Axis::World, rank.rank());
     if job.backend == Backend::Cpu {
-        return job.run_on_cpus(|rank| on_rank(probe, &CpuQueues::open(rank, world(rank), needs)?)).map(Some);
+        return job
+            .run_on_cpus(|rank| on_rank(probe, &CpuStreams::open(rank, world(rank), needs)?))
+            .map(Some);
     }
     job.run_on_gpus(|rank| {
-        on_rank(probe, &CudaQueues::open(rank, world(rank), needs)?).map_err(|error| rank.abandon(error))
+        on_rank(probe, &CudaStreams::open(rank, world(rank), needs)?).map_err(|error| rank.abandon(error))
     })
 }
 

@@ -2,7 +2,7 @@
 
 use super::collectives::SectionLog;
 use super::harness::Harness;
-use super::streams::Queues;
+use super::streams::Streams;
 use crate::Result;
 use crate::program::DType;
 use crate::tools::row::row;
@@ -29,20 +29,20 @@ fn cases() -> Vec<(&'static str, [f32; RANKS])> {
 }
 
 /// All-reduces this rank's values. Returns the sums, and whether every rank got the same ones.
-fn reduce<Q: Queues>(harness: &Harness<Q>, dtype: DType, own: &[f32]) -> Result<(Vec<f32>, bool)> {
+fn reduce<S: Streams>(harness: &Harness<S>, dtype: DType, own: &[f32]) -> Result<(Vec<f32>, bool)> {
     let length = own.len() as u64;
     let [sums, copies] = harness.lay_out(dtype, [length, length * RANKS as u64]);
-    harness.queues.write(sums.address, &encode(dtype, own))?;
+    harness.streams.write(sums.address, &encode(dtype, own))?;
     harness.fill_with_nan(copies)?;
     harness.run(&[&harness.all_reduce(sums, sums)?, &harness.all_gather(sums, copies)?])?;
-    let [sums, copies] = [sums, copies].map(|mat| harness.queues.read(mat.address, mat.extent()));
+    let [sums, copies] = [sums, copies].map(|mat| harness.streams.read(mat.address, mat.extent()));
     let sums = decode(dtype, &sums?);
     let copies = decode(dtype, &copies?);
     let equal = copies.iter().zip(sums.iter().cycle()).all(|(a, b)| a == b || a.is_nan() && b.is_nan());
     Ok((sums, equal))
 }
 
-pub fn measure<Q: Queues>(harness: &Harness<Q>, log: &mut SectionLog) -> Result<()> {
+pub fn measure<S: Streams>(harness: &Harness<S>, log: &mut SectionLog) -> Result<()> {
     let cases = cases();
     let own: Vec<f32> = cases.iter().map(|(_, values)| values[harness.rank]).collect();
     let (halves, halves_equal) = reduce(harness, DType::F16, &own)?;

@@ -1,7 +1,7 @@
 //! When a collective is complete, for the host and for each stream.
 
 use super::harness::{Harness, microseconds, with_padding};
-use super::streams::{Call, Needs, Queue, Queues};
+use super::streams::{AsyncCollective, Needs, StreamId, Streams};
 use super::{Findings, Probe, check_repeats, check_size};
 use crate::Result;
 use crate::error::require;
@@ -14,11 +14,14 @@ use std::time::{Duration, Instant};
 const MAX_SHARING_RANKS: usize = 8;
 
 /// Prepares an in-place all-reduce, and runs it once as a warm-up.
-fn warm_all_reduce<'a, Q: Queues>(harness: &Harness<'a, Q>, bytes: u64) -> Result<(Mat, Call<'a, Q>)> {
+fn warm_all_reduce<'a, S: Streams>(
+    harness: &Harness<'a, S>,
+    bytes: u64,
+) -> Result<(Mat, AsyncCollective<'a, S>)> {
     let [data] = harness.lay_out(DType::F32, [bytes / 4]);
     let task = harness.all_reduce(data, data)?;
     harness.run(&[&task])?;
-    Ok((data, Call::new(harness.queues, task)?))
+    Ok((data, AsyncCollective::new(harness.streams, task)?))
 }
 
 fn findings(rank: usize, rows: Vec<Row>) -> Findings {
@@ -49,16 +52,16 @@ impl Timing {
     ];
 
     /// Adds one call's times to a row.
-    fn observe<Q: Queues>(
+    fn observe<S: Streams>(
         &self,
-        harness: &Harness<Q>,
-        call: &mut Call<Q>,
+        harness: &Harness<S>,
+        call: &mut AsyncCollective<S>,
         style: CallStyle,
         row: Row,
     ) -> Result<Row> {
         // A synchronous call has no handle to poll, and its enqueue and its wait cannot be timed apart.
         let unless_synchronous = |value: f64| if style == CallStyle::Synchronous { f64::NAN } else { value };
-        harness.queues.record(Queue::COMPUTE, &harness.start)?;
+        harness.streams.record(StreamId::COMPUTE, &harness.start)?;
         let called = Instant::now();
         let handle = call.start()?;
         let enqueued = Instant::now();
@@ -68,9 +71,9 @@ impl Timing {
         let after_enqueue = poll()?;
         let waiting = Instant::now();
         if style == CallStyle::SynchronizeDevice {
-            harness.queues.synchronize()?;
+            harness.streams.synchronize()?;
         } else {
-            handle.hold(Queue::COMPUTE)?;
+            handle.hold(StreamId::COMPUTE)?;
             if self.blocking_wait {
                 handle.block()?;
             }
@@ -78,7 +81,7 @@ impl Timing {
         let waited = Instant::now();
         let after_wait = poll()?;
         let returned = Instant::now();
-        let dependency_us = harness.stop(Queue::COMPUTE)?;
+        let dependency_us = harness.stop(StreamId::COMPUTE)?;
         Ok(row
             .with("host_call_us", microseconds(called, returned))
             .with("host_enqueue_us", unless_synchronous(microseconds(called, enqueued)))
@@ -94,11 +97,11 @@ impl Probe for Timing {
         check_repeats("--cycles", self.cycles, 1)?;
         let larger =
             |most: u64, &kib| check_size("a size in --sizes-kib", kib, 1 << 10).map(|bytes| most.max(bytes));
-        Ok(Needs { bytes: with_padding(self.sizes_kib.iter().try_fold(0, larger)?), extra_queues: 0 })
+        Ok(Needs { bytes: with_padding(self.sizes_kib.iter().try_fold(0, larger)?), extra_streams: 0 })
     }
 
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let harness = Harness::new(queues)?;
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings> {
+        let harness = Harness::new(streams)?;
         let mut rows = Vec::new();
         for size_bytes in self.sizes_kib.iter().map(|kib| kib << 10) {
             let (data, mut call) = warm_all_reduce(&harness, size_bytes)?;
@@ -146,50 +149,50 @@ impl Probe for StreamScope {
         );
         Ok(Needs {
             bytes: with_padding(check_size("--bytes-mib", self.bytes_mib, 1 << 20)?),
-            extra_queues: 2,
+            extra_streams: 2,
         })
     }
 
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let harness = Harness::new(queues)?;
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings> {
+        let harness = Harness::new(streams)?;
         let size_bytes = self.bytes_mib << 20;
         let mut rows = Vec::new();
-        let waiting = Queue::extra(0);
-        let free = Queue::extra(1);
-        let sleep = queues.sleep(self.sleep_cycles)?;
-        let waiting_done = queues.event()?;
-        let free_done = queues.event()?;
+        let waiting = StreamId::extra(0);
+        let free = StreamId::extra(1);
+        let sleep = streams.sleep(self.sleep_cycles)?;
+        let waiting_done = streams.event()?;
+        let free_done = streams.event()?;
         // A stream's first use may allocate, which must not happen beside a kernel that waits for a peer.
-        queues.record(waiting, &waiting_done)?;
-        queues.record(free, &free_done)?;
+        streams.record(waiting, &waiting_done)?;
+        streams.record(free, &free_done)?;
         let (data, mut call) = warm_all_reduce(&harness, size_bytes)?;
         for cycle in 0..self.cycles {
             harness.fill(data)?;
             harness.synchronize_ranks()?;
-            queues.record(Queue::COMPUTE, &harness.start)?;
-            queues.enqueue(Queue::COMPUTE, &sleep)?;
-            queues.record(Queue::COMPUTE, &harness.end)?;
+            streams.record(StreamId::COMPUTE, &harness.start)?;
+            streams.enqueue(StreamId::COMPUTE, &sleep)?;
+            streams.record(StreamId::COMPUTE, &harness.end)?;
 
             let handle = call.start()?;
             let asked = Instant::now();
             handle.hold(waiting)?;
             let host_wait_us = microseconds(asked, Instant::now());
-            queues.record(waiting, &waiting_done)?;
-            queues.record(free, &free_done)?;
-            queues.block(&free_done)?;
-            let free_first = !queues.has_passed(&waiting_done)?;
+            streams.record(waiting, &waiting_done)?;
+            streams.record(free, &free_done)?;
+            streams.block(&free_done)?;
+            let free_first = !streams.has_passed(&waiting_done)?;
             let completed_after_wait = handle.is_complete()?;
 
-            queues.block(&waiting_done)?;
+            streams.block(&waiting_done)?;
             let wait_held = handle.is_complete()?;
-            queues.synchronize()?;
+            streams.synchronize()?;
             rows.push(row! {
                 rank: harness.rank,
                 cycle,
                 size_bytes,
                 sleep_cycles: self.sleep_cycles,
                 host_wait_us,
-                sleep_gpu_us: queues.microseconds(&harness.start, &harness.end)?,
+                sleep_gpu_us: streams.microseconds(&harness.start, &harness.end)?,
                 completed_after_wait,
                 free_stream_finished_before_wait_stream: free_first,
                 correct: harness.holds_sum(data)? && wait_held,

@@ -1,7 +1,7 @@
 //! Each collective over a range of sizes, with the sizes and bandwidths that nccl-tests defines.
 
 use super::harness::{Harness, RankSum, with_padding};
-use super::streams::{Needs, Queues};
+use super::streams::{Needs, Streams};
 use super::{Findings, Probe, check_repeats, check_size};
 use crate::Result;
 use crate::error::require;
@@ -36,12 +36,12 @@ impl Pattern {
     }
 
     /// Fills its input and prepares its task. `length` is the number of elements in the larger buffer.
-    fn prepare<Q: Queues>(
+    fn prepare<S: Streams>(
         self,
-        harness: &Harness<Q>,
+        harness: &Harness<S>,
         dtype: DType,
         length: u64,
-    ) -> Result<(Q::Task, Expected)> {
+    ) -> Result<(S::Task, Expected)> {
         let rank = harness.rank;
         let world = harness.world;
         let shard_length = length / harness.world as u64;
@@ -84,7 +84,7 @@ impl Pattern {
     }
 }
 
-pub struct Sweep {
+pub struct SizeSweep {
     pub patterns: Vec<Pattern>,
     pub dtype: DType,
     pub min_bytes: u64,
@@ -95,7 +95,7 @@ pub struct Sweep {
     pub warmups: u64,
 }
 
-impl Sweep {
+impl SizeSweep {
     /// Each size in elements, rounded down to a whole number for each rank.
     fn lengths(&self, world: u64) -> impl Iterator<Item = u64> {
         std::iter::successors(Some(self.min_bytes), |bytes| bytes.checked_mul(self.factor))
@@ -104,7 +104,7 @@ impl Sweep {
     }
 }
 
-impl Probe for Sweep {
+impl Probe for SizeSweep {
     fn needs(&self, job: &Job) -> Result<Needs> {
         let Self { min_bytes, max_bytes, factor, .. } = *self;
         let least = job.world as u64 * self.dtype.bytes();
@@ -116,11 +116,11 @@ impl Probe for Sweep {
             "--min-bytes {min_bytes} is less than an element for each rank ({least} bytes)"
         );
         require!(min_bytes <= max_bytes, "--min-bytes {min_bytes} is more than --max-bytes {max_bytes}");
-        Ok(Needs { bytes: with_padding(2 * check_size("--max-bytes", max_bytes, 1)?), extra_queues: 0 })
+        Ok(Needs { bytes: with_padding(2 * check_size("--max-bytes", max_bytes, 1)?), extra_streams: 0 })
     }
 
-    fn measure<Q: Queues>(&self, queues: &Q) -> Result<Findings> {
-        let harness = Harness::new(queues)?;
+    fn measure<S: Streams>(&self, streams: &S) -> Result<Findings> {
+        let harness = Harness::new(streams)?;
         let mut own = Vec::new();
         let sizes = |pattern| self.lengths(harness.world as u64).map(move |length| (pattern, length));
         let cases = || self.patterns.iter().copied().flat_map(sizes);
@@ -134,7 +134,7 @@ impl Probe for Sweep {
             own.push((total_us / self.cycles as f64, wrong));
         }
 
-        let ranks = queues.rank().all_gather_value(&own)?;
+        let ranks = streams.rank().all_gather_value(&own)?;
         let row = |(case, (pattern, length)): (usize, (Pattern, u64))| {
             let time_us = ranks.iter().map(|rank| rank[case].0).fold(0.0, f64::max);
             let size_bytes = length * self.dtype.bytes();

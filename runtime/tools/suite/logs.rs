@@ -1,6 +1,6 @@
 //! Reads back the files that the training runs wrote, and checks them.
 
-use super::Run;
+use super::SuiteRun;
 use crate::Result;
 use crate::error::error;
 use crate::tools::presets::{Mode, WORLD};
@@ -31,7 +31,7 @@ pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 impl RunLogs {
-    pub(super) fn read(run: &Run, replicate: u64) -> Result<Self> {
+    pub(super) fn read(run: &SuiteRun, replicate: u64) -> Result<Self> {
         let mut logs = Self { expected_iterations: WORLD * run.cycles as usize, ..Self::default() };
         for rank in 0..WORLD {
             let table = |kind: &str| -> Result<_> {

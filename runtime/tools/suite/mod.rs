@@ -29,7 +29,7 @@ const WARMUP: u64 = 3;
 const MAX_CYCLES: u64 = 1000;
 
 /// One training run that the suite asks for.
-pub struct Run {
+pub struct SuiteRun {
     pub configuration: Configuration,
     pub warmup: u64,
     pub cycles: u64,
@@ -155,7 +155,7 @@ impl Suite {
     /// Calls `train` for every run, and then `profile`. `progress` gets a line after each run.
     pub fn run(
         &self,
-        train: impl Fn(&Run) -> Result<()>,
+        train: impl Fn(&SuiteRun) -> Result<()>,
         profile: impl FnOnce(&Folder) -> NsysProfile,
         progress: impl Fn(fmt::Arguments),
     ) -> Result<SuiteResults> {
@@ -171,7 +171,7 @@ impl Suite {
             progress(format_args!("[parallel] {} r={replicate} {result}\n", run.configuration.name));
             logs.append(run_logs);
         }
-        let trace = |(file, run): (PathBuf, Run)| {
+        let trace = |(file, run): (PathBuf, SuiteRun)| {
             train(&run).and_then(|()| Ok((run.configuration.name, logs::read_json(&file)?)))
         };
         Ok(SuiteResults {
@@ -185,14 +185,14 @@ impl Suite {
     }
 
     /// Under a launcher, the ranks other than 0 call this. They join the same runs in the same order, and report nothing.
-    pub fn follow(&self, train: impl Fn(&Run) -> Result<()>) -> Result<()> {
+    pub fn follow(&self, train: impl Fn(&SuiteRun) -> Result<()>) -> Result<()> {
         let traced = self.traced_runs().map(|(_, run)| run);
         self.measured_runs().map(|(_, run)| run).chain(traced).try_for_each(|run| train(&run))
     }
 
     /// The timed runs, each with its replicate's number. Every other replicate runs in reverse order, so that a
     /// machine whose speed drifts favours no configuration.
-    fn measured_runs(&self) -> impl Iterator<Item = (u64, Run)> {
+    fn measured_runs(&self) -> impl Iterator<Item = (u64, SuiteRun)> {
         (1..=REPLICATES).flat_map(move |replicate| {
             let mut order = CONFIGURATIONS;
             if replicate % 2 == 0 {
@@ -202,14 +202,14 @@ impl Suite {
         })
     }
 
-    fn plan(&self, configuration: Configuration, name: &str) -> Run {
+    fn plan(&self, configuration: Configuration, name: &str) -> SuiteRun {
         let rows = self.folder.path(&format!("raw/rows/{name}"));
         let log = self.folder.path(&format!("raw/runtime/{name}.log"));
-        Run { configuration, warmup: WARMUP, cycles: self.cycles, rows, log, trace: None }
+        SuiteRun { configuration, warmup: WARMUP, cycles: self.cycles, rows, log, trace: None }
     }
 
     /// Recording a timestamp after each op slows a step, so a pipeline's trace comes from a separate run.
-    fn traced_runs(&self) -> impl Iterator<Item = (PathBuf, Run)> {
+    fn traced_runs(&self) -> impl Iterator<Item = (PathBuf, SuiteRun)> {
         let pipelines =
             CONFIGURATIONS.into_iter().filter(|configuration| configuration.preset.mode == Mode::Pp);
         pipelines.map(|configuration| {
@@ -217,7 +217,7 @@ impl Suite {
             let file = self.folder.path(&format!("raw/traces/{name}.json"));
             let rows = self.folder.path(&format!("raw/traces/rows_{name}"));
             let run = self.plan(configuration, &format!("{name}_trace"));
-            (file.clone(), Run { cycles: 2, rows, trace: Some(file), ..run })
+            (file.clone(), SuiteRun { cycles: 2, rows, trace: Some(file), ..run })
         })
     }
 }

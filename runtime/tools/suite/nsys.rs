@@ -1,6 +1,6 @@
 //! Counts the NCCL kernels that nsys sees in one step, and compares them with the collectives that the model needs.
 
-use super::{CONFIGURATIONS, Configuration, Run, TrainCommand, logs};
+use super::{CONFIGURATIONS, Configuration, SuiteRun, TrainCommand, logs};
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::Folder;
@@ -54,7 +54,7 @@ impl Nsys {
         if let Some(rank_env) = suite.launched() {
             return Ok(Err(format!(
                 "{} started the ranks, and nsys must start them itself",
-                rank_env.starter
+                rank_env.launcher
             )));
         }
         let Some(executable) = located else {
@@ -76,7 +76,7 @@ impl Nsys {
             let kernels = private.path(&format!("{name}_gpu.csv"));
             let rows_folder = private.path(&format!("rows_{name}"));
             let log = folder.path(&format!("raw/nsys/{name}.log"));
-            let run = Run { configuration, warmup: 2, cycles: 1, rows: rows_folder, log, trace: None };
+            let run = SuiteRun { configuration, warmup: 2, cycles: 1, rows: rows_folder, log, trace: None };
             private.remove(&report)?;
 
             // nsys expands `%` in the name of its output.

@@ -1,6 +1,6 @@
 //! Starts each training run as a process of its own, since a process can run only one job over NCCL.
 
-use super::{Run, logs};
+use super::{SuiteRun, logs};
 use crate::error::error;
 use crate::files::Folder;
 use crate::launch::{Backend, end_with_parent};
@@ -26,13 +26,13 @@ pub struct TrainCommand {
 }
 
 impl TrainCommand {
-    pub fn train(&self, run: &Run) -> Result<()> {
+    pub fn train(&self, run: &SuiteRun) -> Result<()> {
         self.run_logged(self.arguments(&mut Command::new(&self.executable), run), &run.log)
     }
 
     /// Adds the subcommand and the flags for a run.
-    pub(super) fn arguments<'a>(&self, command: &'a mut Command, run: &Run) -> &'a mut Command {
-        let Run { configuration, warmup, cycles, .. } = run;
+    pub(super) fn arguments<'a>(&self, command: &'a mut Command, run: &SuiteRun) -> &'a mut Command {
+        let SuiteRun { configuration, warmup, cycles, .. } = run;
         let timeout = self.timeout.as_secs_f64();
         let Preset { mode, batch, d_model, hidden, microbatches, .. } = configuration.preset;
         let place = match self.backend {

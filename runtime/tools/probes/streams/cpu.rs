@@ -76,7 +76,7 @@ impl<'a> CpuStreams<'a> {
                 std::thread::Builder::new().spawn(move || ops.iter().for_each(|op| state.execute(op)));
             Ok((sender, thread.map_err(|cause| error!(Failed, "a thread cannot be started: {cause}"))?))
         };
-        let workers = (0..StreamId::extra(needs.extra_queues).0).map(start).collect::<Result<_>>()?;
+        let workers = (0..StreamId::extra(needs.extra_streams).0).map(start).collect::<Result<_>>()?;
         Ok(Self { rank, group, state, workers })
     }
 

@@ -29,7 +29,7 @@ impl<'a> CudaStreams<'a> {
         rank.transport(group)?;
         let memory =
             rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), needs.bytes, u32::MAX)?);
-        let extra: Vec<Stream> = (0..needs.extra_queues).map(|_| Stream::new(0)).collect::<Result<_>>()?;
+        let extra: Vec<Stream> = (0..needs.extra_streams).map(|_| Stream::new(0)).collect::<Result<_>>()?;
         extra.iter().try_for_each(|stream| rank.wake(stream))?;
         rank.barrier().map(|()| Self { rank, group, memory, extra })
     }

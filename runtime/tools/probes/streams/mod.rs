@@ -10,12 +10,6 @@ use crate::Result;
 use crate::backend::Rank;
 use crate::program::{Collective, Group, Mat};
 
-// The probes still use these names.
-pub use {
-    AsyncCollective as Call, CpuStreams as CpuQueues, CudaStreams as CudaQueues, StreamId as Queue,
-    Streams as Queues,
-};
-
 /// One of a rank's streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamId(pub usize);
@@ -25,7 +19,7 @@ impl StreamId {
     /// Every collective runs here, so that at most one is in flight.
     pub const COMMUNICATION: Self = Self(1);
 
-    /// One of the [`Needs::extra_queues`].
+    /// One of the [`Needs::extra_streams`].
     pub const fn extra(index: usize) -> Self {
         Self(2 + index)
     }
@@ -36,7 +30,7 @@ impl StreamId {
 pub struct Needs {
     pub bytes: u64,
     /// How many more streams, which are for events alone. Ranks that share a GPU have few hardware queues among them.
-    pub extra_queues: usize,
+    pub extra_streams: usize,
 }
 
 /// One rank's memory and streams. Ranks make events and tasks, copy and call barriers only while their streams are
