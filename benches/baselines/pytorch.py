@@ -7,10 +7,13 @@ time RUNS            replays it and answers with the microseconds of one run
 
 import sys
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 Work = Callable[[], object]
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16}
@@ -77,10 +80,33 @@ def preset(name: str, dtype: torch.dtype, batch: int, microbatches: int, d_model
     return step
 
 
+def attention(baseline: str, backward: int, heads: int, kv_heads: int, width: int, *lengths: int) -> Work:
+    """One pass of causal attention. `cuDNN` and `flash` take documents of one length, and `varlen_attn` any."""
+    tokens = sum(lengths)
+    q, k, v = (random(torch.bfloat16, tokens, count, width).requires_grad_() for count in (heads, kv_heads, kv_heads))
+    bounds = torch.tensor([0, *lengths], device="cuda").cumsum(0).int()
+
+    def forward() -> Tensor:
+        if baseline == "varlen_attn":
+            out = varlen_attn(q, k, v, bounds, bounds, max(lengths), max(lengths), window_size=(-1, 0))
+            return cast(Tensor, out)
+        batched = [x.unflatten(0, (len(lengths), -1)).transpose(1, 2) for x in (q, k, v)]
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if baseline == "cuDNN" else SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(*batched, is_causal=True, enable_gqa=True)
+
+    if not backward:
+        return forward
+    out = forward()
+    d_out = torch.randn_like(out)
+    return lambda: torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True)
+
+
 def make(name: str, dtype: torch.dtype, sizes: list[int]) -> Work:
     family, _, member = name.partition("/")
     if family == "grouped":
         return grouped(member, dtype, *sizes)
+    if family == "attention":
+        return attention(member, *sizes)
     if family == "preset":
         return preset(member, dtype, *sizes)
     return linear_gelu(dtype, *sizes) if name == "linear_gelu" else streaming(name, dtype, *sizes)
@@ -94,11 +120,9 @@ class Replay:
     def __init__(self, work: Work) -> None:
         self.work = work
         self.graph = torch.cuda.CUDAGraph()
-        side = torch.cuda.Stream()
+        work()
         torch.cuda.synchronize()
-        with torch.cuda.stream(side):
-            work()
-        with torch.cuda.graph(self.graph, stream=side):
+        with torch.cuda.graph(self.graph, stream=torch.cuda.current_stream()):
             for _ in range(self.RUNS):
                 work()
 
@@ -115,6 +139,8 @@ class Replay:
 
 
 def main() -> None:
+    # A graph cannot be captured on the default stream, and a backward pass runs on the stream of its forward pass.
+    torch.cuda.set_stream(torch.cuda.Stream())
     replay: Replay | None = None
     for line in sys.stdin:
         request, *words = line.split()

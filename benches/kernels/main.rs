@@ -2,6 +2,7 @@
 //!
 //! With `WARPWEAVE_SWEEP=1` a GEMM's other tilings are timed too. The rules that choose a tiling are fitted to those times.
 
+mod attention;
 mod cpu;
 mod gemm;
 mod streaming;
@@ -20,9 +21,10 @@ fn main() -> warpweave::Result<()> {
     let gpu = BenchGpu::open()?;
     let mut harness = Harness::new(150);
     gemm::compare_all(&mut harness, &gpu);
+    attention::compare_all(&mut harness, &gpu);
     streaming::compare_all(&mut harness, &gpu);
     let method = "Speed-up is the baseline's time over ours: the median of 10 interleaved samples, each a run of CUDA graph \
-        replays on normal random data.\nThroughput is in TFLOP/s for GEMMs (M x N x K) and in TB/s otherwise.";
+        replays on normal random data.\nThroughput is in TFLOP/s for GEMMs (M x N x K) and attention, and in TB/s otherwise.";
     harness.report("kernels", &format!("{}\n\n{method}", gpu.describe()));
     harness.finish();
     Ok(())

@@ -3,7 +3,7 @@
 use crate::gemm::mma::TILINGS;
 use crate::gemm::{thin, wgmma};
 use crate::routing::sort;
-use crate::{peer, reduce, sweep};
+use crate::{attention, peer, reduce, sweep};
 use core::marker::PhantomData;
 
 /// The PTX target that a kernel is built for.
@@ -114,3 +114,15 @@ pub(crate) const PEER: BlockShape = BlockShape {
 pub(crate) const SORTING: BlockShape =
     BlockShape { threads: sort::THREADS, shared_bytes: sort::SHARED_BYTES, ..streaming(1) };
 pub(crate) const ONE_WARP: BlockShape = BlockShape { threads: 32, ..streaming(1) };
+pub(crate) const ATTENTION: BlockShape =
+    BlockShape { shared_bytes: attention::wgmma::SHARED_BYTES, ..HOPPER };
+pub(crate) const LISTING_TILES: BlockShape = BlockShape {
+    threads: attention::tiles::THREADS,
+    shared_bytes: attention::tiles::SHARED_BYTES,
+    ..streaming(1)
+};
+
+pub(crate) const fn attention_mma(element_bytes: u32, width: u32) -> BlockShape {
+    let shared_bytes = attention::mma::shared_bytes(element_bytes, width);
+    BlockShape { threads: attention::mma::THREADS, shared_bytes, ..streaming(2) }
+}

@@ -17,6 +17,7 @@ mod ptx;
 
 mod entry;
 
+pub mod attention;
 pub mod control;
 pub mod deadline;
 pub mod fused;
@@ -39,6 +40,9 @@ pub mod sweep;
 
 /// Every kernel, once. A line gives its name, its argument, the shape of its blocks and its body.
 pub mod table {
+    use crate::attention::{self, AttentionArgs, AttentionBackwardArgs, wgmma::WithMaps};
+    #[cfg(target_arch = "nvptx64")]
+    use crate::element::{Bf16, F32};
     use crate::entry::*;
     pub use crate::entry::{BlockShape, Entry, KernelInfo, Target};
     use crate::fused::{FusedArgs, pacer};
@@ -73,6 +77,16 @@ pub mod table {
             all_gather_dgrad(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Gather(args));
             forward_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Scatter(args));
             dgrad_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Scatter(args));
+            attention_forward_64(WithMaps<AttentionArgs>), ATTENTION, attention::wgmma::forward::forward::<64>;
+            attention_key_bounds_64(AttentionBackwardArgs), REDUCING, attention::wgmma::fixed_point::key_bounds::<64>;
+            attention_prepare_64(AttentionBackwardArgs), streaming(2), attention::wgmma::fixed_point::prepare::<64>;
+            attention_backward_64(WithMaps<AttentionBackwardArgs>), ATTENTION, attention::wgmma::backward::backward::<64>;
+            attention_finish_64(AttentionBackwardArgs), streaming(4), attention::wgmma::fixed_point::finish::<64>;
+            attention_forward_128(WithMaps<AttentionArgs>), ATTENTION, attention::wgmma::forward::forward::<128>;
+            attention_key_bounds_128(AttentionBackwardArgs), REDUCING, attention::wgmma::fixed_point::key_bounds::<128>;
+            attention_prepare_128(AttentionBackwardArgs), streaming(2), attention::wgmma::fixed_point::prepare::<128>;
+            attention_backward_128(WithMaps<AttentionBackwardArgs>), ATTENTION, attention::wgmma::backward::backward::<128>;
+            attention_finish_128(AttentionBackwardArgs), streaming(4), attention::wgmma::fixed_point::finish::<128>;
             pace_flags(pacer::Pacer), BlockShape { threads: pacer::THREADS, shared_bytes: 32, ..ONE_WARP }, pacer::pacer;
         }
         Sm80 {
@@ -90,6 +104,20 @@ pub mod table {
             mma_f32_wgrad_64x32(GemmArgs), mma_block(4), mma_gemm::<4, MN_MAJOR, MN_MAJOR>;
             f32_forward_few_rows(thin::ThinArgs), THIN, thin::device::few_rows;
             f32_wgrad_short_sums(thin::ThinArgs), THIN, thin::device::short_sums;
+
+            attention_tiles(attention::tiles::AttentionTilesArgs), LISTING_TILES, attention::tiles::device::list_tiles;
+            attention_mma_bf16_forward_64(AttentionArgs), attention_mma(2, 64), attention::mma::passes::forward::<Bf16, 64>;
+            attention_mma_bf16_dq_64(AttentionBackwardArgs), attention_mma(2, 64), attention::mma::passes::dq::<Bf16, 64>;
+            attention_mma_bf16_dkv_64(AttentionBackwardArgs), attention_mma(2, 64), attention::mma::passes::dkv::<Bf16, 64>;
+            attention_mma_bf16_forward_128(AttentionArgs), attention_mma(2, 128), attention::mma::passes::forward::<Bf16, 128>;
+            attention_mma_bf16_dq_128(AttentionBackwardArgs), attention_mma(2, 128), attention::mma::passes::dq::<Bf16, 128>;
+            attention_mma_bf16_dkv_128(AttentionBackwardArgs), attention_mma(2, 128), attention::mma::passes::dkv::<Bf16, 128>;
+            attention_mma_f32_forward_64(AttentionArgs), attention_mma(4, 64), attention::mma::passes::forward::<F32, 64>;
+            attention_mma_f32_dq_64(AttentionBackwardArgs), attention_mma(4, 64), attention::mma::passes::dq::<F32, 64>;
+            attention_mma_f32_dkv_64(AttentionBackwardArgs), attention_mma(4, 64), attention::mma::passes::dkv::<F32, 64>;
+            attention_mma_f32_forward_128(AttentionArgs), attention_mma(4, 128), attention::mma::passes::forward::<F32, 128>;
+            attention_mma_f32_dq_128(AttentionBackwardArgs), attention_mma(4, 128), attention::mma::passes::dq::<F32, 128>;
+            attention_mma_f32_dkv_128(AttentionBackwardArgs), attention_mma(4, 128), attention::mma::passes::dkv::<F32, 128>;
 
             pointwise_any(pointwise::PointwiseArgs), streaming(4), pointwise::device::pointwise;
             cast(pointwise::PointwiseArgs), streaming(8), pointwise::device::cast;

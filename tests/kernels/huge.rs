@@ -1,9 +1,12 @@
 //! A matrix of more than 2^32 elements. The index arithmetic has a test of its own that needs no GPU.
 
-use crate::float64::{HostMatrix, assert_close, gelu, gemm};
+use crate::attention_float64::Head;
+use crate::float64::{HostMatrix, assert_close, gelu, gemm, relative_error};
 use crate::rig::Device;
 use warpweave::cuda::memory::DeviceMemory;
-use warpweave::program::kernels::{Normal, Pack, Pointwise, Sum};
+use warpweave::program::kernels::{
+    Attention, AttentionBackward, AttentionTiles, Normal, Pack, Packing, Pointwise, Sum,
+};
 use warpweave::program::{DType, Draw, Epilogue, Function, Gemm, Kernel, Layout, Mat, Over};
 use warpweave::values::round;
 
@@ -77,5 +80,55 @@ fn no_count_passes_through_32_bits() {
             u32::MAX,
         );
         assert_close("GEMM", &last_row(small), &expected, 0.0, 0.05);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU with 6 GiB"]
+fn attention_reaches_a_document_past_4_gib() {
+    const LENGTH: u64 = 200;
+    const STRIDE: u64 = 16_384;
+    let tokens = ROWS + LENGTH;
+    let mut device = Device::open();
+    let gpu = device.partition.gpu.clone();
+    let stream = warpweave::cuda::stream::Stream::new(0).unwrap();
+    let memory = DeviceMemory::filled(&gpu, &stream, 2 * tokens * STRIDE + (1 << 29), 0).unwrap();
+    let wide = Mat::dense(memory.address, DType::Bf16, tokens, STRIDE);
+    let mut free = wide.address + wide.extent();
+    let mut matrix = |dtype, [rows, cols]: [u64; 2]| {
+        let mat = Mat::dense(free, dtype, rows, cols);
+        free += mat.extent().next_multiple_of(256);
+        mat
+    };
+    let step = matrix(DType::U32, [1, 2]);
+    let documents = matrix(DType::U32, [2, 1]);
+    let tiles = matrix(DType::U32, AttentionTiles::shape(tokens));
+    let log_sums = matrix(DType::F32, [1, tokens]);
+    let scratch = matrix(DType::F32, [1, AttentionBackward::scratch_length(&wide.slice_cols(0, 128), 128)]);
+    let document = wide.slice_rows(ROWS, LENGTH);
+    device.run(&Normal { out: document, step, draw: Draw::each_step(1) }.into(), 1);
+    memory.write(&stream, documents.address, bytemuck::cast_slice(&[ROWS as u32, tokens as u32])).unwrap();
+    device.run(&AttentionTiles { documents, tiles, packing: Packing::Bounds }.into(), 1);
+    let read = |mat: Mat| {
+        let mat = mat.slice_rows(ROWS, LENGTH);
+        let bytes = memory.read(&stream, mat.address, mat.extent()).unwrap();
+        HostMatrix(Mat { address: 0, ..mat }, &bytes).values()
+    };
+
+    for force_mma in [false, true] {
+        device.launcher.tuning.force_mma = force_mma;
+        let head = |nth: u64| wide.slice_cols(128 * nth, 128);
+        let [q, k, v, d_out] = [0, 1, 2, 3].map(head);
+        let results @ [out, dq, dk, dv] = [4, 5, 6, 7].map(|nth| head(nth + 4 * u64::from(force_mma)));
+        let forward =
+            Attention { q, k, v, tiles, out, log_sums, width: 128, scale: 0.1, sequence_length: LENGTH };
+        device.run(&forward.into(), u32::MAX);
+        device.run(&forward.backward(d_out, [dq, dk, dv], scratch).into(), u32::MAX);
+        let [q, k, v, d_out] = [q, k, v, d_out].map(read);
+        let head = Head { q: &q, k: &k, v: &v, d_out: &d_out, width: 128, scale: 0.1 };
+        for (result, expected) in results.into_iter().zip(head.attend(0..LENGTH as usize)) {
+            let error = relative_error(&read(result), &expected);
+            assert!(error < 6e-3, "the error is {error:e}, with force_mma {force_mma}");
+        }
     }
 }

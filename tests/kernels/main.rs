@@ -9,6 +9,9 @@ macro_rules! on_both {
 }
 
 mod api;
+mod attention;
+#[path = "../support/attention.rs"]
+mod attention_float64;
 #[path = "../support/float64.rs"]
 mod float64;
 mod gemm;

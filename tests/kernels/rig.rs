@@ -225,6 +225,11 @@ impl Rig {
 
     /// On the GPU each matrix is an allocation of its own, so that memcheck sees any access outside it.
     pub fn run(&mut self, kernel: Kernel<View>) {
+        self.run_repeatedly(kernel, 0, &[]);
+    }
+
+    /// Runs a kernel, and then `repeats` more times on the GPU. Each time it must leave the same bits in `watched`.
+    pub fn run_repeatedly(&mut self, kernel: Kernel<View>, repeats: usize, watched: &[View]) {
         let mut views = Vec::new();
         kernel.map(|view, access| views.push((view, access)));
         let used: BTreeSet<usize> = views.iter().map(|(view, _)| view.buffer).collect();
@@ -246,9 +251,20 @@ impl Rig {
             let memories: Vec<_> = used.iter().map(upload).collect();
             self.last = device.run(&placed(&bases), self.budget);
             self.launched.extend(&self.last);
-            for (buffer, memory) in memories {
-                self.buffers[buffer] =
-                    memory.read(stream, memory.address, before[buffer].len() as u64).unwrap();
+            let download = |(buffer, memory): &(usize, DeviceMemory)| {
+                memory.read(stream, memory.address, before[*buffer].len() as u64).unwrap()
+            };
+            memories.iter().for_each(|entry| self.buffers[entry.0] = download(entry));
+            for repeat in 0..repeats {
+                device.run(&placed(&bases), self.budget);
+                for entry in memories.iter().filter(|entry| watched.iter().any(|view| view.buffer == entry.0))
+                {
+                    assert!(
+                        download(entry) == self.buffers[entry.0],
+                        "repeat {repeat} differs: {}",
+                        self.context()
+                    );
+                }
             }
         } else {
             let total = used.iter().fold(0, |end, &buffer| {

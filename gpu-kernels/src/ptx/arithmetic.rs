@@ -48,3 +48,35 @@ pure!(
     /// The same value, which the compiler can no longer see through. A loop that starts from it stays rolled.
     opaque(value: u32) -> u32 = "mov.b32 {}, {};"
 );
+pure!(
+    /// The base-2 logarithm, within about 2^-22.
+    log2(x: f32) -> f32 = "lg2.approx.ftz.f32 {}, {};"
+);
+pure!(
+    /// The bits of the nearest `i32`. It saturates, and NaN becomes 0.
+    round_to_i32(x: f32) -> u32 = "cvt.rni.s32.f32 {}, {};"
+);
+
+/// The same value. What is worked out from it stays at this point, and is not hoisted out of a loop.
+#[inline(always)]
+pub fn computed_here(value: u32) -> u32 {
+    let result;
+    // SAFETY: the instruction touches only these registers.
+    unsafe { asm!("mov.b32 {}, {};", out(reg32) result, in(reg32) value, options(nomem, nostack)) };
+    result
+}
+
+/// Two words as one, with no arithmetic on 64 bits.
+#[inline(always)]
+pub fn join_words(low: u32, high: u32) -> u64 {
+    let result;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("mov.b64 {}, {{{}, {}}};", out(reg64) result, in(reg32) low, in(reg32) high, options(pure, nomem, nostack))
+    };
+    result
+}
+pure!(
+    /// `a * b - c`, rounded once. Negating `c` outside would cost an instruction.
+    fma_minus(a: f32, b: f32, c: f32) -> f32 = "{{ .reg .f32 n; neg.f32 n, {3}; fma.rn.f32 {0}, {1}, {2}, n; }}"
+);

@@ -43,6 +43,19 @@ impl MBarrier {
         asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(reg32) self.0, in(reg32) bytes);
     }
 
+    /// Arrives if it is `wanted`, with no branch.
+    #[inline(always)]
+    pub unsafe fn arrive_if(self, wanted: bool) {
+        asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p mbarrier.arrive.shared::cta.b64 _, [{}]; }}",
+            in(reg32) u32::from(wanted), in(reg32) self.0);
+    }
+
+    /// Arrives once this thread's earlier `cp.async` copies have landed.
+    #[inline(always)]
+    pub unsafe fn arrive_after_cp_async(self) {
+        asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) self.0);
+    }
+
     /// Lanes below `blocks` each arrive at this barrier in the cluster's block of their own index.
     #[inline(always)]
     pub unsafe fn arrive_in_cluster(self, blocks: u32) {
@@ -85,4 +98,29 @@ pub unsafe fn elect() -> bool {
 #[inline(always)]
 pub unsafe fn fence_proxy_async_global() {
     asm!("fence.proxy.async.global;");
+}
+
+/// Makes this thread's stores to shared memory visible to `wgmma` and to bulk copies, once a barrier has followed.
+#[inline(always)]
+pub unsafe fn fence_proxy_async_shared() {
+    asm!("fence.proxy.async.shared::cta;");
+}
+
+/// Starts adding `bytes` of 32-bit integers from shared to global memory, as a group of this thread's bulk copies.
+#[inline(always)]
+pub unsafe fn bulk_reduce_add_i32(to: u64, from: u32, bytes: u32) {
+    asm!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [{}], [{}], {}; cp.async.bulk.commit_group;",
+        in(reg64) to, in(reg32) from, in(reg32) bytes);
+}
+
+/// Waits until this thread's bulk copies have read their shared memory.
+#[inline(always)]
+pub unsafe fn bulk_wait_read() {
+    asm!("cp.async.bulk.wait_group.read 0;");
+}
+
+/// Waits until this thread's bulk copies have ended.
+#[inline(always)]
+pub unsafe fn bulk_wait() {
+    asm!("cp.async.bulk.wait_group 0;");
 }

@@ -144,3 +144,19 @@ pub unsafe fn load_streaming(address: u64) -> Raw {
         out(reg32) r[0], out(reg32) r[1], out(reg32) r[2], out(reg32) r[3], in(reg64) address);
     r
 }
+
+/// Loads up to 16 `bytes` an element at a time, for addresses and lengths that a vector load does not suit. The rest
+/// is zeros.
+#[inline(always)]
+pub unsafe fn load_elements(from: u64, bytes: u32, element_bytes: u32) -> Raw {
+    let mut words = [0; 4];
+    if bytes > 0 {
+        for element in 0..16 / element_bytes {
+            let offset = element * element_bytes;
+            let bits =
+                if offset < bytes { load(from + u64::from(offset), element_bytes as usize)[0] } else { 0 };
+            words[offset as usize / 4] |= bits << (offset % 4 * 8);
+        }
+    }
+    words
+}

@@ -66,3 +66,10 @@ mma!(
     /// `c += a b` for 16 x 8 x 8 in TF32, which ignores each input's low 13 bits. The whole warp calls it.
     mma_tf32 = "m16n8k8.row.col.f32.tf32.tf32.f32"
 );
+
+/// Starts copying a word to shared memory if it `exists`, and writes 0 there otherwise.
+#[inline(always)]
+pub unsafe fn cp_async_word_or_zero(exists: bool, to: u32, from: u64) {
+    asm!("cp.async.ca.shared.global [{}], [{}], 4, {};",
+        in(reg32) to, in(reg64) from, in(reg32) if exists { 4u32 } else { 0 });
+}

@@ -77,9 +77,7 @@ pub unsafe fn warp_any(flag: bool) -> bool {
 #[inline(always)]
 pub unsafe fn warp_sum(mut value: f32) -> f32 {
     for distance in [16u32, 8, 4, 2, 1] {
-        let other: f32;
-        asm!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", out(reg32) other, in(reg32) value, in(reg32) distance);
-        value += other;
+        value += shuffle_xor(value, distance);
     }
     value
 }
@@ -127,4 +125,35 @@ pub fn clock64() -> u64 {
 pub fn trap() -> ! {
     // SAFETY: nothing runs afterwards.
     unsafe { asm!("trap;", options(noreturn)) }
+}
+
+/// The value of the lane whose index differs from this one's in the bits of `mask`. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn shuffle_xor(value: f32, mask: u32) -> f32 {
+    let other;
+    asm!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", out(reg32) other, in(reg32) value, in(reg32) mask);
+    other
+}
+
+/// The largest of the warp's values, in every lane. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn warp_max(value: u32) -> u32 {
+    let largest;
+    asm!("redux.sync.max.u32 {}, {}, -1;", out(reg32) largest, in(reg32) value);
+    largest
+}
+
+/// [`sync_block`] for `THREADS` threads of the block, at a barrier of their own.
+#[inline(always)]
+pub unsafe fn sync_named<const BARRIER: u32, const THREADS: u32>() {
+    asm!("bar.sync {}, {};", const BARRIER, const THREADS);
+}
+
+/// [`sync_named`], which also tells each of its threads whether any passed `true`.
+#[inline(always)]
+pub unsafe fn sync_named_any<const BARRIER: u32, const THREADS: u32>(flag: bool) -> bool {
+    let any: u32;
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; bar.red.or.pred p, {2}, {3}, p; selp.u32 {0}, 1, 0, p; }}",
+        out(reg32) any, in(reg32) u32::from(flag), const BARRIER, const THREADS);
+    any != 0
 }

@@ -85,3 +85,53 @@ pub unsafe fn stmatrix(address: u32, r: Raw) {
     asm!("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {{{}, {}, {}, {}}};",
         in(reg32) address, in(reg32) r[0], in(reg32) r[1], in(reg32) r[2], in(reg32) r[3]);
 }
+
+/// Starts `d = a b` for 64 x `N` x 16. The accumulators are only outputs, so they take no registers before it.
+#[inline(always)]
+pub unsafe fn wgmma_overwrite<const N: u32, const TRANSPOSED: bool>(d: &mut Accumulators, a: u64, b: u64) {
+    macro_rules! issue {
+        ($d:ident, $n:literal; $($i:literal)*) => {
+            asm!(concat!("wgmma.mma_async.sync.aligned.m64n", $n, "k16.f32.bf16.bf16 {{{0}", $(",{", $i, "}",)*
+                    "}}, {a}, {b}, 0, 1, 1, {t}, {t};"),
+                out(reg32) $d[0], $(out(reg32) $d[$i],)* a = in(reg64) a, b = in(reg64) b, t = const TRANSPOSED as u32)
+        };
+    }
+    with_accumulators!(N, issue!(d));
+}
+
+/// Starts `d += a b` for 64 x `N` x 16, with `a` in registers and `b` MN-major.
+#[inline(always)]
+pub unsafe fn wgmma_from_registers<const N: u32>(d: &mut Accumulators, a: Raw, b: u64) {
+    macro_rules! issue {
+        ($d:ident, $n:literal; $($i:literal)*) => {
+            asm!(concat!("wgmma.mma_async.sync.aligned.m64n", $n, "k16.f32.bf16.bf16 {{{0}", $(",{", $i, "}",)*
+                    "}}, {{{a0}, {a1}, {a2}, {a3}}}, {b}, 1, 1, 1, 1;"),
+                inout(reg32) $d[0], $(inout(reg32) $d[$i],)* a0 = in(reg32) a[0], a1 = in(reg32) a[1],
+                a2 = in(reg32) a[2], a3 = in(reg32) a[3], b = in(reg64) b)
+        };
+    }
+    with_accumulators!(N, issue!(d));
+}
+
+/// Closes a group of `wgmma`.
+#[inline(always)]
+pub unsafe fn wgmma_commit() {
+    asm!("wgmma.commit_group.sync.aligned;");
+}
+
+/// Waits until at most `PENDING` groups are unfinished. Their accumulators then need a [`fence_registers`].
+#[inline(always)]
+pub unsafe fn wgmma_wait<const PENDING: u32>() {
+    asm!("wgmma.wait_group.sync.aligned {};", const PENDING);
+}
+
+/// Emits nothing, and keeps the compiler from moving a use of the accumulators across this point.
+#[inline(always)]
+pub unsafe fn fence_registers<const N: u32>(d: &mut Accumulators) {
+    macro_rules! fence {
+        ($d:ident, $n:literal; $($i:literal)*) => {
+            asm!(concat!("// {0}", $("{", $i, "}",)*), inout(reg32) $d[0], $(inout(reg32) $d[$i],)*)
+        };
+    }
+    with_accumulators!(N, fence!(d));
+}

@@ -233,7 +233,7 @@ fn suits_wgmma_epilogue(epilogue: &Epilogue<Mat>) -> bool {
 }
 
 /// A map of `groups` such matrices, each `spacing` rows below the last, in swizzled boxes of `rows` x 64.
-fn tensor_map(mat: &Mat, [groups, spacing]: [u64; 2], rows: u32) -> Result<TensorMap> {
+pub(super) fn tensor_map(mat: &Mat, [groups, spacing]: [u64; 2], rows: u32) -> Result<TensorMap> {
     if mat.is_empty() {
         return Ok(TensorMap::default());
     }

@@ -17,7 +17,7 @@ use crate::program::{Gemm, Kernel, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::deadline::{Deadline, TICK_NANOSECONDS, TimedOut};
 use gpu_kernels::gemm::schedule::TileSchedule;
-use gpu_kernels::gemm::wgmma::Multicast;
+use gpu_kernels::gemm::wgmma::{Multicast, TensorMap};
 use gpu_kernels::journal::Sleep;
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{self, Entry, KernelInfo, Target};
@@ -236,6 +236,18 @@ impl LaunchList for KernelLaunches<'_> {
     fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()> {
         self.launches.extend(gemm::prepare(self.launcher, gemm, self.op, self.budget, self.tuning)?);
         Ok(())
+    }
+
+    fn multiprocessors(&self) -> u32 {
+        self.budget.clamp(1, self.launcher.multiprocessors)
+    }
+
+    fn runs_wgmma(&self) -> bool {
+        self.launcher.runs_wgmma()
+    }
+
+    fn tensor_map(&self, mat: &Mat, groups_and_spacing: [u64; 2], box_rows: u32) -> Result<TensorMap> {
+        gemm::tensor_map(mat, groups_and_spacing, box_rows)
     }
 
     fn scratch(&self) -> Scratch {

@@ -5,6 +5,7 @@ use crate::Result;
 use crate::error::error;
 use crate::program::Mat;
 use gpu_kernels::deadline::Deadline;
+use gpu_kernels::gemm::wgmma::TensorMap;
 use gpu_kernels::operands::PerThread;
 use gpu_kernels::rows::{self, ByRow};
 use gpu_kernels::scratch::Scratch;
@@ -18,6 +19,16 @@ pub trait LaunchList {
 
     /// Adds a GEMM's launches, with tiles that suit the GPU.
     fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()>;
+
+    /// How many multiprocessors the kernel may take.
+    fn multiprocessors(&self) -> u32;
+
+    /// Whether the kernels that need Hopper may run.
+    fn runs_wgmma(&self) -> bool;
+
+    /// A TMA map of `groups` such matrices of bf16, each `spacing` rows below the last, in swizzled boxes of
+    /// `box_rows` x 64.
+    fn tensor_map(&self, mat: &Mat, groups_and_spacing: [u64; 2], box_rows: u32) -> Result<TensorMap>;
 
     /// Room for partial sums.
     fn scratch(&self) -> Scratch;

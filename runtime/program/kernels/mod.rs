@@ -3,6 +3,7 @@
 //! A kernel is a struct of operands that implements `KernelOp`, and a name in the list below. `M` is how it names
 //! a matrix: a [`super::View`] in a program, or a [`Mat`] once the matrix has an address.
 
+mod attention;
 pub(super) mod checks;
 mod epilogue;
 mod gemm;
@@ -15,8 +16,10 @@ mod random;
 mod reduce;
 mod routing;
 
+pub use attention::{Attention, AttentionBackward, AttentionTiles};
 pub use epilogue::{Epilogue, Pointwise};
 pub use gemm::Gemm;
+pub use gpu_kernels::attention::tiles::Packing;
 pub use gpu_kernels::control::{StepControl, UpdateExpertLoad};
 pub use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
 pub use gpu_kernels::routing::choose::{Route, RouteBackward};
@@ -148,6 +151,9 @@ kernels! {
     Norm,
     NormInputGradient,
     NormWeightGradient,
+    AttentionTiles,
+    Attention,
+    AttentionBackward,
     Route,
     RouteBackward,
     Sort,

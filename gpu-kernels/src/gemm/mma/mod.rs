@@ -8,7 +8,7 @@ pub(crate) mod device;
 #[cfg(target_arch = "nvptx64")]
 mod main_loop;
 #[cfg(target_arch = "nvptx64")]
-mod multiply;
+pub(crate) mod multiply;
 #[cfg(target_arch = "nvptx64")]
 mod operand;
 

@@ -88,7 +88,7 @@ pub unsafe fn multiply<const T: usize>(
 
 /// The fragment of B for an even or odd 8 columns.
 #[inline(always)]
-fn half(both: Raw, j: usize) -> [u32; 2] {
+pub fn half(both: Raw, j: usize) -> [u32; 2] {
     [both[j % 2 * 2], both[j % 2 * 2 + 1]]
 }
 
@@ -97,9 +97,9 @@ const TF32: u32 = 0xffff_e000;
 
 /// f32 fragments as the sum of two TF32 ones.
 #[derive(Clone, Copy)]
-struct Tf32Pair {
-    big: Raw,
-    small: Raw,
+pub struct Tf32Pair {
+    pub big: Raw,
+    pub small: Raw,
 }
 
 impl Tf32Pair {
@@ -110,7 +110,7 @@ impl Tf32Pair {
 
     /// The remainder has either sign, and TF32 holds all of it but at most one bit.
     #[inline(always)]
-    fn rounded(values: Raw) -> Self {
+    pub fn rounded(values: Raw) -> Self {
         Self::around(values, values.map(|bits| bits.wrapping_add(0x1000) & TF32))
     }
 

@@ -99,25 +99,11 @@ impl<const T: usize, const IS_B: bool, const TRANSPOSED: bool> StagedOperand<T, 
             if self.aligned && bytes == 16 {
                 cp_async_if(true, to, from);
             } else {
-                store_shared(to, 16, Self::load_singly(from, bytes));
+                store_shared(to, 16, load_elements(from, bytes, Self::BYTES));
             }
             row += Self::ROWS_AT_ONCE;
             from += down;
         }
-    }
-
-    #[inline(always)]
-    unsafe fn load_singly(from: u64, bytes: u32) -> Raw {
-        let mut words = [0; 4];
-        if bytes > 0 {
-            for element in 0..16 / Self::BYTES {
-                let offset = element * Self::BYTES;
-                let bits =
-                    if offset < bytes { load(from + u64::from(offset), Self::BYTES as usize)[0] } else { 0 };
-                words[offset as usize / 4] |= bits << (offset % 4 * 8);
-            }
-        }
-        words
     }
 
     /// Which half of its 16 rows or columns, and which half of its slice, each register of a fragment holds.
