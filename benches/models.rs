@@ -11,7 +11,9 @@ use support::torch::Torch;
 use warpweave::backend::Rank;
 use warpweave::cuda::Gpu;
 use warpweave::cuda::driver::cuda_version;
-use warpweave::model::{Block, DataSource, Optimizer, OptimizerKind, Parallelism, Recipe, Stack, metric};
+use warpweave::model::{
+    Block, DataSource, Model, Optimizer, OptimizerKind, Parallelism, Purpose, Recipe, Stack, metric,
+};
 use warpweave::program::DType;
 use warpweave::train::InitialState;
 
@@ -21,7 +23,7 @@ const CHECKED_STEPS: u64 = 3;
 
 fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]) -> Recipe {
     Recipe {
-        model: Stack {
+        model: Model::Stack(Stack {
             block,
             layers,
             d_model: 4096,
@@ -31,10 +33,12 @@ fn recipe(block: Block, layers: usize, hidden: u64, [experts, top_k]: [usize; 2]
             bare: false,
             balance: 0.01,
             epsilon: 1e-5,
-        },
+        }),
+        purpose: Purpose::Train,
         parallelism: Parallelism::ALONE,
         optimizer: Optimizer::new(OptimizerKind::Adamw, 1e-5),
         batch: 8192,
+        seq_len: 1,
         dtype: DType::Bf16,
         seed: 0,
         source: DataSource::Teacher,
@@ -81,7 +85,7 @@ fn comparison(recipe: Recipe, checked: Vec<Checked>) -> Comparison {
     }
     Comparison {
         implementations: checked.into_iter().map(|(implementation, _)| implementation).collect(),
-        work: recipe.architecture().flops_per_token() * recipe.batch as f64,
+        work: recipe.flops_per_token() * recipe.batch as f64,
         note: format!("loss {:.3} to {:.3}; differences up to {worst:.1e}", first[0], first[first.len() - 2]),
     }
 }
@@ -91,7 +95,9 @@ struct Baseline(&'static str, Result<Torch, String>);
 
 impl Baseline {
     fn start(name: &'static str, kind: &str, recipe: Recipe) -> Self {
-        let Stack { layers, d_model, hidden, experts, top_k, .. } = recipe.model;
+        let Model::Stack(Stack { layers, d_model, hidden, experts, top_k, .. }) = recipe.model else {
+            unreachable!("the baseline is a stack")
+        };
         let request = format!("{kind} {layers} {d_model} {hidden} {experts} {top_k} {}", recipe.batch);
         Self(name, Torch::spawn(BASELINE_SCRIPT).and_then(|torch| torch.send(&request).map(|()| torch)))
     }

@@ -2,7 +2,9 @@
 
 use crate::Result;
 use crate::error::{error, require};
-use crate::model::{Block, DataSource, Optimizer, OptimizerKind, Parallelism, Recipe, ScheduleKind, Stack};
+use crate::model::{
+    Block, DataSource, Model, Optimizer, OptimizerKind, Parallelism, Purpose, Recipe, ScheduleKind, Stack,
+};
 use crate::program::DType;
 use crate::tools::spelled;
 use crate::train::{DataFiles, PretrainedFile, RunFiles};
@@ -217,10 +219,12 @@ impl ModelFlags {
     /// The recipe before [`Recipe::validate`], for a caller that has yet to choose its layout.
     pub fn unchecked_recipe(&self) -> Result<Recipe> {
         Ok(Recipe {
-            model: self.model()?,
+            model: Model::Stack(self.model()?),
+            purpose: Purpose::Train,
             parallelism: self.parallelism(),
             optimizer: self.optimizer()?,
             batch: self.sizes.batch,
+            seq_len: 1,
             dtype: self.sizes.dtype(),
             seed: self.blocks.seed,
             source: if self.run.data.is_some() { DataSource::Host } else { DataSource::Teacher },
@@ -233,6 +237,7 @@ impl ModelFlags {
         let RunFlags { data, targets, init, init_layer, save, save_every, resume, output_dir, .. } =
             &self.run;
         RunFiles {
+            model: None,
             data: data.clone().zip(targets.clone()).map(|(inputs, targets)| DataFiles { inputs, targets }),
             init: init.clone().map(|path| PretrainedFile { path, first_layer: init_layer.unwrap_or(0) }),
             resume: resume.clone(),
@@ -298,7 +303,10 @@ impl ModelFlags {
 
 /// Two lines: the model and its layout.
 pub(super) fn describe(recipe: &Recipe) -> String {
-    let Stack { block, layers, d_model, hidden, experts, top_k, bare, .. } = recipe.model;
+    let Model::Stack(Stack { block, layers, d_model, hidden, experts, top_k, bare, .. }) = recipe.model
+    else {
+        todo!()
+    };
     let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = recipe.parallelism;
     let when = |holds: bool, text: String| if holds { text } else { String::new() };
     format!(

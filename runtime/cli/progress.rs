@@ -48,7 +48,7 @@ impl<'a> ProgressDisplay<'a> {
             return;
         }
         let tokens_per_second = self.steps as f64 * recipe.batch as f64 / self.seconds;
-        let tflops = tokens_per_second * recipe.architecture().flops_per_token() / 1e12;
+        let tflops = tokens_per_second * recipe.flops_per_token() / 1e12;
         let figures = format!("loss {loss:.4e}  {tokens_per_second:.0} rows/s  {tflops:.3} TFLOP/s");
         match &self.bar {
             Some(bar) => {

@@ -5,6 +5,8 @@ use super::atomic::AtomicFile;
 use super::{Array, Folder, listed, map};
 use crate::Result;
 use crate::error::{error, require};
+use crate::program::DType;
+use crate::values::encode;
 use memmap2::Mmap;
 use safetensors::tensor::{Dtype, Metadata};
 use serde_json::json;
@@ -100,9 +102,10 @@ fn what_else(bytes: &[u8]) -> &'static str {
     }
 }
 
-/// A .safetensors file of f32 tensors for PyTorch, written as a stream. It replaces the file of its name on commit.
+/// A .safetensors file of tensors of one type for PyTorch, written as a stream. It replaces the file of its name on commit.
 pub struct TensorWriter<'a> {
     name: &'a str,
+    dtype: DType,
     file: AtomicFile<'a>,
 }
 
@@ -112,13 +115,14 @@ impl<'a> TensorWriter<'a> {
         folder: &'a Folder,
         name: &'a str,
         tensors: &[(String, Vec<usize>)],
+        dtype: DType,
         mut metadata: BTreeMap<String, String>,
     ) -> Result<Self> {
         metadata.insert("format".into(), "pt".into());
-        let header = header(tensors, &metadata)?;
+        let header = header(tensors, dtype, &metadata)?;
         let mut file = AtomicFile::create(folder, name)?;
         file.append(|file| file.write_all(&header))?;
-        Ok(Self { name, file })
+        Ok(Self { name, dtype, file })
     }
 
     /// The file's name in its folder.
@@ -126,9 +130,10 @@ impl<'a> TensorWriter<'a> {
         self.name
     }
 
-    /// Appends the next values.
+    /// Appends the next values, rounded to the file's type.
     pub fn write(&mut self, values: &[f32]) -> Result<()> {
-        self.file.append(|file| file.write_all(bytemuck::cast_slice(values)))
+        let rounded = (self.dtype != DType::F32).then(|| encode(self.dtype, values));
+        self.file.append(|file| file.write_all(rounded.as_deref().unwrap_or(bytemuck::cast_slice(values))))
     }
 
     /// Puts the file in place, and returns its path.
@@ -137,17 +142,27 @@ impl<'a> TensorWriter<'a> {
     }
 }
 
-/// The header for f32 tensors that follow it in this order. Equal arguments give equal bytes.
-fn header(tensors: &[(String, Vec<usize>)], metadata: &BTreeMap<String, String>) -> Result<Vec<u8>> {
+/// The header for tensors that follow it in this order. Equal arguments give equal bytes.
+fn header(
+    tensors: &[(String, Vec<usize>)],
+    dtype: DType,
+    metadata: &BTreeMap<String, String>,
+) -> Result<Vec<u8>> {
+    let type_name = match dtype {
+        DType::F32 => Dtype::F32,
+        DType::Bf16 => Dtype::BF16,
+        DType::F16 => Dtype::F16,
+        DType::U32 => Dtype::U32,
+    };
     let mut text = format!("{{\"__metadata__\":{}", json!(metadata));
     let mut end = 0;
     for (name, shape) in tensors {
         let start = end;
-        end += 4 * shape.iter().product::<usize>();
+        end += dtype.bytes() as usize * shape.iter().product::<usize>();
         text += &format!(
             ",{}:{}",
             json!(name),
-            json!({"dtype": "F32", "shape": shape, "data_offsets": [start, end]})
+            json!({"dtype": type_name, "shape": shape, "data_offsets": [start, end]})
         );
     }
     text += "}";

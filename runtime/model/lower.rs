@@ -6,7 +6,7 @@ use super::params::{StateFormat, WeightTable};
 use super::schedule::Schedule;
 use super::{OptimizerKind, Parameter, Recipe, metric, split_range};
 use crate::Result;
-use crate::program::{Axis, Builder, Chain, Program, View, check_chains};
+use crate::program::{Axis, Builder, Chain, Program, RoutineId, View, check_chains};
 use std::ops::Range;
 
 /// A row for each of some consecutive tokens, in a dense view of a persistent buffer.
@@ -20,8 +20,31 @@ pub struct TokenRows {
 /// Rows that the host supplies before each step. The view's address is its offset in [`crate::program::Routine::feed`].
 #[derive(Clone, Copy, Debug)]
 pub enum Feed {
+    /// A stack's inputs.
     Inputs(TokenRows),
+    /// What a stack should put out.
     Targets(TokenRows),
+    /// A column of u32: a language model's token ids, each within its vocabulary.
+    Tokens(TokenRows),
+    /// A column of u32: the id that should follow each token, or [`IGNORED_LABEL`].
+    Labels(TokenRows),
+    /// A column of u32: each token's place in its piece of a document. A piece starts at 0, and so does every sequence.
+    Positions(TokenRows),
+    /// One f32: 1 over the number of labels that count in the whole step, on all replicas, or 0 if none does.
+    LossScale(View),
+    /// One u32: the token whose logits [`LoweredModel::logits`] is to have.
+    LogitsRow(View),
+}
+
+/// The label of a token that adds nothing to the loss.
+pub const IGNORED_LABEL: u32 = u32::MAX;
+
+/// A routine that takes a batch forward only, and changes nothing that a training step reads. Its metric
+/// [`metric::LOSS`] is the sum of the losses of the batch's labels, on all ranks.
+#[derive(Clone)]
+pub struct EvaluationRoutine {
+    pub routine: RoutineId,
+    pub feeds: Vec<Feed>,
 }
 
 /// Results that a step keeps for the host when [`Recipe::inspect`] is set. Where ranks have the same tokens, they
@@ -39,7 +62,12 @@ pub struct Inspection {
 pub struct LoweredModel {
     pub program: Program,
     pub parameters: Vec<Parameter>,
+    /// Those of the main routine.
     pub feeds: Vec<Feed>,
+    /// Present if the recipe's [`super::Purpose`] evaluates.
+    pub evaluation: Option<EvaluationRoutine>,
+    /// In a program that generates, a persistent row of f32 with a logit for each token of the vocabulary.
+    pub logits: Option<View>,
     /// See [`StepTotals::expert_load`].
     pub expert_load: Option<View>,
     pub inspection: Inspection,
@@ -70,6 +98,8 @@ impl Recipe {
             program: ctx.builder.finish().optimized(architecture.collective_policy(&layout)),
             parameters: ctx.params.into_parameters(),
             feeds,
+            evaluation: None,
+            logits: None,
             expert_load: totals.expert_load,
             inspection: ctx.inspection.unwrap_or_default(),
         }
@@ -83,8 +113,9 @@ impl Recipe {
 
     /// The tokens of the batch that make up one of a replica's microbatches.
     fn tokens(&self, replica: usize, microbatch: usize) -> Range<u64> {
-        let of_replica = split_range(0..self.batch, self.parallelism.dp, replica);
-        split_range(of_replica, self.parallelism.microbatches, microbatch)
+        let of_replica = split_range(0..self.sequences(), self.parallelism.dp, replica);
+        let sequences = split_range(of_replica, self.parallelism.microbatches, microbatch);
+        sequences.start * self.seq_len..sequences.end * self.seq_len
     }
 
     /// One of a rank's microbatches, with no data attached yet.

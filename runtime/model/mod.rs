@@ -15,12 +15,14 @@ pub mod pipeline;
 mod recipe;
 pub mod schedule;
 
+pub use arch::Model;
+pub use arch::decoder::{Decoder, DecoderExperts, Family};
 pub use arch::stack::{Block, Stack};
 pub use gpu_kernels::control::{StepState, metric};
-pub use lower::{Feed, Inspection, LoweredModel, TokenRows};
+pub use lower::{EvaluationRoutine, Feed, IGNORED_LABEL, Inspection, LoweredModel, TokenRows};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use params::{Init, Parameter, Weight};
-pub use recipe::{DataSource, Parallelism, Recipe};
+pub use recipe::{DataSource, Parallelism, Purpose, Recipe};
 pub use schedule::ScheduleKind;
 
 use std::ops::Range;

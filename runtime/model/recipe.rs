@@ -1,12 +1,15 @@
 //! What a user asks to train: a model, a layout and an optimiser.
 
-use super::arch::Architecture;
-use super::{Block, Optimizer, ScheduleKind, Stack, Weight};
+use super::arch::{Architecture, ModelSizes};
+use super::{Model, Optimizer, ScheduleKind, Weight};
 use crate::Result;
 use crate::error::require;
 use crate::program::{DType, Mesh};
 use serde::{Deserialize, Serialize};
 
+pub(super) const MAX_LAYERS: u64 = 4096;
+pub(super) const MAX_WIDTH: u64 = 1 << 20;
+pub(super) const MAX_TOP_K: u64 = 16;
 const MAX_WORLD: usize = 1 << 20;
 const MAX_TP: usize = 256;
 const MAX_STAGES: usize = 256;
@@ -58,14 +61,38 @@ pub enum DataSource {
     Host,
 }
 
+/// What a recipe's program can do. A stack can only train.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// The main routine is a training step.
+    Train,
+    /// The main routine is a training step, and there is also [`super::LoweredModel::evaluation`].
+    TrainAndEvaluate,
+    /// The main routine is [`super::LoweredModel::evaluation`]. There are no master weights, gradients or moments.
+    Evaluate,
+    /// The main routine takes one sequence on one rank, and gives [`super::LoweredModel::logits`]. There are no master
+    /// weights, gradients or moments.
+    Generate,
+}
+
+impl Purpose {
+    pub fn trains(self) -> bool {
+        matches!(self, Self::Train | Self::TrainAndEvaluate)
+    }
+}
+
 /// Everything that decides a training step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Recipe {
-    pub model: Stack,
+    pub model: Model,
+    pub purpose: Purpose,
     pub parallelism: Parallelism,
     pub optimizer: Optimizer,
-    /// The tokens of a step, over all replicas.
+    /// The tokens of a step, over all replicas. It is a multiple of `seq_len`.
     pub batch: u64,
+    /// The tokens of a sequence. Replicas and microbatches get whole sequences. A stack's tokens do not depend on each
+    /// other, so there it is 1.
+    pub seq_len: u64,
     pub dtype: DType,
     pub seed: u64,
     pub source: DataSource,
@@ -80,7 +107,20 @@ impl Recipe {
     }
 
     pub fn architecture(&self) -> &dyn Architecture {
-        &self.model
+        match &self.model {
+            Model::Stack(stack) => stack,
+            Model::Decoder(decoder) => decoder,
+        }
+    }
+
+    /// See [`Architecture::flops_per_token`].
+    pub fn flops_per_token(&self) -> f64 {
+        self.architecture().flops_per_token(self.seq_len)
+    }
+
+    /// The sequences of a step, over all replicas.
+    pub fn sequences(&self) -> u64 {
+        self.batch / self.seq_len
     }
 
     /// The whole model's weights, in the order of a checkpoint.
@@ -90,10 +130,8 @@ impl Recipe {
 
     /// Refuses what cannot run, and names the flag. Nothing else may be called on a recipe that it refuses.
     pub fn validate(&self) -> Result<()> {
-        self.model.validate()?;
         self.optimizer.validate()?;
         let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = self.parallelism;
-        let Stack { block, layers, hidden, experts, top_k, .. } = self.model;
         let batch = self.batch;
         require_within("--tp", tp as u64, MAX_TP as u64)?;
         require_within("--pp", pp as u64, MAX_STAGES as u64)?;
@@ -102,24 +140,19 @@ impl Recipe {
         }
         require_within("--tp x --pp x --dp", (tp * pp * dp) as u64, MAX_WORLD as u64)?;
         require_within("--microbatches", microbatches as u64, MAX_MICROBATCHES as u64)?;
+        require_within("--seq-len", self.seq_len, MAX_ROWS)?;
         require_within("--batch", batch, MAX_BATCH)?;
-
-        require!(tp as u64 <= hidden, "--tp {tp} is more than the {hidden} of --hidden");
-        require!(ep == 1 || block == Block::Moe, "--ep is only for --model moe");
-        require!(dp % ep == 0, "--ep {ep} does not divide --dp {dp}");
-        require!(experts % ep == 0, "--ep {ep} does not divide --experts {experts}");
         let interleaved = schedule == ScheduleKind::Interleaved;
         require!(interleaved || chunks == 1, "--chunks is only for --schedule interleaved");
-        require!(
-            layers >= pp * chunks,
-            "--layers {layers} is too few for {pp} stages (--pp) of {chunks} chunks: each needs a layer"
-        );
+        self.architecture().validate(self)?;
+
+        let ModelSizes { layers, experts, top_k, .. } = self.architecture().sizes();
         let ways = (dp * microbatches * if sp { tp } else { 1 }) as u64;
         require!(
             batch >= ways,
             "--batch {batch} is too few tokens to split {ways} ways (--dp x --microbatches, x --tp with --sp)"
         );
-        let rows = batch.div_ceil((dp * microbatches) as u64) * (top_k * ep) as u64;
+        let rows = self.sequences().div_ceil((dp * microbatches) as u64) * self.seq_len * (top_k * ep) as u64;
         require!(
             rows <= MAX_ROWS,
             "a microbatch may bring a rank {rows} rows, and the limit is {MAX_ROWS}: raise --microbatches"

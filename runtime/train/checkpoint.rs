@@ -1,25 +1,87 @@
 //! What a checkpoint holds, and under which names. The manual describes the format.
 
-use super::TensorKind;
+use super::{ModelFiles, TensorKind};
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::{Array, Folder, TensorFile, TensorWriter};
 use crate::model::arch::CheckpointKey;
 use crate::model::{Optimizer, OptimizerKind, Recipe, Weight};
+use crate::program::DType;
+use serde_json::json;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub(super) const FILE: &str = "checkpoint.safetensors";
 const EXPERT_LOAD: &str = "expert_shares";
 const VERSION_KEY: &str = "warpweave_checkpoint";
 const VERSION: &str = "1";
+/// These two hold JSON, and a checkpoint need not have them.
+const SETTINGS_KEY: &str = "run";
+const CONFIG_KEY: &str = "config";
 
 /// How far a run has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// The steps done.
     pub step: u64,
-    /// The row of the data that the next step starts at.
+    /// Where in the data the next step starts: a row for a stack, and a sequence for a language model.
     pub position: u64,
+}
+
+/// What a checkpoint records of a run, beside its recipe and its tensors.
+#[derive(Clone, Debug, Default)]
+pub struct RunRecord {
+    pub progress: Progress,
+    /// The size of the data, if there is any. A resumed run reports a change in it.
+    pub data_rows: Option<u64>,
+    /// Whatever else a resumed run should know, such as the flags and the data's files.
+    pub settings: BTreeMap<String, String>,
+}
+
+/// What can be read of a checkpoint before there is a recipe.
+pub struct CheckpointHeader {
+    pub path: PathBuf,
+    pub progress: Progress,
+    /// [`RunRecord::settings`].
+    pub settings: BTreeMap<String, String>,
+    tensors: TensorFile,
+}
+
+impl CheckpointHeader {
+    /// Opens the file, or the one in a folder.
+    pub fn open(given: &Path) -> Result<Self> {
+        let path = if given.is_file() { given.into() } else { given.join(FILE) };
+        let tensors = TensorFile::open(&path)?;
+        let name = path.display();
+        let Some(version) = tensors.metadata(VERSION_KEY) else {
+            return Err(error!(Input, "{name} is not a checkpoint. To start from its weights, use --init"));
+        };
+        require!(
+            version == VERSION,
+            "{name} has checkpoint format {version}, and this release reads format {VERSION}"
+        );
+        let settings = serde_json::from_str(tensors.metadata(SETTINGS_KEY).unwrap_or("{}"))
+            .map_err(|cause| error!(Input, "{name}: its header's {SETTINGS_KEY} is wrong: {cause}"))?;
+        let mut header = Self { path, progress: Progress::default(), settings, tensors };
+        header.progress = Progress { step: header.count("step")?, position: header.count("position")? };
+        Ok(header)
+    }
+
+    /// One of the keys that every checkpoint of its architecture has, such as `lr`.
+    pub fn value(&self, key: &str) -> Result<&str> {
+        let missing = || error!(Input, "{}: its header has no {key}", self.path.display());
+        self.tensors.metadata(key).ok_or_else(missing)
+    }
+
+    fn count(&self, key: &str) -> Result<u64> {
+        let count = self.value(key)?.parse().ok().filter(|&count: &u64| count < 1 << 62);
+        count.ok_or_else(|| error!(Input, "{}: its header's {key} is not a count", self.path.display()))
+    }
+
+    /// A language model's `config.json`.
+    pub(super) fn config(&self) -> Option<&str> {
+        self.tensors.metadata(CONFIG_KEY)
+    }
 }
 
 /// A checkpoint that suits a recipe.
@@ -34,34 +96,19 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Opens the file, or the one in a folder, and checks that it has all that the recipe needs.
     pub fn open(given: &Path, recipe: &Recipe, data_rows: Option<u64>) -> Result<Self> {
-        let path = if given.is_file() { given.into() } else { given.join(FILE) };
-        let tensors = TensorFile::open(&path)?;
-        let name = path.display();
-        let Some(version) = tensors.metadata(VERSION_KEY) else {
-            return Err(error!(Input, "{name} is not a checkpoint. To start from its weights, use --init"));
-        };
-        require!(
-            version == VERSION,
-            "{name} has checkpoint format {version}, and this release reads format {VERSION}"
-        );
-        let metadata =
-            |key: &str| tensors.metadata(key).ok_or_else(|| error!(Input, "{name}: its header has no {key}"));
-        let number = |key: &str| {
-            let number = metadata(key)?.parse().ok().filter(|&number: &u64| number < 1 << 62);
-            number.ok_or_else(|| error!(Input, "{name}: its header's {key} is not a count"))
-        };
-        let progress = Progress { step: number("step")?, position: number("position")? };
-
+        let header = CheckpointHeader::open(given)?;
+        let name = header.path.display();
         let mut changes = Vec::new();
         for CheckpointKey { name: key, value: now, must_match } in settings(recipe, data_rows) {
-            let then = metadata(key)?;
+            let then = header.value(key)?;
             require!(
                 then == now || !must_match,
                 "{name} was made with --{key} {then}, and this run has --{key} {now}"
             );
             changes.extend((then != now).then(|| format!("{key} {then} -> {now}")));
         }
-        let checkpoint = Self { path: path.clone(), progress, changes, tensors };
+        let CheckpointHeader { path, progress, tensors, .. } = header;
+        let checkpoint = Self { path, progress, changes, tensors };
         for weight in recipe.weights() {
             for &kind in tensor_kinds(recipe) {
                 checkpoint.tensor(&weight, kind)?;
@@ -98,8 +145,8 @@ pub(super) fn begin<'a>(
     folder: &'a Folder,
     recipe: &Recipe,
     weights: &[Weight],
-    data_rows: Option<u64>,
-    progress: Progress,
+    model_files: Option<&ModelFiles>,
+    record: &RunRecord,
 ) -> Result<TensorWriter<'a>> {
     let mut entries = Vec::new();
     for weight in weights {
@@ -108,14 +155,16 @@ pub(super) fn begin<'a>(
         );
     }
     entries.extend(recipe.architecture().expert_load_shape().map(|shape| (EXPERT_LOAD.into(), shape.into())));
-    let state = [
+    let mut state = vec![
         (VERSION_KEY, VERSION.into()),
-        ("step", progress.step.to_string()),
-        ("position", progress.position.to_string()),
+        ("step", record.progress.step.to_string()),
+        ("position", record.progress.position.to_string()),
     ];
-    let settings = settings(recipe, data_rows).into_iter().map(|key| (key.name, key.value));
+    state.extend((!record.settings.is_empty()).then(|| (SETTINGS_KEY, json!(record.settings).to_string())));
+    state.extend(model_files.map(|files| (CONFIG_KEY, json!(files.config).to_string())));
+    let settings = settings(recipe, record.data_rows).into_iter().map(|key| (key.name, key.value));
     let metadata = settings.chain(state).map(|(key, value)| (key.into(), value)).collect();
-    TensorWriter::create(folder, FILE, &entries, metadata)
+    TensorWriter::create(folder, FILE, &entries, DType::F32, metadata)
 }
 
 /// What a checkpoint holds of each weight.

@@ -60,6 +60,7 @@ impl Dataset {
             let (array, TokenRows { first, view }) = match *feed {
                 Feed::Inputs(rows) => (&self.inputs, rows),
                 Feed::Targets(rows) => (&self.targets, rows),
+                _ => unreachable!("only a stack takes rows of numbers"),
             };
             let out = &mut bytes[view.mat.address as usize..][..view.mat.extent() as usize];
             array.copy(position + first, 0..array.cols(), view.mat.dtype, out);

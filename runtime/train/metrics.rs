@@ -60,7 +60,7 @@ impl MetricsFile {
             writer: csv::Writer::from_writer(open().map_err(|cause| unwritten(&path, cause))?),
             path,
             batch: recipe.batch as f64,
-            flops_per_token: recipe.architecture().flops_per_token(),
+            flops_per_token: recipe.flops_per_token(),
             device: placement.device.clone(),
             transport: placement.backend.transport(),
         })

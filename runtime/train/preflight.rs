@@ -4,6 +4,7 @@ use crate::Result;
 use crate::error::require;
 use crate::launch::{Backend, Placement};
 use crate::model::Recipe;
+use crate::model::arch::ModelSizes;
 use crate::program::{Arena, Chain, DType, Program, StreamOrder, check_chains};
 use std::collections::BTreeMap;
 
@@ -22,10 +23,15 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
         mesh.world()
     );
     // Weights, gradients and the layers' inputs refuse most sizes that are far too large, with nothing lowered.
-    let layer = recipe.model.block_elements();
+    let ModelSizes { layers, d_model, .. } = recipe.architecture().sizes();
     let tokens = recipe.batch / (mesh.dp * mesh.tp * recipe.parallelism.microbatches) as u64;
-    let each = 8 * layer / (mesh.tp * mesh.ep) as u64 + tokens * recipe.model.d_model * recipe.dtype.bytes();
-    let least = each.saturating_mul((recipe.model.layers / mesh.pp) as u64);
+    let weights = recipe.architecture().elements() / (mesh.tp * mesh.ep * mesh.pp) as u64;
+    let inputs = (tokens * d_model * recipe.dtype.bytes()).saturating_mul((layers / mesh.pp) as u64);
+    let least = if recipe.purpose.trains() {
+        weights.saturating_mul(8).saturating_add(inputs)
+    } else {
+        weights.saturating_mul(recipe.dtype.bytes())
+    };
     placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
 
     let checked = Vec::from_iter(if mesh.world() <= MAX_CHECKED { 0..mesh.world() } else { 0..0 });
@@ -44,13 +50,20 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
     check_chains(checked.iter().map(chain_of).collect::<Result<_>>()?)
 }
 
+/// The [`device_bytes`] of the rank that needs most. It leaves out what CUDA and NCCL take for themselves.
+pub fn largest_rank_bytes(recipe: &Recipe, backend: Backend) -> u64 {
+    let mesh = recipe.mesh();
+    let of_stage = |stage| device_bytes(&recipe.lower(stage * mesh.tp).program, recipe.dtype, backend);
+    (0..mesh.pp).map(of_stage).max().unwrap_or(0)
+}
+
 /// What a rank holds on its device, for a program whose activations are of this type.
 pub fn device_bytes(program: &Program, dtype: DType, backend: Backend) -> u64 {
     let extra_bytes = if backend == Backend::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)
     } else {
-        program.main().feed.map_or(0, |staged| staged.mat.extent())
+        program.routines.iter().filter_map(|routine| routine.feed).map(|staged| staged.mat.extent()).sum()
     };
     Arena::new(program, &StreamOrder::of_each(program)).bytes + extra_bytes
 }

@@ -4,8 +4,8 @@ use super::PretrainedFile;
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::{Array, TensorFile, listed, map};
-use crate::model::Weight;
-use crate::model::arch::{Architecture, ModuleImport};
+use crate::model::arch::ModuleImport;
+use crate::model::{Decoder, Stack, Weight};
 use serde::Deserialize;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,13 +16,10 @@ const FILES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 const MAX_INDEX: usize = 100_000_000;
 
 /// Finds an array for each of a model's weights, and returns them by the weights' names.
-pub(super) fn import(
-    file: &PretrainedFile,
-    architecture: &dyn Architecture,
-) -> Result<BTreeMap<String, Array>> {
+pub(super) fn import(file: &PretrainedFile, stack: &Stack) -> Result<BTreeMap<String, Array>> {
     let mut tensors = PretrainedTensors::open(&file.path)?;
     let mut arrays = BTreeMap::new();
-    for module in architecture.imports(file.first_layer) {
+    for module in stack.imports(file.first_layer) {
         for (weight, names) in &module.weights {
             arrays.insert(weight.name.clone(), tensors.find(weight, names)?);
         }
@@ -34,8 +31,12 @@ pub(super) fn import(
             ));
         }
     }
-    tensors.check_activation(architecture.activation_names())?;
+    tensors.check_activation(stack.activation_names())?;
     Ok(arrays)
+}
+
+pub(super) fn import_decoder(_folder: &Path, _decoder: &Decoder) -> Result<BTreeMap<String, Array>> {
+    todo!()
 }
 
 #[derive(Deserialize)]

@@ -4,7 +4,7 @@ use super::checkpoint::Progress;
 use super::driver::StepDriver;
 use super::metrics::MetricsFile;
 use super::save::Saver;
-use super::{Dataset, InitialState, RunFiles, StepRecord, Trace};
+use super::{Dataset, InitialState, RunFiles, RunRecord, StepRecord, Trace};
 use crate::Result;
 use crate::backend::{Rank, Step};
 use crate::error::require;
@@ -83,7 +83,8 @@ impl TrainingRun {
         let metrics = self.files.metrics.as_deref().filter(|_| is_writer).map(open_metrics).transpose()?;
         let mut driver = StepDriver::new(self, &model.feeds, metrics, listener);
         let saver = (self.files.save.is_some()).then(|| Saver {
-            run: self,
+            recipe: &self.recipe,
+            model_files: self.files.model.as_ref(),
             rank,
             model: &model,
             folder: save_folder,
@@ -97,7 +98,12 @@ impl TrainingRun {
                 return Ok(Ending::NonFinite(driver.step));
             }
             if let Some(saver) = &saver {
-                saver.checkpoint(&mut *executor, driver.step)?;
+                let record = RunRecord {
+                    progress: Progress { step: driver.step, position: self.position(driver.step) },
+                    data_rows: self.data.as_ref().map(Dataset::rows),
+                    settings: Default::default(),
+                };
+                saver.checkpoint(&mut *executor, &record)?;
             }
             if driver.state == StepState::Stopped || driver.step == self.steps {
                 break;

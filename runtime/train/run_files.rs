@@ -1,11 +1,11 @@
 //! The files that a run reads and writes, and the checks on them before it starts.
 
 use super::save::EXPORT;
-use super::{Checkpoint, Dataset, InitialState, checkpoint, pretrained};
+use super::{Checkpoint, Dataset, InitialState, ModelFiles, checkpoint, pretrained};
 use crate::Result;
-use crate::error::require;
+use crate::error::{error, require};
 use crate::files::Folder;
-use crate::model::Recipe;
+use crate::model::{Model, Recipe};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -15,6 +15,8 @@ const MAX_TENSORS: usize = 150_000;
 /// The files that a run reads and writes, by their flags' names.
 #[derive(Clone, Debug, Default)]
 pub struct RunFiles {
+    /// A language model's config, weights and tokenizer files.
+    pub model: Option<ModelFiles>,
     pub data: Option<DataFiles>,
     pub init: Option<PretrainedFile>,
     pub resume: Option<PathBuf>,
@@ -42,11 +44,17 @@ pub struct PretrainedFile {
 impl RunFiles {
     /// Opens and checks what a run reads. A checkpoint takes the place of pretrained weights.
     pub fn open_inputs(&self, recipe: &Recipe) -> Result<(Option<Dataset>, InitialState)> {
-        let data = self.data.as_ref().map(|files| Dataset::open(files, recipe.model.d_model)).transpose()?;
+        let d_model = recipe.architecture().sizes().d_model;
+        let data = self.data.as_ref().map(|files| Dataset::open(files, d_model)).transpose()?;
         let initial = if let Some(path) = &self.resume {
             InitialState::Resumed(Checkpoint::open(path, recipe, data.as_ref().map(Dataset::rows))?.into())
         } else if let Some(file) = &self.init {
-            InitialState::Pretrained(pretrained::import(file, recipe.architecture())?)
+            let Model::Stack(stack) = &recipe.model else {
+                return Err(error!(Input, "--init is not for a language model: give its folder as --model"));
+            };
+            InitialState::Pretrained(pretrained::import(file, stack)?)
+        } else if let Some(model) = &self.model {
+            model.initial_state()?
         } else {
             InitialState::Fresh
         };

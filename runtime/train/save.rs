@@ -1,25 +1,27 @@
 //! Writing checkpoints and exports. Every rank brings its shards, and rank 0 writes them as they come.
 
-use super::checkpoint::{self, Progress};
-use super::{Dataset, Gatherer, RunEvent, TensorKind, TrainingRun};
+use super::{Gatherer, ModelFiles, RunEvent, RunRecord, TensorKind, checkpoint};
 use crate::Result;
 use crate::backend::{Executor, Rank};
 use crate::error::error;
 use crate::files::{Folder, TensorWriter};
-use crate::model::{LoweredModel, Weight};
+use crate::model::{LoweredModel, Model, Recipe, Weight};
+use crate::program::DType;
 use std::collections::BTreeMap;
 
 pub(super) const EXPORT: &str = "model.safetensors";
 
 /// Starts the export of some weights for PyTorch. The caller writes each one whole, in this order, and commits.
-pub fn begin_export<'a>(folder: &'a Folder, weights: &[Weight]) -> Result<TensorWriter<'a>> {
+pub fn begin_export<'a>(folder: &'a Folder, weights: &[Weight], dtype: DType) -> Result<TensorWriter<'a>> {
     let entries: Vec<_> = weights.iter().map(|weight| (weight.name.clone(), weight.dimensions())).collect();
-    TensorWriter::create(folder, EXPORT, &entries, BTreeMap::new())
+    TensorWriter::create(folder, EXPORT, &entries, dtype, BTreeMap::new())
 }
 
 /// One rank's side of a run's saves. All ranks make the same calls.
 pub(super) struct Saver<'a> {
-    pub run: &'a TrainingRun,
+    pub recipe: &'a Recipe,
+    /// With a language model, what makes the folder a Hugging Face one.
+    pub model_files: Option<&'a ModelFiles>,
     pub rank: &'a dyn Rank,
     pub model: &'a LoweredModel,
     /// Only rank 0 has it.
@@ -29,12 +31,13 @@ pub(super) struct Saver<'a> {
 
 impl Saver<'_> {
     /// Saves all of the run's state after a step.
-    pub fn checkpoint(&self, executor: &mut dyn Executor, step: u64) -> Result<()> {
-        let recipe = &self.run.recipe;
+    pub fn checkpoint(&self, executor: &mut dyn Executor, record: &RunRecord) -> Result<()> {
+        let recipe = self.recipe;
+        let step = record.progress.step;
         let weights = recipe.weights();
-        let progress = Progress { step, position: self.run.position(step) };
-        let data_rows = self.run.data.as_ref().map(Dataset::rows);
-        let begin = |folder| checkpoint::begin(folder, recipe, &weights, data_rows, progress);
+        // They go first, so that a checkpoint is never without the tokenizer that a resumed run needs.
+        self.write_model_files()?;
+        let begin = |folder| checkpoint::begin(folder, recipe, &weights, self.model_files, record);
         let mut file = self.folder.as_ref().map(begin).transpose()?;
         self.write_tensors(executor, &mut file, &weights, checkpoint::tensor_kinds(recipe), step)?;
         if let Some(file) = &mut file
@@ -47,10 +50,27 @@ impl Saver<'_> {
 
     /// Saves the weights alone.
     pub fn export(&self, executor: &mut dyn Executor, step: u64) -> Result<()> {
-        let weights = self.run.recipe.weights();
-        let mut file = self.folder.as_ref().map(|folder| begin_export(folder, &weights)).transpose()?;
+        let weights = self.recipe.weights();
+        self.write_model_files()?;
+        let dtype = self.export_dtype();
+        let mut file =
+            self.folder.as_ref().map(|folder| begin_export(folder, &weights, dtype)).transpose()?;
         self.write_tensors(executor, &mut file, &weights, &[TensorKind::Master], step)?;
         self.commit(file, step)
+    }
+
+    fn export_dtype(&self) -> DType {
+        match self.recipe.model {
+            Model::Stack(_) => DType::F32,
+            Model::Decoder(_) => self.recipe.dtype,
+        }
+    }
+
+    fn write_model_files(&self) -> Result<()> {
+        match (self.model_files, &self.folder) {
+            (Some(files), Some(folder)) => files.write(folder, self.export_dtype()),
+            _ => Ok(()),
+        }
     }
 
     /// Gathers these tensors of each weight into rank 0's file, and refuses values that are not finite.

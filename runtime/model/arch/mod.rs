@@ -1,26 +1,59 @@
 //! Architectures. Each one builds its modules, and owns its weights' names and its keys in a checkpoint.
 
+pub mod decoder;
 pub mod stack;
 
 use super::module::Microbatch;
 use super::params::WeightTable;
 use super::pipeline::PipelineStage;
 use super::{Feed, Parallelism, Recipe, Weight};
+use crate::Result;
 use crate::program::{Builder, CollectivePolicy};
+use decoder::Decoder;
+use stack::Stack;
+use std::ops::Range;
 
-/// What lowering, checkpoints and imports ask of a model.
+/// A model of any architecture.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Model {
+    Stack(Stack),
+    Decoder(Decoder),
+}
+
+/// The sizes that every architecture has.
+#[derive(Clone, Copy, Debug)]
+pub struct ModelSizes {
+    pub layers: usize,
+    pub d_model: u64,
+    /// This and `top_k` are 1 in a model that has no experts.
+    pub experts: usize,
+    pub top_k: usize,
+}
+
+/// What lowering, checkpoints and plans ask of a model.
 pub trait Architecture {
+    /// Refuses its own sizes, and what a recipe asks that it cannot do. The layout's sizes are within their limits.
+    fn validate(&self, recipe: &Recipe) -> Result<()>;
+
+    fn sizes(&self) -> ModelSizes;
+
+    /// The number of elements in all of its weights.
+    fn elements(&self) -> u64;
+
     /// The whole model's weights, in the order of a checkpoint.
     fn weights(&self, seed: u64) -> Vec<Weight>;
 
     /// The length of [`Self::weights`], without listing them.
     fn weight_count(&self) -> usize;
 
-    /// The FLOPs of one token's GEMMs in a step, counted as usual: three times those of the forward pass.
-    fn flops_per_token(&self) -> f64;
+    /// The FLOPs of one token's GEMMs and attention in a step, counted as usual: three times those of the forward pass.
+    fn flops_per_token(&self, seq_len: u64) -> f64;
 
     /// With experts, the number of layers that have them and the number in each.
     fn expert_load_shape(&self) -> Option<[usize; 2]>;
+
+    /// The layers of each of the model's chunks, in order. Chunk `c` is on stage `c % pp`.
+    fn chunk_layers(&self, recipe: &Recipe) -> Vec<Range<usize>>;
 
     /// Builds the modules of the table's rank, and declares their weights in it.
     fn stage(&self, recipe: &Recipe, table: &mut WeightTable, builder: &mut Builder) -> PipelineStage;
@@ -39,12 +72,6 @@ pub trait Architecture {
     /// What a checkpoint's header records of it. Opening a checkpoint requires each of these keys, so a key that is
     /// added here makes this architecture's earlier checkpoints unreadable.
     fn checkpoint_keys(&self) -> Vec<CheckpointKey>;
-
-    /// Where to find its weights in a file of pretrained ones, from the file's layer `first_layer` on.
-    fn imports(&self, first_layer: usize) -> Box<dyn Iterator<Item = ModuleImport> + '_>;
-
-    /// The names that a Hugging Face `config.json` may give its activation, the usual one first.
-    fn activation_names(&self) -> &'static [&'static str];
 }
 
 /// A setting that a checkpoint records, under its flag's name.

@@ -16,10 +16,11 @@ pub use search::{MicrobatchChoice, Ranking, rank_layouts};
 pub use traffic::{CollectiveTraffic, traffic};
 
 use crate::Result;
-use crate::model::{Block, Parallelism, Recipe};
+use crate::model::{Parallelism, Recipe};
 use crate::program::{Mesh, RoutineId, StreamOrder};
 use serde::Serialize;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use time::Timeline;
 
 /// The costs of one stage's first rank.
@@ -56,6 +57,7 @@ impl LayoutPlan {
         recipe.validate()?;
         let mesh = recipe.mesh();
         let fill = balanced_fill(recipe);
+        let chunk_layers = recipe.architecture().chunk_layers(recipe);
         let mut stages = Vec::new();
         let mut balanced = Vec::new();
         let mut worst = Vec::new();
@@ -65,14 +67,12 @@ impl LayoutPlan {
             stages.push(StagePlan {
                 stage,
                 rank: program.rank,
-                layers: (0..recipe.parallelism.chunks)
-                    .map(|chunk| recipe.model.chunk_layers(&recipe.parallelism, stage, chunk).len())
-                    .sum(),
+                layers: chunk_layers.iter().skip(stage).step_by(mesh.pp).map(Range::len).sum(),
                 memory: RankMemory::of(&program, &orders)?,
                 traffic: traffic(&program, fill),
             });
             balanced.push(Timeline::new(&program, &orders[RoutineId::MAIN.0], hardware, fill));
-            if recipe.model.block == Block::Moe {
+            if recipe.architecture().expert_load_shape().is_some() {
                 worst.push(Timeline::new(&program, &orders[RoutineId::MAIN.0], hardware, 1.0));
             }
         }
@@ -108,7 +108,7 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
 
 /// The tokens that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
 fn balanced_fill(recipe: &Recipe) -> f64 {
-    let model = recipe.model;
+    let model = recipe.architecture().sizes();
     let ep = recipe.parallelism.ep;
     model.top_k as f64 / (ep * model.top_k.min(model.experts / ep)) as f64
 }

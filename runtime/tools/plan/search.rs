@@ -42,12 +42,13 @@ pub fn rank_layouts(
     require!((1..=MAX_GPUS).contains(&gpus), "--gpus {gpus} is not between 1 and {MAX_GPUS}");
     let divisors =
         |of: usize, most: usize| (1..=of.min(most)).filter(move |divisor| of.is_multiple_of(*divisor));
+    let sizes = recipe.architecture().sizes();
     let mut candidates = Vec::new();
     let mut refusal = None;
     for tp in divisors(gpus, hardware.gpus_per_node) {
-        for pp in divisors(gpus / tp, recipe.model.layers.max(1)) {
+        for pp in divisors(gpus / tp, sizes.layers.max(1)) {
             let dp = gpus / tp / pp;
-            for ep in divisors(dp, recipe.model.experts.max(1)) {
+            for ep in divisors(dp, sizes.experts.max(1)) {
                 let parallelism = Parallelism { tp, pp, dp, ep, sp: tp > 1, ..recipe.parallelism };
                 let candidate = Recipe { parallelism, ..*recipe };
                 let least = if choice == MicrobatchChoice::Fixed {
@@ -87,10 +88,7 @@ fn with_first_microbatches(recipe: Recipe) -> Option<Recipe> {
 fn fitted(mut recipe: Recipe, choice: MicrobatchChoice, hardware: &Hardware) -> Option<LayoutPlan> {
     // The master weights and their gradients alone rule out most meshes, with nothing lowered.
     let Parallelism { tp, pp, ep, .. } = recipe.parallelism;
-    let model = recipe.model;
-    let layer = model.block_elements();
-    if (8 * layer / (tp * ep) as u64).saturating_mul(model.layers.div_ceil(pp) as u64) > hardware.memory_bytes
-    {
+    if (recipe.architecture().elements() / (tp * ep * pp) as u64).saturating_mul(8) > hardware.memory_bytes {
         return None;
     }
     // The first stage keeps the most activations, so the others are lowered only once it fits.

@@ -202,7 +202,7 @@ impl Training {
 
     /// Exports the weights that a run brought back.
     pub fn export(&self, folder: &Folder, outcome: &PresetOutcome) -> Result<()> {
-        let mut file = begin_export(folder, &self.settings.preset.weights())?;
+        let mut file = begin_export(folder, &self.settings.preset.weights(), crate::program::DType::F32)?;
         outcome.weights.iter().try_for_each(|values| file.write(values))?;
         file.commit().map(drop)
     }

@@ -183,8 +183,9 @@ impl TestStep {
     /// The first token whose experts are not distinct and in range.
     fn misrouted(&self, layers: &[Choices]) -> Option<String> {
         let is_bad = |chosen: &Vec<usize>| {
-            (0..chosen.len())
-                .any(|at| chosen[at] >= self.recipe.model.experts || chosen[..at].contains(&chosen[at]))
+            (0..chosen.len()).any(|at| {
+                chosen[at] >= self.recipe.architecture().sizes().experts || chosen[..at].contains(&chosen[at])
+            })
         };
         layers.iter().enumerate().find_map(|(layer, choices)| {
             let token = choices.iter().position(is_bad)?;

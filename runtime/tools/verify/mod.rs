@@ -37,7 +37,8 @@ pub struct TestStep {
 impl TestStep {
     /// Random weights and tokens.
     pub fn random(recipe: Recipe) -> Self {
-        let Recipe { model, seed, dtype, .. } = recipe;
+        let Recipe { seed, dtype, .. } = recipe;
+        let model = stack(&recipe);
         let tokens = recipe.batch as usize;
         let exact = |matrix: MatrixF64| matrix.map(|value| round(dtype, value as f32).into());
         // Branches that shrink with the depth keep a deep stack from magnifying its rounding errors.
@@ -77,7 +78,7 @@ impl TestStep {
             }
             let region = Region {
                 first_row: initial.progress().position,
-                ..Region::whole(recipe.batch, recipe.model.d_model)
+                ..Region::whole(recipe.batch, stack(&recipe).d_model)
             };
             let batch = |array: &Array| exact(region.cols, array.read(region));
             step.inputs = batch(inputs);
@@ -88,7 +89,7 @@ impl TestStep {
 
     /// An upper estimate of the memory that a test step and its comparison take.
     pub fn host_bytes(recipe: &Recipe) -> u64 {
-        let model = recipe.model;
+        let model = stack(recipe);
         let weights = model.block_elements();
         let per_token = (5 * model.hidden + 4 * model.d_model) * model.top_k as u64 + 4 * model.d_model;
         let layer =
@@ -99,8 +100,13 @@ impl TestStep {
     /// The float64 model, with its own routing.
     pub fn reference(&self) -> ReferenceModel<'_> {
         let Self { recipe, weights, expert_load, .. } = self;
-        ReferenceModel { model: recipe.model, weights, expert_load, choices: None, store: &|value| value }
+        ReferenceModel { model: stack(recipe), weights, expert_load, choices: None, store: &|value| value }
     }
+}
+
+fn stack(recipe: &Recipe) -> crate::model::Stack {
+    let crate::model::Model::Stack(stack) = recipe.model else { todo!() };
+    stack
 }
 
 fn random(seed: u64, draw: u64, rows: usize, cols: usize) -> MatrixF64 {

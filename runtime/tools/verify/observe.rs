@@ -62,6 +62,7 @@ impl Driver for OneStep<'_> {
             let (matrix, TokenRows { first, view: View { mat, .. } }) = match *feed {
                 Feed::Inputs(rows) => (&self.test.inputs, rows),
                 Feed::Targets(rows) => (&self.test.targets, rows),
+                _ => todo!(),
             };
             let values = matrix.read(Region { first_row: first, ..Region::whole(mat.rows, mat.cols) });
             encode_into(&mut bytes[mat.address as usize..][..mat.extent() as usize], mat.dtype, &values);
@@ -104,7 +105,7 @@ impl TestStep {
             rank.all_gather_value(&rank_report(&mut *executor, &lowered, &step.metrics, &expert_load)?)?;
 
         let mut disagreements = disagreements(&reports);
-        let model = self.recipe.model;
+        let model = self.recipe.architecture().sizes();
         let batch = self.inputs.rows;
         let mut assemble = |layer: Option<usize>, cols| {
             let name = layer.map_or("the output".into(), |layer| format!("layer {layer}'s routing"));

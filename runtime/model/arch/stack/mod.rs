@@ -4,7 +4,7 @@ mod ends;
 mod names;
 mod teacher;
 
-use super::{Architecture, CheckpointKey, ModuleImport};
+use super::{Architecture, CheckpointKey, ModelSizes, ModuleImport};
 use crate::Result;
 use crate::error::require;
 use crate::model::layers::collectives::tensor_parallel;
@@ -14,17 +14,13 @@ use crate::model::layers::residual::{Residual, ResidualConfig};
 use crate::model::module::{Microbatch, StageModule};
 use crate::model::params::WeightTable;
 use crate::model::pipeline::PipelineStage;
-use crate::model::recipe::{require_not_negative, require_within};
-use crate::model::{Feed, Parallelism, Recipe, Weight, split_range};
+use crate::model::recipe::{MAX_LAYERS, MAX_TOP_K, MAX_WIDTH, require_not_negative, require_within};
+use crate::model::{Feed, Parallelism, Purpose, Recipe, Weight, split_range};
 use crate::program::{Axis, Builder, CollectivePolicy, Mesh};
 use ends::{StackInput, StackLoss};
 use gpu_kernels::routing::MAX_EXPERTS;
 use names::{BlockNames, Spelling};
 use std::ops::Range;
-
-const MAX_LAYERS: u64 = 4096;
-const MAX_WIDTH: u64 = 1 << 20;
-const MAX_TOP_K: u64 = 16;
 
 /// The function `f` of a block `x + f(rmsnorm(x))`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,14 +114,23 @@ impl Stack {
         weights.iter().map(|weight| weight.rows() * weight.cols()).sum()
     }
 
-    /// The layers in one of a stage's chunks.
-    pub fn chunk_layers(&self, layout: &Parallelism, stage: usize, chunk: usize) -> Range<usize> {
-        let layers = split_range(0..self.layers as u64, layout.pp * layout.chunks, chunk * layout.pp + stage);
-        layers.start as usize..layers.end as usize
+    /// Where to find its weights in a file of pretrained ones, from the file's layer `first_layer` on.
+    pub fn imports(&self, first_layer: usize) -> impl Iterator<Item = ModuleImport> {
+        (0..self.layers).map(move |layer| self.block_import(layer, first_layer.saturating_add(layer)))
     }
 
-    pub(in crate::model) fn validate(&self) -> Result<()> {
-        let Self { experts, top_k, .. } = *self;
+    /// The names that a Hugging Face `config.json` may give its activation, the usual one first.
+    pub fn activation_names(&self) -> &'static [&'static str] {
+        match self.block {
+            Block::Mlp => &["gelu"],
+            Block::Swiglu | Block::Moe => &["silu", "swish"],
+        }
+    }
+}
+
+impl Architecture for Stack {
+    fn validate(&self, recipe: &Recipe) -> Result<()> {
+        let Self { layers, hidden, experts, top_k, .. } = *self;
         require_within("--layers", self.layers as u64, MAX_LAYERS)?;
         require_within("--d-model", self.d_model, MAX_WIDTH)?;
         require_within("--hidden", self.hidden, MAX_WIDTH)?;
@@ -134,11 +139,33 @@ impl Stack {
         require!(top_k <= experts, "--top-k {top_k} is more than the {experts} of --experts");
         require!(self.block == Block::Moe || experts == 1, "--experts is only for --model moe");
         require_not_negative("--balance", self.balance)?;
-        require_not_negative("--norm-eps", self.epsilon)
-    }
-}
+        require_not_negative("--norm-eps", self.epsilon)?;
 
-impl Architecture for Stack {
+        let Parallelism { tp, pp, dp, ep, chunks, .. } = recipe.parallelism;
+        require!(tp as u64 <= hidden, "--tp {tp} is more than the {hidden} of --hidden");
+        require!(ep == 1 || self.block == Block::Moe, "--ep is only for --model moe");
+        require!(dp % ep == 0, "--ep {ep} does not divide --dp {dp}");
+        require!(experts % ep == 0, "--ep {ep} does not divide --experts {experts}");
+        require!(
+            layers >= pp * chunks,
+            "--layers {layers} is too few for {pp} stages (--pp) of {chunks} chunks: each needs a layer"
+        );
+        require!(recipe.seq_len == 1, "--seq-len is only for a language model");
+        require!(
+            recipe.purpose == Purpose::Train,
+            "only a language model can be evaluated, or generate text"
+        );
+        Ok(())
+    }
+
+    fn sizes(&self) -> ModelSizes {
+        ModelSizes { layers: self.layers, d_model: self.d_model, experts: self.experts, top_k: self.top_k }
+    }
+
+    fn elements(&self) -> u64 {
+        self.block_elements().saturating_mul(self.layers as u64)
+    }
+
     fn weights(&self, seed: u64) -> Vec<Weight> {
         let of_layer = |layer| self.block_weights(layer, &BlockNames::new(Spelling::Ours, layer), seed);
         (0..self.layers).flat_map(of_layer).collect()
@@ -148,7 +175,7 @@ impl Architecture for Stack {
         self.layers * self.block_weights(0, &BlockNames::new(Spelling::Ours, 0), 0).len()
     }
 
-    fn flops_per_token(&self) -> f64 {
+    fn flops_per_token(&self, _seq_len: u64) -> f64 {
         let width = match self.block {
             Block::Mlp => 2 * self.hidden,
             Block::Swiglu => 3 * self.hidden,
@@ -161,13 +188,18 @@ impl Architecture for Stack {
         (self.block == Block::Moe).then_some([self.layers, self.experts])
     }
 
+    fn chunk_layers(&self, recipe: &Recipe) -> Vec<Range<usize>> {
+        let count = recipe.parallelism.pp * recipe.parallelism.chunks;
+        let of_chunk = |chunk| split_range(0..self.layers as u64, count, chunk);
+        (0..count).map(of_chunk).map(|layers| layers.start as usize..layers.end as usize).collect()
+    }
+
     fn stage(&self, recipe: &Recipe, table: &mut WeightTable, builder: &mut Builder) -> PipelineStage {
         let layout = &recipe.parallelism;
         let stage = table.group(Axis::Pp).me;
         let settings = BlockSettings { batch: recipe.batch, sequence_parallel: layout.sp };
         let mut chunks = Vec::new();
-        for chunk in 0..layout.chunks {
-            let layers = self.chunk_layers(layout, stage, chunk);
+        for layers in self.chunk_layers(recipe).into_iter().skip(stage).step_by(layout.pp) {
             let mut modules = Vec::new();
             if layers.start == 0 {
                 modules.push(StageModule::new(StackInput::new(recipe)));
@@ -214,18 +246,5 @@ impl Architecture for Stack {
             CheckpointKey::changeable("balance", balance),
             CheckpointKey::changeable("norm-eps", epsilon),
         ]
-    }
-
-    fn imports(&self, first_layer: usize) -> Box<dyn Iterator<Item = ModuleImport> + '_> {
-        Box::new(
-            (0..self.layers).map(move |layer| self.block_import(layer, first_layer.saturating_add(layer))),
-        )
-    }
-
-    fn activation_names(&self) -> &'static [&'static str] {
-        match self.block {
-            Block::Mlp => &["gelu"],
-            Block::Swiglu | Block::Moe => &["silu", "swish"],
-        }
     }
 }
