@@ -19,7 +19,9 @@ mod entry;
 
 pub mod attention;
 pub mod control;
+pub mod cross_entropy;
 pub mod deadline;
+pub mod embedding;
 pub mod fused;
 pub mod gemm;
 pub mod journal;
@@ -33,6 +35,7 @@ pub mod permute;
 pub mod pointwise;
 pub mod random;
 pub mod reduce;
+pub mod rope;
 pub mod routing;
 pub mod rows;
 pub mod scratch;
@@ -43,6 +46,7 @@ pub mod table {
     use crate::attention::{self, AttentionArgs, AttentionBackwardArgs, wgmma::WithMaps};
     #[cfg(target_arch = "nvptx64")]
     use crate::element::{Bf16, F32};
+    use crate::embedding::{self, Swept};
     use crate::entry::*;
     pub use crate::entry::{BlockShape, Entry, KernelInfo, Target};
     use crate::fused::{FusedArgs, pacer};
@@ -53,6 +57,7 @@ pub mod table {
     use crate::routing::{choose, regroup, sort, unpack_backward};
     use crate::rows::ByRow;
     use crate::{control, journal, norm, optimizer, peer, permute, pointwise, random, reduce};
+    use crate::{cross_entropy, matrix::Mat, rope};
     #[cfg(target_arch = "nvptx64")]
     use crate::{
         gemm::mma::device::gemm as mma_gemm,
@@ -134,6 +139,22 @@ pub mod table {
             rms_norm(ByRow<norm::Norm>), streaming(4), norm::device::norm;
             rms_norm_dgrad(ByRow<norm::NormInputGradient>), streaming(2), norm::device::dgrad;
             rms_norm_wgrad(norm::NormWeightGradientArgs), REDUCING, norm::device::wgrad;
+
+            rope_table(rope::RopeTableArgs), streaming(4), rope::device::table;
+            rope(ByRow<rope::Rope>), streaming(4), rope::device::rope;
+            norm_rope(ByRow<rope::NormRope>), streaming(3), rope::device::norm_rope;
+            norm_rope_gradient(ByRow<rope::NormRopeGradient>), streaming(2), rope::device::norm_rope_gradient;
+            embedding(Swept<embedding::Embedding>), streaming(8), embedding::device::embedding;
+            zero(Swept<Mat>), streaming(8), embedding::device::zero;
+            sort_token_runs(embedding::SortRuns), streaming(4), per_thread;
+            merge_token_runs(embedding::MergeRuns), streaming(4), per_thread;
+            embedding_carries(Swept<embedding::TokenSums>), streaming(4), embedding::device::carries;
+            embedding_gradient(Swept<embedding::TokenSums>), streaming(4), embedding::device::gradient;
+            cross_entropy(cross_entropy::CrossEntropy), cross_entropy::CACHING, cross_entropy::device::cross_entropy::<{ cross_entropy::THREADS }>;
+            cross_entropy_wide(cross_entropy::CrossEntropy), cross_entropy::WIDE, cross_entropy::device::cross_entropy::<{ cross_entropy::WIDE.threads }>;
+            logit_statistics(cross_entropy::LogitStatistics), cross_entropy::ONE_PASS, cross_entropy::device::statistics;
+            cross_entropy_loss(cross_entropy::CrossEntropyLoss), streaming(4), per_thread;
+            cross_entropy_gradient(cross_entropy::CrossEntropyGradient), cross_entropy::ONE_PASS, cross_entropy::device::gradient;
 
             route(choose::Route), streaming(2), per_thread;
             route_backward(choose::RouteBackward), streaming(2), per_thread;

@@ -36,7 +36,7 @@ operands! {
         scales,
         /// The gradient of `y`.
         gradient,
-        /// The gradient that reaches `x` along the residual connection, to be added.
+        /// The gradient that reaches `x` along the residual connection, to be added. A launch may leave it absent.
         residual,
     }
     writes {
@@ -128,7 +128,12 @@ pub(crate) mod device {
         let along_x = warp_sum(dot) * scale * scale / cols as f32;
         for_each_vector::<N, _>(
             cols,
-            |col| (fetch(col), T::fetch::<N>(&args.residual, row, col)),
+            |col| {
+                (
+                    fetch(col),
+                    if args.residual.is_present() { T::fetch::<N>(&args.residual, row, col) } else { [0; 4] },
+                )
+            },
             |col, ([x, gain, dy], residual)| {
                 let across = |i| T::get(&dy, i) * T::get(&gain, i) - T::get(&x, i) * along_x;
                 T::put::<N>(&args.out, row, col, from_fn(|i| fma(scale, across(i), T::get(&residual, i))));

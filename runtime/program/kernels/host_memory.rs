@@ -34,6 +34,10 @@ impl HostMemory {
         }
     }
 
+    pub(super) fn all_bytes_mut(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+
     pub fn row(&self, mat: &Mat, row: u64) -> &[u8] {
         self.bytes(mat.at(row, 0), mat.cols * mat.dtype.bytes())
     }

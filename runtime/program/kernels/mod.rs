@@ -5,31 +5,43 @@
 
 mod attention;
 pub(super) mod checks;
+mod cross_entropy;
+mod embedding;
 mod epilogue;
 mod gemm;
 mod host_memory;
+mod host_rows;
 mod launch;
 mod norm;
 mod optimizer;
 mod permute;
 mod random;
 mod reduce;
+mod rope;
 mod routing;
 
 pub use attention::{Attention, AttentionBackward, AttentionTiles};
+pub use embedding::{EmbeddingGradient, embedding_workspace};
 pub use epilogue::{Epilogue, Pointwise};
 pub use gemm::Gemm;
 pub use gpu_kernels::attention::tiles::Packing;
 pub use gpu_kernels::control::{StepControl, UpdateExpertLoad};
+pub use gpu_kernels::cross_entropy::{
+    CrossEntropy, CrossEntropyGradient, CrossEntropyLoss, IGNORED, LogitStatistics, STATISTICS,
+};
+pub use gpu_kernels::embedding::Embedding;
 pub use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
+pub use gpu_kernels::rope::{NormRope, NormRopeGradient, Rope, Rotation};
 pub use gpu_kernels::routing::choose::{Route, RouteBackward};
 pub use gpu_kernels::routing::{regroup::Regroup, sort::Sort, unpack_backward::UnpackBackward};
 pub use host_memory::{HostMemory, POISON};
 pub use launch::LaunchList;
+pub use norm::FinalNormInputGradient;
 pub use optimizer::{AdamW, Sgd};
 pub use permute::{Pack, Unpack};
 pub use random::Normal;
 pub use reduce::{Over, SquaredError, Sum, SumRanks, sum_in_order};
+pub use rope::{RopeFrequencies, RopeScaling, RopeTable};
 pub use routing::padded_rows;
 
 use super::{Access, Mat};
@@ -150,7 +162,18 @@ kernels! {
     Normal,
     Norm,
     NormInputGradient,
+    FinalNormInputGradient,
     NormWeightGradient,
+    RopeTable,
+    Rope,
+    NormRope,
+    NormRopeGradient,
+    Embedding,
+    EmbeddingGradient,
+    CrossEntropy,
+    LogitStatistics,
+    CrossEntropyLoss,
+    CrossEntropyGradient,
     AttentionTiles,
     Attention,
     AttentionBackward,

@@ -1,22 +1,17 @@
 //! RMSNorm and its two gradients.
 
 use super::checks::{expect, expect_column, expect_float, expect_like};
+use super::host_rows::sum_of;
 use super::reduce::axis_sum;
 use super::{HostMemory, KernelOp, LaunchList, Norm, NormInputGradient, NormWeightGradient, Over};
 use crate::Result;
 use crate::program::{DType, Mat};
 use gpu_kernels::norm::NormWeightGradientArgs;
-use gpu_kernels::operands::ElementAccess;
-use gpu_kernels::table;
+use gpu_kernels::{operands, table};
 
 fn expect_input(input: &Mat, scales: &Mat) -> Result<()> {
     expect_float("input", input)?;
     expect_column("list of scales", scales, DType::F32, input.rows)
-}
-
-fn mean(terms: impl ExactSizeIterator<Item = f32>) -> f32 {
-    let count = terms.len() as f64;
-    (terms.map(f64::from).sum::<f64>() / count) as f32
 }
 
 impl KernelOp for Norm {
@@ -32,13 +27,19 @@ impl KernelOp for Norm {
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
         let gain = memory.read(&self.gain);
-        for row in 0..self.input.rows {
-            let x = memory.read(&self.input.slice_rows(row, 1));
-            let scale = (mean(x.iter().map(|x| x * x)) + self.epsilon).sqrt().recip();
-            let y: Vec<f32> = x.iter().zip(&gain).map(|(x, gain)| x * scale * gain).collect();
-            memory.write(&self.out.slice_rows(row, 1), &y);
-            memory.set_number(&self.scales, row, 0, scale);
-        }
+        memory.map_rows(
+            [self.input],
+            [self.out, self.scales],
+            #[inline(always)]
+            |_, [x], [y, scales]| {
+                let mean_square = (sum_of([x], |[x]| f64::from(x * x)) / x.len() as f64) as f32;
+                let scale = (mean_square + self.epsilon).sqrt().recip();
+                for ((y, x), gain) in y.iter_mut().zip(x).zip(&gain) {
+                    *y = x * scale * gain;
+                }
+                scales[0] = scale;
+            },
+        );
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
@@ -60,18 +61,61 @@ impl KernelOp for NormInputGradient {
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
         let gain = memory.read(&self.gain);
-        for (row, scale) in (0..).zip(memory.read(&self.scales)) {
-            let [x, dy, residual] =
-                [self.input, self.gradient, self.residual].map(|mat| memory.read(&mat.slice_rows(row, 1)));
-            let along_x = mean((0..x.len()).map(|i| dy[i] * gain[i] * x[i])) * scale * scale;
-            let dx = (0..x.len()).map(|i| scale.mul_add(dy[i] * gain[i] - x[i] * along_x, residual[i]));
-            memory.write(&self.out.slice_rows(row, 1), &dx.collect::<Vec<_>>());
-        }
+        memory.map_rows(
+            [self.input, self.gradient, self.residual, self.scales],
+            [self.out],
+            #[inline(always)]
+            |_, [x, dy, residual, scales], [dx]| {
+                let scale = scales[0];
+                let dot = sum_of([dy, &gain, x], |[dy, gain, x]| f64::from(dy * gain * x));
+                let along_x = (dot / x.len() as f64) as f32 * scale * scale;
+                if residual.is_empty() {
+                    dx.fill(0.0)
+                } else {
+                    dx.copy_from_slice(residual)
+                }
+                for (((dx, dy), gain), x) in dx.iter_mut().zip(dy).zip(&gain).zip(x) {
+                    *dx = scale.mul_add(dy * gain - x * along_x, *dx);
+                }
+            },
+        );
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
         let mats = [self.input, self.gain, self.gradient, self.residual, self.out];
         launches.push_by_row(table::rms_norm_dgrad, *self, &mats)
+    }
+}
+
+operands! {
+    /// [`NormInputGradient`] for a norm that no residual connection goes round, such as the one before a model's head.
+    FinalNormInputGradient
+    reads { input, gain, scales, gradient, }
+    writes { out, }
+}
+
+impl FinalNormInputGradient {
+    fn with_residual(&self, residual: Mat) -> NormInputGradient {
+        let Self { input, gain, scales, gradient, out } = *self;
+        NormInputGradient { input, gain, scales, gradient, residual, out }
+    }
+}
+
+impl KernelOp for FinalNormInputGradient {
+    fn name(&self) -> &'static str {
+        self.with_residual(Mat::default()).name()
+    }
+
+    fn validate(&self) -> Result<()> {
+        self.with_residual(self.input).validate()
+    }
+
+    fn run_on_cpu(&self, memory: &mut HostMemory) {
+        self.with_residual(Mat::default()).run_on_cpu(memory);
+    }
+
+    fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
+        self.with_residual(Mat::default()).launch(launches)
     }
 }
 
