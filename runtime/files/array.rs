@@ -75,6 +75,13 @@ impl Array {
         Ok(Self { name, shape, encoding, map, start: bytes.start })
     }
 
+    /// Some of its rows as an array of their own. It must be in row-major order, and have them.
+    pub fn slice_rows(&self, first: u64, count: u64) -> Self {
+        assert!(!self.encoding.fortran && first + count <= self.rows());
+        let start = self.start + (first * self.cols()) as usize * self.encoding.number.bytes();
+        Self { shape: vec![count as usize, self.cols() as usize], start, ..self.clone() }
+    }
+
     pub fn rows(&self) -> u64 {
         self.leading().iter().product::<usize>() as u64
     }

@@ -1,16 +1,20 @@
-//! Where gradients are summed over the replicas.
+//! Where gradients are summed over the ranks that hold the same weights.
 //!
-//! [`super::pipeline`] emits each module's sum once the last microbatch has added to its gradients, so that the
-//! all-reduce runs beside the backward pass of the modules before it.
+//! [`super::pipeline`] emits each module's sum over the replicas once the last microbatch has added to its gradients,
+//! so that the all-reduce runs beside the backward pass of the modules before it.
 
-use super::params::Bucket;
-use crate::program::{Builder, Operation, Phase, Tag};
+use super::params::{Bucket, Copies};
+use crate::program::kernels::{Pointwise, SumRanks};
+use crate::program::{Builder, DType, Epilogue, Operation, Phase, Tag, Transfer, View};
+
+fn tag(bucket: &Bucket) -> Tag {
+    Tag { phase: Phase::DpGradient, layer: bucket.layer, microbatch: None }
+}
 
 /// Emits an all-reduce of a bucket's gradient along each axis of its weights' `summed_over`. Afterwards every rank that
 /// holds the bucket has the gradient of the whole batch.
 pub fn sum_gradient_over_replicas(builder: &mut Builder, bucket: &Bucket) {
-    let tag = Tag { phase: Phase::DpGradient, layer: bucket.layer, microbatch: None };
-    builder.tagged(tag, |builder| {
+    builder.tagged(tag(bucket), |builder| {
         for &axis in bucket.first_weight().summed_over {
             if builder.group(axis).size > 1 {
                 builder
@@ -18,4 +22,32 @@ pub fn sum_gradient_over_replicas(builder: &mut Builder, bucket: &Bucket) {
             }
         }
     });
+}
+
+/// Emits the sums of the gradients of those weights in a bucket that have [`Copies`].
+pub fn sum_gradient_over_copies(builder: &mut Builder, bucket: &Bucket) {
+    for (weight, gradient) in bucket.runs_of_copies() {
+        if let Some(copies) = &weight.copies {
+            builder.tagged(tag(bucket), |builder| sum_among(builder, copies, gradient));
+        }
+    }
+}
+
+/// The holders are only part of a group, so they send each other their terms, and each adds them in the same order.
+fn sum_among(builder: &mut Builder, Copies { axis, members }: &Copies, gradient: View) {
+    let me = builder.group(*axis).me;
+    let terms = builder.temporary(DType::F32, members.len() as u64, gradient.mat.cols);
+    let mut sends = Vec::new();
+    let mut receives = Vec::new();
+    for (row, &member) in (0..).zip(members) {
+        let term = terms.rows(row, 1);
+        if member == me {
+            builder.kernel(Pointwise { input: gradient, epilogue: Epilogue::store(term) });
+        } else {
+            sends.push(Transfer::whole(member, gradient));
+            receives.push(Transfer::whole(member, term));
+        }
+    }
+    builder.collective(*axis, Operation::Exchange { sends, receives });
+    builder.kernel(SumRanks { input: terms, out: gradient });
 }

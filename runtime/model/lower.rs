@@ -1,10 +1,12 @@
 //! Lowers a recipe to one rank's program, and lists the views in it that the host reads and writes.
 
+use super::gradient_sum::sum_gradient_over_copies;
 use super::module::{Context, Microbatch};
 use super::optimizer::StepTotals;
-use super::params::{StateFormat, WeightTable};
+use super::params::{KeptState, StateFormat, WeightTable};
+use super::pipeline::PipelineStage;
 use super::schedule::Schedule;
-use super::{OptimizerKind, Parameter, Recipe, metric, split_range};
+use super::{OptimizerKind, Parallelism, Parameter, Purpose, Recipe, metric, split_range};
 use crate::Result;
 use crate::program::{Axis, Builder, Chain, Program, RoutineId, View, check_chains};
 use std::ops::Range;
@@ -37,7 +39,7 @@ pub enum Feed {
 }
 
 /// The label of a token that adds nothing to the loss.
-pub const IGNORED_LABEL: u32 = u32::MAX;
+pub const IGNORED_LABEL: u32 = crate::program::kernels::IGNORED;
 
 /// A routine that takes a batch forward only, and changes nothing that a training step reads. Its metric
 /// [`metric::LOSS`] is the sum of the losses of the batch's labels, on all ranks.
@@ -64,7 +66,7 @@ pub struct LoweredModel {
     pub parameters: Vec<Parameter>,
     /// Those of the main routine.
     pub feeds: Vec<Feed>,
-    /// Present if the recipe's [`super::Purpose`] evaluates.
+    /// Present if the recipe's [`Purpose`] evaluates.
     pub evaluation: Option<EvaluationRoutine>,
     /// In a program that generates, a persistent row of f32 with a logit for each token of the vocabulary.
     pub logits: Option<View>,
@@ -73,36 +75,87 @@ pub struct LoweredModel {
     pub inspection: Inspection,
 }
 
+/// What one routine of a model's program does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoutineKind {
+    Training,
+    Evaluation,
+    Generation,
+}
+
 impl Recipe {
-    /// A rank's training step, ready to load on any backend.
+    /// A rank's program, ready to load on any backend.
     pub fn lower(&self, rank: usize) -> LoweredModel {
         let architecture = self.architecture();
         let layout = self.parallelism;
         let mut builder = Builder::new(self.mesh(), rank, metric::COUNT as u64);
         let mut table = WeightTable::new(self.mesh(), rank, self.seed);
         let stage = architecture.stage(self, &mut table, &mut builder);
-        let format =
-            StateFormat { dtype: self.dtype, has_moments: self.optimizer.kind == OptimizerKind::Adamw };
-        let params = table.allocate(&mut builder, format);
+        let state = match self.optimizer.kind {
+            _ if !self.purpose.trains() => KeptState::Values,
+            OptimizerKind::Sgd => KeptState::Gradients,
+            OptimizerKind::Adamw => KeptState::Moments,
+        };
+        let params = table.allocate(&mut builder, StateFormat { dtype: self.dtype, state });
         let totals = StepTotals::new(&mut builder, architecture.expert_load_shape());
-
-        let mut microbatches: Vec<_> =
-            (0..layout.microbatches).map(|index| self.microbatch(rank, index)).collect();
-        let feeds = architecture.attach_data(self, &mut builder, &mut microbatches);
-        let schedule = Schedule::new(layout.schedule, layout.pp, layout.chunks, layout.microbatches);
         let mut ctx = Context { builder, params, totals, inspection: self.inspect.then(Inspection::default) };
-        stage.emit(&mut ctx, &microbatches, &schedule);
-        self.optimizer.emit_step(&mut ctx.builder, &ctx.params.buckets, totals);
 
+        let main = match self.purpose {
+            Purpose::Train | Purpose::TrainAndEvaluate => RoutineKind::Training,
+            Purpose::Evaluate => RoutineKind::Evaluation,
+            Purpose::Generate => RoutineKind::Generation,
+        };
+        let (feeds, outputs) = self.emit_routine(&mut ctx, &stage, rank, main);
+        let inspection = ctx.inspection.take().unwrap_or_default();
+        let evaluation = match self.purpose {
+            Purpose::Train | Purpose::Generate => None,
+            Purpose::Evaluate => Some(EvaluationRoutine { routine: RoutineId::MAIN, feeds: feeds.clone() }),
+            Purpose::TrainAndEvaluate => {
+                let routine = ctx.builder.begin_routine(metric::COUNT as u64);
+                ctx.totals = totals.apart(&mut ctx.builder);
+                let (feeds, _) = self.emit_routine(&mut ctx, &stage, rank, RoutineKind::Evaluation);
+                Some(EvaluationRoutine { routine, feeds })
+            }
+        };
         LoweredModel {
             program: ctx.builder.finish().optimized(architecture.collective_policy(&layout)),
             parameters: ctx.params.into_parameters(),
             feeds,
-            evaluation: None,
-            logits: None,
+            evaluation,
+            logits: (main == RoutineKind::Generation).then(|| outputs[0]),
             expert_load: totals.expert_load,
-            inspection: ctx.inspection.unwrap_or_default(),
+            inspection,
         }
+    }
+
+    /// Emits the builder's current routine. Returns its feeds, and the stage's output for each microbatch.
+    fn emit_routine(
+        &self,
+        ctx: &mut Context,
+        stage: &PipelineStage,
+        rank: usize,
+        kind: RoutineKind,
+    ) -> (Vec<Feed>, Vec<View>) {
+        let Parallelism { pp, schedule, chunks, microbatches: count, .. } = self.parallelism;
+        let mut microbatches: Vec<_> = (0..count).map(|index| self.microbatch(rank, index)).collect();
+        let feeds = self.architecture().attach_data(self, kind, &mut ctx.builder, &mut microbatches);
+        let schedule = match kind {
+            RoutineKind::Training => Schedule::new(schedule, pp, chunks, count),
+            RoutineKind::Evaluation | RoutineKind::Generation => Schedule::forward_only(pp, chunks, count),
+        };
+        let outputs = stage.emit(ctx, &microbatches, &schedule);
+        match kind {
+            RoutineKind::Training => {
+                ctx.params
+                    .buckets
+                    .iter()
+                    .for_each(|bucket| sum_gradient_over_copies(&mut ctx.builder, bucket));
+                self.optimizer.emit_step(&mut ctx.builder, &ctx.params.buckets, ctx.totals);
+            }
+            RoutineKind::Evaluation => ctx.totals.emit_loss_metric(&mut ctx.builder),
+            RoutineKind::Generation => {}
+        }
+        (feeds, outputs)
     }
 
     /// Checks the programs of these ranks, which are in order, against each other.
@@ -135,8 +188,7 @@ impl Recipe {
             sequence_counts: sp.then(|| (0..tp.size).map(of_member).map(count).collect()),
             expert_group_counts: expert_group.map(|replica| count(self.tokens(replica, index))).collect(),
             tokens,
-            inputs: None,
-            targets: None,
+            ..Microbatch::default()
         }
     }
 }

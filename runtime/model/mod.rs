@@ -19,7 +19,7 @@ pub use arch::Model;
 pub use arch::decoder::{Decoder, DecoderExperts, Family};
 pub use arch::stack::{Block, Stack};
 pub use gpu_kernels::control::{StepState, metric};
-pub use lower::{EvaluationRoutine, Feed, IGNORED_LABEL, Inspection, LoweredModel, TokenRows};
+pub use lower::{EvaluationRoutine, Feed, IGNORED_LABEL, Inspection, LoweredModel, RoutineKind, TokenRows};
 pub use optimizer::{Optimizer, OptimizerKind};
 pub use params::{Init, Parameter, Weight};
 pub use recipe::{DataSource, Parallelism, Purpose, Recipe};

@@ -53,13 +53,35 @@ pub struct Microbatch {
     pub sequence_counts: Option<Vec<u64>>,
     /// How many tokens each member of the expert-parallel group has in its microbatch of this index.
     pub expert_group_counts: Vec<u64>,
-    /// The model's input for the local tokens, on a stage that reads it.
+    /// The model's input, on a stage that reads it: a stack's rows for the local tokens, or the ids of all tokens.
     pub inputs: Option<View>,
-    /// What the model should put out for the local tokens, where the host supplies it.
+    /// What the model should put out for the same tokens, where the host supplies it.
     pub targets: Option<View>,
+    /// In a language model, where its tokens stand in their documents.
+    pub positions: Positions,
+    /// See [`super::Feed::LossScale`]. Only a training step has it.
+    pub loss_scale: Option<View>,
+    /// See [`super::Feed::LogitsRow`].
+    pub logits_row: Option<View>,
+}
+
+/// The positions of all of a microbatch's tokens, and what a stage's first attention layer derives from them.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Positions {
+    /// See [`super::Feed::Positions`].
+    pub fed: View,
+    /// `[tokens, head width]`: RoPE's cosines and sines.
+    pub angles: View,
+    /// Attention's list of tiles.
+    pub tiles: View,
 }
 
 impl Microbatch {
+    /// The number of its tokens.
+    pub fn count(&self) -> u64 {
+        self.tokens.end - self.tokens.start
+    }
+
     /// The rows of an activation between blocks.
     pub fn local_count(&self) -> u64 {
         self.local_tokens.end - self.local_tokens.start

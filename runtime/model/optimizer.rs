@@ -1,13 +1,13 @@
 //! The end of a step: the gradients' norm, the one sum over all ranks, and the update of the weights.
 
-use super::params::Bucket;
+use super::params::{Bucket, Holders, Weight};
 use super::recipe::require_not_negative;
 use super::split_range;
 use crate::Result;
 use crate::error::require;
-use crate::program::kernels::{AdamW, Sgd, SquaredError, StepControl, Sum, UpdateExpertLoad};
-use crate::program::{Accumulator, Axis, Builder, DType, Operation, Over, Phase, Tag, View};
-use gpu_kernels::control::{total, update_param};
+use crate::program::kernels::{AdamW, Pointwise, Sgd, SquaredError, StepControl, Sum, UpdateExpertLoad};
+use crate::program::{Accumulator, Axis, Builder, DType, Epilogue, Operation, Over, Phase, Tag, View};
+use gpu_kernels::control::{metric, total, update_param};
 use gpu_kernels::optimizer::AdamWOperands;
 use serde::{Deserialize, Serialize};
 
@@ -97,15 +97,13 @@ impl Optimizer {
         }
         for bucket in &after_norm {
             builder.tag = tag(bucket.layer);
-            emit_sum_of_squares(builder, bucket, squares);
+            for (weight, gradient) in bucket.runs_of_copies() {
+                emit_sum_of_squares(builder, weight, gradient, squares);
+            }
         }
 
         builder.tag = tag(None);
-        let mut summed = totals.row;
-        if builder.group(Axis::World).size > 1 {
-            summed = builder.like(totals.row);
-            builder.collective(Axis::World, Operation::AllReduce { input: totals.row, out: summed });
-        }
+        let summed = sum_over_world(builder, totals.row);
         let update_params = self.emit_step_control(builder, summed.cols(0, total::COUNT));
         if let Some(expert_load) = totals.expert_load {
             let mat = expert_load.mat;
@@ -120,7 +118,10 @@ impl Optimizer {
 
     /// Whether a bucket's update need not wait for the norm, and can sum the gradient's squares on its way.
     fn sums_squares_in_update(&self, bucket: &Bucket) -> bool {
-        self.clip.is_none() && bucket.moments.is_some() && bucket.gradient.mat.cols.is_multiple_of(4)
+        self.clip.is_none()
+            && bucket.moments.is_some()
+            && bucket.gradient.mat.cols.is_multiple_of(4)
+            && bucket.parameters.iter().all(|parameter| parameter.weight.copies.is_none())
     }
 
     /// Emits the kernel that turns a step's totals into its metrics, and returns the row of [`update_param`]s.
@@ -168,22 +169,26 @@ impl Optimizer {
     }
 }
 
-/// Adds this rank's part of the sum of a gradient's squares to `squares`. The ranks that hold the bucket split it among
-/// them, so each element is counted once.
-fn emit_sum_of_squares(builder: &mut Builder, bucket: &Bucket, squares: View) {
-    const ALIGNMENT: u64 = 64;
-    let mut me = 0;
-    let mut holders = 1;
-    for &axis in bucket.first_weight().replicated_over {
-        let group = builder.group(axis);
-        me = me * group.size + group.me;
-        holders *= group.size;
+/// Emits the sum of a row over all ranks, and returns it.
+fn sum_over_world(builder: &mut Builder, input: View) -> View {
+    if builder.group(Axis::World).size == 1 {
+        return input;
     }
-    let length = bucket.gradient.mat.cols;
+    let out = builder.like(input);
+    builder.collective(Axis::World, Operation::AllReduce { input, out });
+    out
+}
+
+/// Adds this rank's part of the sum of a gradient's squares to `squares`. It is a row of weights that are held like
+/// `weight`. Their holders split it among them, so each element is counted once.
+fn emit_sum_of_squares(builder: &mut Builder, weight: &Weight, gradient: View, squares: View) {
+    const ALIGNMENT: u64 = 64;
+    let Holders { count: holders, me } = weight.holders(builder);
+    let length = gradient.mat.cols;
     let blocks = split_range(0..length.div_ceil(ALIGNMENT), holders, me);
     let start = length.min(ALIGNMENT * blocks.start);
     let end = length.min(ALIGNMENT * blocks.end);
-    let input = bucket.gradient.cols(start, end - start);
+    let input = gradient.cols(start, end - start);
     let Accumulator { out, accumulate } = builder.accumulator(squares);
     builder.kernel(SquaredError { input, target: None, scale: 1.0, loss: out, accumulate, gradient: None });
 }
@@ -207,6 +212,19 @@ impl StepTotals {
         let row = builder.filled(1, total::COUNT + counts, 0.0);
         builder.stop(row.cols(total::STOPS, 1));
         Self { row, expert_load }
+    }
+
+    /// Totals for another routine, which reads the same expert load.
+    pub(super) fn apart(self, builder: &mut Builder) -> Self {
+        Self { row: builder.filled(1, self.row.mat.cols, 0.0), ..self }
+    }
+
+    /// Ends an evaluation: emits the sum of all ranks' losses, as the routine's metric.
+    pub(super) fn emit_loss_metric(&self, builder: &mut Builder) {
+        builder.tag = Tag { phase: Phase::Forward, layer: None, microbatch: None };
+        let summed = sum_over_world(builder, self.row.cols(0, total::COUNT));
+        let epilogue = Epilogue::store(builder.metric(metric::LOSS));
+        builder.kernel(Pointwise { input: summed.cols(total::LOSS, 1), epilogue });
     }
 
     pub fn loss(&self) -> View {

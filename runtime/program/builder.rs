@@ -1,8 +1,8 @@
 //! What layers write a program with.
 
 use super::{
-    Axis, Buffer, Collective, DType, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program, Routine,
-    RoutineId, Tag, View, Work,
+    Axis, Buffer, Collective, DType, Epilogue, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program,
+    Routine, RoutineId, Tag, View, Work,
 };
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -15,6 +15,13 @@ pub struct Accumulator {
     pub out: View,
     /// Whether the op adds to what is there. The first one stores, so nothing has to be zeroed between steps.
     pub accumulate: bool,
+}
+
+impl Accumulator {
+    /// The epilogue of a GEMM whose result is the op's term.
+    pub fn epilogue(self) -> Epilogue<View> {
+        if self.accumulate { Epilogue::accumulate(self.out) } else { Epilogue::store(self.out) }
+    }
 }
 
 /// A program that is being written.

@@ -4,8 +4,8 @@ use super::{ModelFiles, TensorKind};
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::{Array, Folder, TensorFile, TensorWriter};
-use crate::model::arch::CheckpointKey;
-use crate::model::{Optimizer, OptimizerKind, Recipe, Weight};
+use crate::model::arch::{CheckpointKey, ResumeRule};
+use crate::model::{Model, Optimizer, OptimizerKind, Recipe, Weight};
 use crate::program::DType;
 use serde_json::json;
 use std::collections::BTreeMap;
@@ -98,12 +98,22 @@ impl Checkpoint {
     pub fn open(given: &Path, recipe: &Recipe, data_rows: Option<u64>) -> Result<Self> {
         let header = CheckpointHeader::open(given)?;
         let name = header.path.display();
+        match (&recipe.model, header.config()) {
+            (Model::Stack(_), Some(_)) => {
+                Err(error!(Input, "{name} is a language model's, and this --model is not one"))
+            }
+            (Model::Decoder(_), None) if header.value("model_type").is_err() => {
+                Err(error!(Input, "{name} is not a language model's, and this --model is one"))
+            }
+            _ => Ok(()),
+        }?;
         let mut changes = Vec::new();
-        for CheckpointKey { name: key, value: now, must_match } in settings(recipe, data_rows) {
+        for CheckpointKey { name: key, value: now, rule } in settings(recipe, data_rows) {
             let then = header.value(key)?;
+            let dashes = if rule == ResumeRule::SameFlag { "--" } else { "" };
             require!(
-                then == now || !must_match,
-                "{name} was made with --{key} {then}, and this run has --{key} {now}"
+                then == now || rule == ResumeRule::MayChange,
+                "{name} was made with {dashes}{key} {then}, and this run has {dashes}{key} {now}"
             );
             changes.extend((then != now).then(|| format!("{key} {then} -> {now}")));
         }

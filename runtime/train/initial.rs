@@ -1,6 +1,7 @@
 //! The state that a run starts from.
 
 use super::checkpoint::Progress;
+use super::transfer::all_finite;
 use super::{Checkpoint, TensorKind, WeightSource, upload};
 use crate::Result;
 use crate::backend::Executor;
@@ -13,7 +14,7 @@ use std::collections::BTreeMap;
 pub enum InitialState {
     /// They are drawn from the seed.
     Fresh,
-    /// `--init`: an array for each weight, by the weight's name.
+    /// `--init`, or a language model's own: an array for each weight, by the weight's name.
     Pretrained(BTreeMap<String, Array>),
     /// `--resume`.
     Resumed(Box<Checkpoint>),
@@ -64,6 +65,6 @@ impl WeightSource for InitialState {
 
 fn read_finite(array: &Array, region: Region) -> Result<Vec<f32>> {
     let values = array.read(region);
-    require!(values.iter().all(|value| value.is_finite()), "{} has values that are not finite", array.name);
+    require!(all_finite(&values), "{} has values that are not finite", array.name);
     Ok(values)
 }

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod data;
+mod decoder_import;
 mod driver;
 mod initial;
 mod metrics;

@@ -1,7 +1,7 @@
 //! A language model as Hugging Face keeps it: `config.json`, the weights, and the files that go with them.
 
 use super::checkpoint::CheckpointHeader;
-use super::{InitialState, pretrained};
+use super::{InitialState, decoder_import};
 use crate::Result;
 use crate::error::{error, require};
 use crate::files::{Folder, map};
@@ -98,7 +98,7 @@ impl ModelFiles {
     /// The weights in the folder, checked against the config, or random ones if there is no folder.
     pub fn initial_state(&self) -> Result<InitialState> {
         match &self.folder {
-            Some(folder) => pretrained::import_decoder(folder, &self.decoder).map(InitialState::Pretrained),
+            Some(folder) => decoder_import::import(folder, &self.decoder).map(InitialState::Pretrained),
             None => Ok(InitialState::Fresh),
         }
     }

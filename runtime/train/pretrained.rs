@@ -5,14 +5,14 @@ use crate::Result;
 use crate::error::{error, require};
 use crate::files::{Array, TensorFile, listed, map};
 use crate::model::arch::ModuleImport;
-use crate::model::{Decoder, Stack, Weight};
+use crate::model::{Stack, Weight};
 use serde::Deserialize;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 /// What a folder is searched for, in this order.
-const FILES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
+pub(super) const FILES: [&str; 2] = ["model.safetensors", "model.safetensors.index.json"];
 const MAX_INDEX: usize = 100_000_000;
 
 /// Finds an array for each of a model's weights, and returns them by the weights' names.
@@ -35,25 +35,21 @@ pub(super) fn import(file: &PretrainedFile, stack: &Stack) -> Result<BTreeMap<St
     Ok(arrays)
 }
 
-pub(super) fn import_decoder(_folder: &Path, _decoder: &Decoder) -> Result<BTreeMap<String, Array>> {
-    todo!()
-}
-
 #[derive(Deserialize)]
 struct ShardIndex {
     weight_map: BTreeMap<String, PathBuf>,
 }
 
 /// One file, or several and their index. A shard is opened only if a tensor of it is asked for.
-struct PretrainedTensors {
-    path: PathBuf,
+pub(super) struct PretrainedTensors {
+    pub path: PathBuf,
     file_of_tensor: BTreeMap<String, PathBuf>,
     files: BTreeMap<PathBuf, TensorFile>,
 }
 
 impl PretrainedTensors {
     /// Opens a .safetensors file, an index, or a folder with either under its usual name.
-    fn open(given: &Path) -> Result<Self> {
+    pub fn open(given: &Path) -> Result<Self> {
         let looks_like_a_name = given.is_relative() && given.iter().count() == 2 && !given.exists();
         require!(
             !looks_like_a_name || given.parent().is_some_and(Path::exists),
@@ -108,9 +104,23 @@ impl PretrainedTensors {
         }
     }
 
+    /// The names of all tensors.
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.file_of_tensor.keys()
+    }
+
+    /// A tensor, if there is one of this name.
+    pub fn get(&mut self, name: &str) -> Result<Option<Array>> {
+        let Some(file) = self.file_of_tensor.get(name) else { return Ok(None) };
+        match self.files.entry(file.clone()) {
+            Entry::Occupied(open) => open.get().get(name).map(Some),
+            Entry::Vacant(place) => place.insert(TensorFile::open(file)?).get(name).map(Some),
+        }
+    }
+
     /// The values of a weight, under the first of these names that the checkpoint has.
     fn find(&mut self, weight: &Weight, names: &[String]) -> Result<Array> {
-        let Some((name, file)) = names.iter().find_map(|name| self.file_of_tensor.get_key_value(name)) else {
+        let Some(array) = names.iter().find_map(|name| self.get(name).transpose()).transpose()? else {
             return Err(error!(
                 Input,
                 "{} has none of {} among its {}: check --model, --layers, --bare and --init-layer",
@@ -119,10 +129,6 @@ impl PretrainedTensors {
                 listed(&self.file_of_tensor.keys().cloned().collect::<Vec<_>>())
             ));
         };
-        let array = match self.files.entry(file.clone()) {
-            Entry::Occupied(open) => open.get().get(name),
-            Entry::Vacant(place) => place.insert(TensorFile::open(file)?).get(name),
-        }?;
         require!(
             array.shape == weight.dimensions(),
             "{} has the shape {:?}, and the flags ask for {:?}: check --d-model, --hidden and --experts",

@@ -1,5 +1,6 @@
 //! Writing checkpoints and exports. Every rank brings its shards, and rank 0 writes them as they come.
 
+use super::transfer::all_finite;
 use super::{Gatherer, ModelFiles, RunEvent, RunRecord, TensorKind, checkpoint};
 use crate::Result;
 use crate::backend::{Executor, Rank};
@@ -87,8 +88,7 @@ impl Saver<'_> {
             for &kind in kinds {
                 gatherer.stream(executor, weight, kind, |values| {
                     let Some(file) = file else { return Ok(()) };
-                    // A fold has no early exit, so the compiler vectorises it.
-                    if !values.iter().fold(true, |all, value| all & value.is_finite()) {
+                    if !all_finite(values) {
                         let tensor = checkpoint::tensor_name(weight, kind);
                         return Err(error!(
                             Failed,

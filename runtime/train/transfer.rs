@@ -5,8 +5,9 @@ use crate::backend::{Executor, Rank};
 use crate::error::error;
 use crate::files::Region;
 use crate::model::{Parameter, Weight};
-use crate::program::{Program, View};
-use crate::values::encode;
+use crate::program::{DType, Program, View};
+use crate::values::encode_into;
+use rayon::prelude::*;
 use std::collections::BTreeMap;
 
 /// The most that is moved at once, unless one row is more.
@@ -58,9 +59,11 @@ pub fn upload(
         for (first, rows) in pieces(region.rows, region.cols, PIECE_BYTES) {
             let piece = region.slice_rows(first, rows);
             let values = source.master(weight, piece)?;
-            executor.write(master.rows(first, rows), bytemuck::cast_slice(&values))?;
-            if value != master {
-                executor.write(value.rows(first, rows), &encode(value.mat.dtype, &values))?;
+            if master.mat.dtype == DType::F32 {
+                executor.write(master.rows(first, rows), bytemuck::cast_slice(&values))?;
+            }
+            if value.mat.dtype != DType::F32 {
+                executor.write(value.rows(first, rows), &encode_in_parallel(value.mat.dtype, &values))?;
             }
             for kind in [TensorKind::FirstMoment, TensorKind::SecondMoment] {
                 if let Some(view) = kind.view(parameter) {
@@ -73,6 +76,21 @@ pub fn upload(
         }
     }
     Ok(())
+}
+
+fn encode_in_parallel(dtype: DType, values: &[f32]) -> Vec<u8> {
+    const ELEMENTS_PER_TASK: usize = 1 << 18;
+    let size = dtype.bytes() as usize;
+    let mut bytes = vec![0; values.len() * size];
+    let tasks = bytes.par_chunks_mut(ELEMENTS_PER_TASK * size).zip(values.par_chunks(ELEMENTS_PER_TASK));
+    tasks.for_each(|(bytes, values)| encode_into(bytes, dtype, values));
+    bytes
+}
+
+/// Whether no value is NaN or infinite.
+pub(super) fn all_finite(values: &[f32]) -> bool {
+    // A fold has no early exit, so the compiler vectorises it.
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }
 
 /// Puts whole tensors together on rank 0, from their owners' shards. Every rank makes the same calls.

@@ -6,7 +6,7 @@ pub mod stack;
 use super::module::Microbatch;
 use super::params::WeightTable;
 use super::pipeline::PipelineStage;
-use super::{Feed, Parallelism, Recipe, Weight};
+use super::{Feed, Parallelism, Recipe, RoutineKind, Weight};
 use crate::Result;
 use crate::program::{Builder, CollectivePolicy};
 use decoder::Decoder;
@@ -62,6 +62,7 @@ pub trait Architecture {
     fn attach_data(
         &self,
         recipe: &Recipe,
+        kind: RoutineKind,
         builder: &mut Builder,
         microbatches: &mut [Microbatch],
     ) -> Vec<Feed>;
@@ -74,23 +75,37 @@ pub trait Architecture {
     fn checkpoint_keys(&self) -> Vec<CheckpointKey>;
 }
 
-/// A setting that a checkpoint records, under its flag's name.
+/// A setting that a checkpoint records, under the name of its flag, or of its key in `config.json`.
 pub struct CheckpointKey {
     pub name: &'static str,
     pub value: String,
-    /// Whether a resumed run must have the same value, because it decides which tensors there are or what they mean.
-    pub must_match: bool,
+    pub rule: ResumeRule,
+}
+
+/// Whether a resumed run must have a setting's value, because it decides which tensors there are or what they mean.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ResumeRule {
+    MayChange,
+    /// It must, and a flag gives it.
+    SameFlag,
+    /// It must, and `config.json` gives it.
+    SameConfigKey,
 }
 
 impl CheckpointKey {
     /// A setting that a resumed run must keep.
     pub fn fixed(name: &'static str, value: impl ToString) -> Self {
-        Self { name, value: value.to_string(), must_match: true }
+        Self { name, value: value.to_string(), rule: ResumeRule::SameFlag }
+    }
+
+    /// A key of `config.json` that a resumed run must keep.
+    pub fn of_config(name: &'static str, value: impl ToString) -> Self {
+        Self { name, value: value.to_string(), rule: ResumeRule::SameConfigKey }
     }
 
     /// A setting that a resumed run may change.
     pub fn changeable(name: &'static str, value: impl ToString) -> Self {
-        Self { name, value: value.to_string(), must_match: false }
+        Self { name, value: value.to_string(), rule: ResumeRule::MayChange }
     }
 }
 

@@ -12,8 +12,11 @@ pub fn tensor_parallel(inner: impl Module + 'static) -> Sequential {
     Sequential::default().then(TensorParallelEdge::Enter).then(inner).then(TensorParallelEdge::Leave)
 }
 
-enum TensorParallelEdge {
+/// One side of [`tensor_parallel`].
+pub enum TensorParallelEdge {
+    /// Gives every rank all tokens.
     Enter,
+    /// Sums the ranks' terms.
     Leave,
 }
 

@@ -4,11 +4,12 @@
 use super::dispatch::{Combine, DeviceRouting, Dispatch};
 use super::linear::{Linear, SwiGlu};
 use super::mlp::{MlpShape, ProjectionNames};
+use super::router::{ExpertWeighting, Router};
 use super::sequential::Sequential;
 use crate::model::TokenRows;
 use crate::model::module::{Context, Layer, Microbatch, Module};
 use crate::model::params::{ParamId, Split, Weight, WeightShape, WeightTable};
-use crate::program::kernels::{Pack, Route, RouteBackward, Sort, Sum, Unpack, UnpackBackward};
+use crate::program::kernels::{Pack, Route, Sort, Sum, Unpack, UnpackBackward};
 use crate::program::{Accumulator, Axis, DType, Over, View, padded_rows};
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 
@@ -21,6 +22,7 @@ pub struct ExpertsConfig {
     pub shape: MlpShape,
     pub experts: usize,
     pub top_k: usize,
+    pub weighting: ExpertWeighting,
     /// The weight of the load-balancing loss.
     pub balance: f32,
     /// The tokens of a step over all replicas, which that loss is a mean over.
@@ -124,8 +126,8 @@ impl Module for Experts {
             None => Sequential::default().then(gate_up).then(down),
         };
         Box::new(ExpertsLayer {
-            router: Linear::new(self.router),
-            route,
+            scores: Linear::new(self.router),
+            router: Router::new(builder, route, self.config.weighting),
             sort,
             routing,
             inner: inner.layer(ctx, microbatch),
@@ -135,8 +137,8 @@ impl Module for Experts {
 }
 
 struct ExpertsLayer {
-    router: Linear,
-    route: Route<View>,
+    scores: Linear,
+    router: Router,
     sort: Sort<View>,
     /// Present with expert parallelism.
     routing: Option<DeviceRouting>,
@@ -147,9 +149,10 @@ struct ExpertsLayer {
 
 impl Layer for ExpertsLayer {
     fn forward(&mut self, ctx: &mut Context, x: View) -> View {
-        let Self { route, sort, .. } = *self;
-        self.router.forward_into(ctx, x, route.scores);
-        ctx.builder.kernel(route);
+        let Self { router, sort, .. } = *self;
+        let route = router.route;
+        self.scores.forward_into(ctx, x, route.scores);
+        router.forward(&mut ctx.builder);
         let Accumulator { out, accumulate } = ctx.builder.accumulator(ctx.totals.balance_loss());
         ctx.builder.kernel(Sum { input: route.balance, over: Over::All, out, accumulate });
         let accumulate = ctx.builder.accumulator(sort.totals).accumulate.into();
@@ -165,7 +168,7 @@ impl Layer for ExpertsLayer {
         ctx.builder.kernel(Unpack {
             input: self.expert_outputs,
             index: sort.row_of_choice,
-            weights: Some(route.weights),
+            weights: Some(router.weights),
             addend: None,
             out: y,
         });
@@ -173,7 +176,8 @@ impl Layer for ExpertsLayer {
     }
 
     fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
-        let Route { scores, expert_load, choices, weights, coefficient, .. } = self.route;
+        let scores = self.router.route.scores;
+        let weights = self.router.weights;
         let d_outputs = ctx.builder.like(self.expert_outputs);
         let d_weights = ctx.builder.like(weights);
         ctx.builder.kernel(UnpackBackward {
@@ -187,16 +191,8 @@ impl Layer for ExpertsLayer {
         let d_sorted = self.inner.input_gradient(ctx, d_outputs);
 
         let d_scores = ctx.builder.temporary(dy.mat.dtype, scores.mat.rows, scores.mat.cols);
-        ctx.builder.kernel(RouteBackward {
-            scores,
-            expert_load,
-            choices,
-            weights,
-            gradient: d_weights,
-            out: d_scores,
-            coefficient,
-        });
-        let through_router = self.router.input_gradient(ctx, d_scores);
+        self.router.backward(&mut ctx.builder, d_weights, d_scores);
+        let through_router = self.scores.input_gradient(ctx, d_scores);
         let dx = ctx.builder.like(dy);
         ctx.builder.kernel(Unpack {
             input: d_sorted,
@@ -210,6 +206,6 @@ impl Layer for ExpertsLayer {
 
     fn weight_gradient(&self, ctx: &mut Context) {
         self.inner.weight_gradient(ctx);
-        self.router.weight_gradient(ctx);
+        self.scores.weight_gradient(ctx);
     }
 }

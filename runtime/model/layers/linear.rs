@@ -25,6 +25,10 @@ impl Linear {
         Self { bias: Some(bias), ..self }
     }
 
+    pub fn with_optional_bias(self, bias: Option<ParamId>) -> Self {
+        Self { bias, ..self }
+    }
+
     pub fn with_counts(self, counts: View) -> Self {
         Self { counts: Some(counts), ..self }
     }
@@ -62,8 +66,7 @@ impl Layer for Linear {
     }
 
     fn weight_gradient(&self, ctx: &mut Context) {
-        let Accumulator { out, accumulate } = ctx.gradient(self.weight); // [out, in]
-        let epilogue = if accumulate { Epilogue::accumulate(out) } else { Epilogue::store(out) };
+        let epilogue = ctx.gradient(self.weight).epilogue(); // [out, in]
         ctx.builder.kernel(self.gemm(Layout::WeightGradient, self.dy, self.x, epilogue));
         if let Some(bias) = self.bias {
             bias_gradient(ctx, bias, self.dy);
@@ -101,8 +104,11 @@ impl Layer for SwiGlu {
         self.gate_up.x = x;
         self.halves = [gate, up];
         let half = |first| weight.rows(first, weight.mat.rows - hidden);
-        let gated = Epilogue { second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
-        let parts = vec![(half(0), Epilogue::store(gate)), (half(hidden), gated)];
+        let bias = |first| self.gate_up.bias.map(|bias| ctx.params.value(bias).cols(first, hidden));
+        let stored = Epilogue { bias: bias(0), ..Epilogue::store(gate) };
+        let gated =
+            Epilogue { bias: bias(hidden), second: Some(up), ..Epilogue::new(Function::SwiGlu, y, &[gate]) };
+        let parts = vec![(half(0), stored), (half(hidden), gated)];
         let counts = self.gate_up.counts;
         ctx.builder.kernel(Gemm { layout: Layout::Forward, a: x, parts, counts, gap: hidden });
         y

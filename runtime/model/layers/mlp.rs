@@ -11,7 +11,7 @@ use crate::program::Axis;
 use std::ops::Range;
 
 /// The fastest GEMM kernels, and the fused ones, need widths that are multiples of this.
-const ALIGNMENT: u64 = 8;
+pub const ALIGNMENT: u64 = 8;
 
 /// The names of a network's three matrices. A network with no gate uses two of them.
 pub struct ProjectionNames {
@@ -44,18 +44,20 @@ impl MlpShape {
     /// The next weight to declare: a `[hidden, d_model]` projection, split by its rows.
     pub fn column_parallel(self, table: &WeightTable, name: String) -> Weight {
         let shape = WeightShape::Matrix { rows: self.hidden, cols: self.d_model };
-        sharded(Weight::new(name, shape, table.normal_init()), Split::Rows(self.hidden_shard(table)))
+        Weight::new(name, shape, table.normal_init()).sharded(Split::Rows(self.hidden_shard(table)))
     }
 
     /// The next weight to declare: a `[d_model, hidden]` projection, split by its columns.
     pub fn row_parallel(self, table: &WeightTable, name: String) -> Weight {
         let shape = WeightShape::Matrix { rows: self.d_model, cols: self.hidden };
-        sharded(Weight::new(name, shape, table.normal_init()), Split::Columns(self.hidden_shard(table)))
+        Weight::new(name, shape, table.normal_init()).sharded(Split::Columns(self.hidden_shard(table)))
     }
-}
 
-fn sharded(weight: Weight, split: Split) -> Weight {
-    Weight { split, replicated_over: &[Axis::Dp], ..weight }
+    /// The bias of a [`Self::column_parallel`] projection.
+    fn bias(self, table: &WeightTable, name: String) -> Weight {
+        Weight::new(name, WeightShape::Vector(self.hidden), Init::Zeros)
+            .sharded(Split::Columns(self.hidden_shard(table)))
+    }
 }
 
 /// `down(gelu(up(x) + bias))`. A bias after `down` is left to the caller, who adds it once the shards are summed.
@@ -67,16 +69,30 @@ pub fn gelu_mlp(
 ) -> Sequential {
     let up = table.declare(shape.column_parallel(table, names.up));
     let down = table.declare(shape.row_parallel(table, names.down));
-    let bias = Weight::new(bias_name, WeightShape::Vector(shape.hidden), Init::Zeros);
-    let bias = table.declare(sharded(bias, Split::Columns(shape.hidden_shard(table))));
+    let bias = table.declare(shape.bias(table, bias_name));
     Sequential::default().then(Linear::new(up).with_bias(bias)).then(Gelu::default()).then(Linear::new(down))
 }
 
-/// `down(silu(gate(x)) * up(x))`.
-pub fn swiglu_mlp(table: &mut WeightTable, shape: MlpShape, names: ProjectionNames) -> Sequential {
+/// `down(silu(gate(x)) * up(x))`. `bias_names` gives `gate` and `up` biases, which do not decay. A bias after `down` is
+/// left to the caller.
+pub fn swiglu_mlp(
+    table: &mut WeightTable,
+    shape: MlpShape,
+    names: ProjectionNames,
+    bias_names: Option<[String; 2]>,
+) -> Sequential {
     let gate_up = table.new_stack();
     table.declare_in(gate_up, shape.column_parallel(table, names.gate));
     table.declare_in(gate_up, shape.column_parallel(table, names.up));
     let down = table.declare(shape.row_parallel(table, names.down));
-    Sequential::default().then(SwiGlu::new(Linear::new(gate_up))).then(Linear::new(down))
+    let biases = bias_names.map(|names| {
+        let both = table.new_stack();
+        for name in names {
+            table.declare_in(both, Weight { decays: false, ..shape.bias(table, name) });
+        }
+        both
+    });
+    Sequential::default()
+        .then(SwiGlu::new(Linear::new(gate_up).with_optional_bias(biases)))
+        .then(Linear::new(down))
 }

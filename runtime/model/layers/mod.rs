@@ -2,11 +2,16 @@
 //! side.
 
 pub mod activation;
+pub mod attention;
 pub mod collectives;
 pub mod dispatch;
+pub mod embedding;
 pub mod experts;
+pub mod head;
 pub mod linear;
 pub mod loss;
 pub mod mlp;
+pub mod norm;
 pub mod residual;
+pub mod router;
 pub mod sequential;

@@ -1,10 +1,11 @@
 //! A pre-norm block: `y = x + f(rmsnorm(x)) + b`, or with no norm `y = f(x) + b`.
 
 use super::linear::bias_gradient;
+use super::norm::RmsNorm;
 use crate::model::module::{Context, Layer, Microbatch, Module};
 use crate::model::params::{Init, ParamId, Weight, WeightShape, WeightTable};
-use crate::program::kernels::{Norm, NormInputGradient, NormWeightGradient, Pointwise};
-use crate::program::{Accumulator, Axis, DType, Epilogue, Function, View};
+use crate::program::kernels::Pointwise;
+use crate::program::{Axis, Epilogue, Function, View};
 
 /// What a [`Residual`] has round its inner module.
 pub struct ResidualConfig {
@@ -21,22 +22,21 @@ pub struct ResidualConfig {
     pub sequence_parallel: bool,
 }
 
-pub struct Residual {
-    inner: Box<dyn Module>,
-    weights: ResidualWeights,
+/// The axes that the gradient of a weight between blocks is summed over.
+pub fn between_blocks(sequence_parallel: bool) -> &'static [Axis] {
+    if sequence_parallel { &[Axis::Tp, Axis::Dp] } else { &[Axis::Dp] }
 }
 
-#[derive(Clone, Copy)]
-struct ResidualWeights {
-    gain: Option<ParamId>,
-    epsilon: f32,
+pub struct Residual {
+    inner: Box<dyn Module>,
+    norm: Option<RmsNorm>,
     bias: Option<ParamId>,
 }
 
 impl Residual {
     pub fn new(table: &mut WeightTable, config: ResidualConfig, inner: impl Module + 'static) -> Self {
         let ResidualConfig { d_model, gain_name, epsilon, bias_name, decays, sequence_parallel } = config;
-        let summed_over: &[Axis] = if sequence_parallel { &[Axis::Tp, Axis::Dp] } else { &[Axis::Dp] };
+        let summed_over = between_blocks(sequence_parallel);
         table.begin_bucket();
         let mut declare = |name: String, init| {
             table.declare(Weight {
@@ -46,8 +46,8 @@ impl Residual {
             })
         };
         let bias = bias_name.map(|name| declare(name, Init::Zeros));
-        let gain = gain_name.map(|name| declare(name, Init::Ones));
-        Self { inner: Box::new(inner), weights: ResidualWeights { gain, epsilon, bias } }
+        let norm = gain_name.map(|name| RmsNorm::new(declare(name, Init::Ones), epsilon));
+        Self { inner: Box::new(inner), norm, bias }
     }
 }
 
@@ -55,83 +55,52 @@ impl Module for Residual {
     fn layer(&self, ctx: &mut Context, microbatch: &Microbatch) -> Box<dyn Layer> {
         Box::new(ResidualLayer {
             inner: self.inner.layer(ctx, microbatch),
-            weights: self.weights,
-            scales: ctx.builder.temporary(DType::F32, microbatch.local_count(), 1),
-            x: View::default(),
+            norm: self.norm.clone(),
+            bias: self.bias,
             dy: View::default(),
-            normed_gradient: View::default(),
         })
     }
 }
 
 struct ResidualLayer {
     inner: Box<dyn Layer>,
-    weights: ResidualWeights,
-    /// `[tokens, 1]`: the reciprocal of each token's root mean square, which both backward kernels of the norm read.
-    scales: View,
-    x: View,
+    norm: Option<RmsNorm>,
+    bias: Option<ParamId>,
     dy: View,
-    /// The gradient of the norm's output.
-    normed_gradient: View,
 }
 
 impl Layer for ResidualLayer {
+    fn prefetch(&mut self, ctx: &mut Context) {
+        self.inner.prefetch(ctx);
+    }
+
     fn forward(&mut self, ctx: &mut Context, x: View) -> View {
-        let ResidualWeights { gain, epsilon, bias } = self.weights;
-        self.x = x;
-        let normed = gain.map_or(x, |gain| {
-            let out = ctx.builder.like(x);
-            ctx.builder.kernel(Norm {
-                input: x,
-                gain: ctx.params.value(gain),
-                out,
-                scales: self.scales,
-                epsilon,
-            });
-            out
-        });
+        let normed = self.norm.as_mut().map_or(x, |norm| norm.forward(ctx, x));
         let branch = self.inner.forward(ctx, normed);
-        if gain.is_none() && bias.is_none() {
+        if self.norm.is_none() && self.bias.is_none() {
             return branch;
         }
         let y = ctx.builder.like(x);
         let epilogue =
-            if gain.is_some() { Epilogue::new(Function::Add, y, &[x]) } else { Epilogue::store(y) };
-        let bias = bias.map(|bias| ctx.params.value(bias));
+            if self.norm.is_some() { Epilogue::new(Function::Add, y, &[x]) } else { Epilogue::store(y) };
+        let bias = self.bias.map(|bias| ctx.params.value(bias));
         ctx.builder.kernel(Pointwise { input: branch, epilogue: Epilogue { bias, ..epilogue } });
         y
     }
 
     fn input_gradient(&mut self, ctx: &mut Context, dy: View) -> View {
         self.dy = dy;
-        self.normed_gradient = self.inner.input_gradient(ctx, dy);
-        let Some(gain) = self.weights.gain else { return self.normed_gradient };
-        let dx = ctx.builder.like(dy);
-        ctx.builder.kernel(NormInputGradient {
-            input: self.x,
-            gain: ctx.params.value(gain),
-            scales: self.scales,
-            gradient: self.normed_gradient,
-            residual: dy,
-            out: dx,
-        });
-        dx
+        let branch = self.inner.input_gradient(ctx, dy);
+        self.norm.as_mut().map_or(branch, |norm| norm.input_gradient_plus(ctx, branch, Some(dy)))
     }
 
     fn weight_gradient(&self, ctx: &mut Context) {
         self.inner.weight_gradient(ctx);
-        if let Some(bias) = self.weights.bias {
+        if let Some(bias) = self.bias {
             bias_gradient(ctx, bias, self.dy);
         }
-        if let Some(gain) = self.weights.gain {
-            let Accumulator { out, accumulate } = ctx.gradient(gain);
-            ctx.builder.kernel(NormWeightGradient {
-                input: self.x,
-                scales: self.scales,
-                gradient: self.normed_gradient,
-                out,
-                accumulate: accumulate.into(),
-            });
+        if let Some(norm) = &self.norm {
+            norm.weight_gradient(ctx);
         }
     }
 }

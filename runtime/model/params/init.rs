@@ -6,10 +6,10 @@ use gpu_kernels::random::normal;
 use rand_mt::Mt;
 use rayon::prelude::*;
 
-const STANDARD_DEVIATION: f32 = 0.02;
+pub(super) const STANDARD_DEVIATION: f32 = 0.02;
 
 /// A weight's initial values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Init {
     /// Normal values as `torch.randn` draws them on the CPU from this seed, for 16 elements or more.
     Torch(u32),
@@ -17,6 +17,7 @@ pub enum Init {
     Normal {
         seed: u64,
         draw: u64,
+        deviation: f32,
     },
     Ones,
     Zeros,
@@ -29,12 +30,12 @@ impl Weight {
             Init::Ones => vec![1.0; region.elements()],
             Init::Zeros => vec![0.0; region.elements()],
             Init::Torch(seed) => region.cut(&torch_randn(seed, self.whole().elements()), self.cols()),
-            Init::Normal { seed, draw } => {
+            Init::Normal { seed, draw, deviation } => {
                 let mut values = vec![0.0; region.elements()];
                 values.par_chunks_mut(region.cols.max(1) as usize).enumerate().for_each(|(row, values)| {
                     let first = (region.first_row + row as u64) * self.cols() + region.first_col;
                     for (index, value) in (first..).zip(values) {
-                        *value = normal(seed, draw, index) * STANDARD_DEVIATION;
+                        *value = normal(seed, draw, index) * deviation;
                     }
                 });
                 values

@@ -8,10 +8,10 @@ mod init;
 mod table;
 mod weight;
 
-pub use bucket::{Bucket, StateFormat};
+pub use bucket::{Bucket, KeptState, StateFormat};
 pub use init::Init;
 pub use table::{ParamId, Params, WeightTable};
-pub use weight::{Split, Weight, WeightShape};
+pub use weight::{Copies, Holders, Split, Weight, WeightShape};
 
 use crate::files::Region;
 use crate::program::View;
@@ -22,11 +22,13 @@ pub struct Parameter {
     pub weight: Weight,
     /// Where the shard lies in the whole weight.
     pub region: Region,
-    /// The f32 values that the optimiser updates. bf16 alone would lose small updates.
+    /// The f32 values that the optimiser updates. bf16 alone would lose small updates. A program that does not train has
+    /// only `value`, and this is that too.
     pub master: View,
     /// What the layers multiply by: the master weights, or their bf16 copy.
     pub value: View,
-    /// The f32 gradient. A step leaves it summed over the replicas, and not clipped.
+    /// The f32 gradient. A step leaves it summed over the replicas, and not clipped. It is empty in a program that
+    /// does not train.
     pub gradient: View,
     /// AdamW's first and second moments, in f32. The host writes them before the first step, as it does the values.
     pub moments: Option<[View; 2]>,

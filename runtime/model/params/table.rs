@@ -1,8 +1,9 @@
 //! Where layers declare their weights, and later look up the values and the gradients.
 
-use super::{Bucket, Init, Parameter, StateFormat, Weight};
+use super::init::STANDARD_DEVIATION;
+use super::{Bucket, Init, Parameter, StateFormat, Weight, WeightShape};
 use crate::model::module::{Module, StageModule};
-use crate::program::{Axis, Builder, Group, Mat, Mesh, View};
+use crate::program::{Axis, Builder, Group, Mesh, View};
 
 /// What a layer keeps of a weight that it declared, or of several that it stacked into one matrix.
 ///
@@ -22,8 +23,12 @@ pub struct WeightTable {
     stacks: Vec<Vec<usize>>,
     buckets: Vec<BucketMembers>,
     module: OpenModule,
-    /// The first bucket that a new weight may join.
-    first_open_bucket: usize,
+    /// The buckets that a new weight may join.
+    open_buckets: Vec<usize>,
+    /// A bucket with fewer elements than this stays open for later modules.
+    least_bucket_elements: usize,
+    /// The standard deviation of random weights.
+    deviation: f32,
 }
 
 /// The module whose weights are being declared.
@@ -41,6 +46,7 @@ struct OpenModule {
 struct BucketMembers {
     module: OpenModule,
     params: Vec<ParamId>,
+    elements: usize,
 }
 
 impl WeightTable {
@@ -53,8 +59,21 @@ impl WeightTable {
             stacks: Vec::new(),
             buckets: Vec::new(),
             module: OpenModule::default(),
-            first_open_bucket: 0,
+            open_buckets: Vec::new(),
+            least_bucket_elements: 0,
+            deviation: STANDARD_DEVIATION,
         }
+    }
+
+    /// Sets the standard deviation of the random weights that follow.
+    pub fn set_deviation(&mut self, deviation: f32) {
+        self.deviation = deviation;
+    }
+
+    /// Lets later modules add to a bucket until it is large, so that a step has few sums and updates. A bucket is summed
+    /// when the backward pass has ended for its first module, so those of replicas stay small enough to overlap.
+    pub fn join_small_buckets(&mut self) {
+        self.least_bucket_elements = if self.mesh.dp > 1 { 1 << 23 } else { 1 << 28 };
     }
 
     /// This rank's group along an axis.
@@ -76,16 +95,20 @@ impl WeightTable {
         StageModule { layer: self.module.layer, buckets: first..self.buckets.len(), module: Box::new(module) }
     }
 
-    /// Keeps the weights that follow out of the buckets of those before. Otherwise a module's weights share a bucket
-    /// whenever they are replicated, summed and decayed alike.
+    /// Keeps the weights that follow out of the buckets of those before, except small ones that may be joined.
+    /// Otherwise weights share a bucket whenever they are replicated, summed and decayed alike.
     pub fn begin_bucket(&mut self) {
-        self.first_open_bucket = self.buckets.len();
+        self.open_buckets.retain(|&bucket| self.buckets[bucket].elements < self.least_bucket_elements);
     }
 
     /// Random initial values for the next weight that is declared.
     pub fn normal_init(&self) -> Init {
         let index = (self.weights.len() - self.module.first_weight) as u64;
-        Init::Normal { seed: self.seed, draw: u64::from(self.module.draws) << 32 | index }
+        Init::Normal {
+            seed: self.seed,
+            draw: u64::from(self.module.draws) << 32 | index,
+            deviation: self.deviation,
+        }
     }
 
     /// Declares a weight that is used by itself.
@@ -102,11 +125,14 @@ impl WeightTable {
     }
 
     /// Declares a weight whose shard goes below those already in a stack, so that one GEMM multiplies by all of them.
-    /// They stay separate tensors in files. Their shards must be equally wide, and belong in the same bucket.
+    /// They stay separate tensors in files. Their shards must be equally wide, and belong in the same bucket. Vectors go
+    /// side by side instead, and may differ in length.
     pub fn declare_in(&mut self, stack: ParamId, weight: Weight) {
         if let Some(shard) = weight.shard() {
+            let bucket = self.bucket_for(&weight);
+            self.buckets[bucket].elements += shard.elements();
             if let Some(top) = self.top(stack) {
-                let same_width = top.shard().is_some_and(|top| top.cols == shard.cols);
+                let same_width = is_vector(top) || top.shard().is_some_and(|top| top.cols == shard.cols);
                 assert!(
                     same_width && share_a_bucket(top, &weight),
                     "{} cannot go below {}",
@@ -114,7 +140,7 @@ impl WeightTable {
                     top.name
                 );
             } else {
-                self.add_to_bucket(stack, &weight);
+                self.buckets[bucket].params.push(stack);
             }
             self.stacks[stack.0].push(self.weights.len());
         }
@@ -125,14 +151,16 @@ impl WeightTable {
         self.stacks[stack.0].first().map(|&index| &self.weights[index])
     }
 
-    fn add_to_bucket(&mut self, id: ParamId, weight: &Weight) {
+    /// The open bucket that suits a weight, or else a new one.
+    fn bucket_for(&mut self, weight: &Weight) -> usize {
         let suits = |&bucket: &usize| {
             self.top(self.buckets[bucket].params[0]).is_some_and(|other| share_a_bucket(other, weight))
         };
-        match (self.first_open_bucket..self.buckets.len()).find(suits) {
-            Some(bucket) => self.buckets[bucket].params.push(id),
-            None => self.buckets.push(BucketMembers { module: self.module, params: vec![id] }),
-        }
+        self.open_buckets.iter().copied().find(suits).unwrap_or_else(|| {
+            self.open_buckets.push(self.buckets.len());
+            self.buckets.push(BucketMembers { module: self.module, params: Vec::new(), elements: 0 });
+            self.buckets.len() - 1
+        })
     }
 
     /// The weights, in the order of their declaration.
@@ -144,7 +172,7 @@ impl WeightTable {
     pub fn allocate(self, builder: &mut Builder, format: StateFormat) -> Params {
         let mut views = vec![ParamViews::default(); self.stacks.len()];
         let mut buckets = Vec::new();
-        for BucketMembers { module, params } in &self.buckets {
+        for BucketMembers { module, params, .. } in &self.buckets {
             let weights = params.iter().flat_map(|id| &self.stacks[id.0]).map(|&index| &self.weights[index]);
             let bucket = Bucket::new(builder, format, module.ordinal, module.layer, weights);
             let mut remaining = &bucket.parameters[..];
@@ -152,7 +180,14 @@ impl WeightTable {
                 let (stacked, rest) = remaining.split_at(self.stacks[id.0].len());
                 remaining = rest;
                 let rows = stacked.iter().map(|parameter| parameter.region.rows).sum();
-                let extend = |top: View| View { mat: Mat { rows, ..top.mat }, ..top };
+                let cols = stacked.iter().map(|parameter| parameter.region.cols).sum();
+                let extend = |top: View| {
+                    if is_vector(&stacked[0].weight) {
+                        top.shaped(1, cols)
+                    } else {
+                        top.shaped(rows, top.mat.cols)
+                    }
+                };
                 views[id.0] =
                     ParamViews { value: extend(stacked[0].value), gradient: extend(stacked[0].gradient) };
             }
@@ -160,6 +195,10 @@ impl WeightTable {
         }
         Params { views, buckets }
     }
+}
+
+fn is_vector(weight: &Weight) -> bool {
+    matches!(weight.shape, WeightShape::Vector(_))
 }
 
 fn share_a_bucket(a: &Weight, b: &Weight) -> bool {
@@ -201,7 +240,7 @@ impl Params {
 mod tests {
     use super::*;
     use crate::model::module::Context;
-    use crate::model::params::{Split, WeightShape};
+    use crate::model::params::{KeptState, Split};
     use crate::program::DType;
 
     #[test]
@@ -220,7 +259,8 @@ mod tests {
         table.declare_in(stack, matrix("b", Split::Rows(2..4)));
 
         let mut builder = Builder::new(mesh, 1, 1);
-        let params = table.allocate(&mut builder, StateFormat { dtype: DType::Bf16, has_moments: false });
+        let params =
+            table.allocate(&mut builder, StateFormat { dtype: DType::Bf16, state: KeptState::Gradients });
         let names = |bucket: &Bucket| bucket.parameters.iter().map(|own| own.weight.name.clone()).collect();
         let names: Vec<Vec<String>> = params.buckets.iter().map(names).collect();
         assert_eq!(names, [&["a", "b", "between"][..], &["gain"]]);

@@ -2,7 +2,7 @@
 
 use super::Init;
 use crate::files::Region;
-use crate::program::Axis;
+use crate::program::{Axis, Builder};
 use std::ops::Range;
 
 /// A tensor of the whole model, and how the ranks hold it.
@@ -19,8 +19,27 @@ pub struct Weight {
     /// The ranks along these axes each compute only a term of its gradient, so a step sums it over them. They are among
     /// `replicated_over`.
     pub summed_over: &'static [Axis],
+    /// Other ranks that hold the same part and compute a term of its gradient, where they are not a whole group.
+    pub copies: Option<Copies>,
     /// Whether AdamW's weight decay applies to it.
     pub decays: bool,
+}
+
+/// Some members of a group that each hold a copy of a shard: the ranks that share a KV head, or the two ends of a
+/// pipeline with a tied embedding.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Copies {
+    pub axis: Axis,
+    /// In order, with the declaring rank among them.
+    pub members: Vec<usize>,
+}
+
+/// The ranks that hold the same shard of a weight.
+#[derive(Clone, Copy)]
+pub struct Holders {
+    pub count: usize,
+    /// The declaring rank's place among them.
+    pub me: usize,
 }
 
 /// The shape of a whole weight.
@@ -53,8 +72,27 @@ impl Weight {
             split: Split::Whole,
             replicated_over: &[Axis::Tp, Axis::Dp],
             summed_over: &[Axis::Dp],
+            copies: None,
             decays: true,
         }
+    }
+
+    /// The same weight, of which each tensor-parallel rank holds a part.
+    pub fn sharded(self, split: Split) -> Self {
+        Self { split, replicated_over: &[Axis::Dp], ..self }
+    }
+
+    pub fn holders(&self, builder: &Builder) -> Holders {
+        let mut holders =
+            self.copies.as_ref().map_or(Holders { count: 1, me: 0 }, |Copies { axis, members }| {
+                let me = builder.group(*axis).me;
+                Holders { count: members.len(), me: members.partition_point(|&member| member < me) }
+            });
+        for &axis in self.replicated_over {
+            let group = builder.group(axis);
+            holders = Holders { count: holders.count * group.size, me: holders.me * group.size + group.me };
+        }
+        holders
     }
 
     pub fn rows(&self) -> u64 {

@@ -10,7 +10,7 @@ use crate::model::layers::dispatch::{Combine, Dispatch, FixedRouting, Packing};
 use crate::model::layers::linear::Linear;
 use crate::model::layers::sequential::Sequential;
 use crate::model::module::{Context, Microbatch, StageModule};
-use crate::model::params::{Bucket, ParamId, Split, StateFormat, WeightTable};
+use crate::model::params::{Bucket, KeptState, ParamId, Split, StateFormat, WeightTable};
 use crate::model::pipeline::PipelineStage;
 use crate::model::schedule::Schedule;
 use crate::model::{Parameter, ScheduleKind, Weight, split_range};
@@ -54,7 +54,8 @@ impl Preset {
         let mut builder = Builder::new(self.mesh(), rank, METRICS);
         let mut table = WeightTable::new(self.mesh(), rank, 0);
         let weights = self.declare_weights(&mut table, rank % 2, backend);
-        let params = table.allocate(&mut builder, StateFormat { dtype: self.dtype, has_moments: false });
+        let params =
+            table.allocate(&mut builder, StateFormat { dtype: self.dtype, state: KeptState::Gradients });
         let packing = if backend.over_nccl() { Packing::Kernels } else { Packing::InTransport };
         let routing = (self.mode.has_experts())
             .then(|| FixedRouting::new(&mut builder, Axis::Tp, &self.expert_counts(), packing));

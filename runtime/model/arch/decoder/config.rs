@@ -11,7 +11,7 @@ use crate::model::recipe::{MAX_LAYERS, MAX_TOP_K, MAX_WIDTH, require_not_negativ
 use gpu_kernels::routing::MAX_EXPERTS;
 use serde_json::Value;
 
-const MAX_HEAD_WIDTH: u64 = 128;
+const MAX_HEAD_WIDTH: u64 = gpu_kernels::attention::MAX_WIDTH as u64;
 const MAX_VOCABULARY: u64 = 1 << 24;
 
 /// A `model_type` that we implement.
@@ -186,6 +186,7 @@ impl Decoder {
             heads % kv_heads == 0,
             "num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}"
         );
+        self.rope.frequencies(head_width)?;
         require_not_negative("rms_norm_eps", self.epsilon)?;
         require_not_negative("initializer_range", self.initial_deviation)?;
         let Some(DecoderExperts { count, top_k, hidden, balance, .. }) = self.experts else { return Ok(()) };

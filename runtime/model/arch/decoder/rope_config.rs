@@ -5,21 +5,14 @@ use super::Family;
 use super::json::ConfigObject;
 use crate::Result;
 use crate::error::{error, require};
+use crate::program::kernels::{RopeFrequencies, RopeScaling};
 use serde_json::{Map, Value, json};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RopeConfig {
     /// The base of the wavelengths.
     pub theta: f64,
-    pub scaling: FrequencyScaling,
-}
-
-/// A `rope_type` that we implement.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum FrequencyScaling {
-    Default,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, low_frequency_factor: f64, high_frequency_factor: f64, original_positions: u64 },
+    pub scaling: RopeScaling,
 }
 
 impl RopeConfig {
@@ -43,23 +36,23 @@ impl RopeConfig {
         let usual_theta = if family == Family::Mixtral { 1e6 } else { 1e4 };
         let theta = parameters.number("rope_theta")?.or(config.number("rope_theta")?).or(Some(usual_theta));
         let scaling = match parameters.text("rope_type")?.or(parameters.text("type")?).unwrap_or("default") {
-            "default" => FrequencyScaling::Default,
-            "linear" => FrequencyScaling::Linear { factor: parameter("factor")? },
+            "default" => RopeScaling::Default,
+            "linear" => RopeScaling::Linear { factor: parameter("factor")? },
             "llama3" => {
                 const ORIGINAL: &str = "original_max_position_embeddings";
-                let low_frequency_factor = parameter("low_freq_factor")?;
-                let high_frequency_factor = parameter("high_freq_factor")?;
+                let low_freq_factor = parameter("low_freq_factor")?;
+                let high_freq_factor = parameter("high_freq_factor")?;
                 require!(
-                    high_frequency_factor > low_frequency_factor,
+                    high_freq_factor > low_freq_factor,
                     "RoPE's high_freq_factor must be above its low_freq_factor"
                 );
                 let original =
                     config.count(ORIGINAL)?.or(parameters.count(ORIGINAL)?).unwrap_or(max_positions);
-                FrequencyScaling::Llama3 {
+                RopeScaling::Llama3 {
                     factor: parameter("factor")?,
-                    low_frequency_factor,
-                    high_frequency_factor,
-                    original_positions: positive(ORIGINAL, Some(original as f64))? as u64,
+                    low_freq_factor,
+                    high_freq_factor,
+                    original_max_position_embeddings: positive(ORIGINAL, Some(original as f64))? as u64,
                 }
             }
             other => {
@@ -81,6 +74,10 @@ impl RopeConfig {
         }
     }
 
+    pub fn frequencies(&self, head_width: u64) -> Result<RopeFrequencies> {
+        RopeFrequencies::new(head_width, self.theta, self.scaling)
+    }
+
     /// The value of `rope_parameters`.
     pub(super) fn parameters(&self) -> Value {
         let mut parameters = self.scaling_parameters();
@@ -90,20 +87,20 @@ impl RopeConfig {
 
     fn scaling_parameters(&self) -> Value {
         match self.scaling {
-            FrequencyScaling::Default => json!({"rope_type": "default"}),
-            FrequencyScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
-            FrequencyScaling::Llama3 {
+            RopeScaling::Default => json!({"rope_type": "default"}),
+            RopeScaling::Linear { factor } => json!({"rope_type": "linear", "factor": factor}),
+            RopeScaling::Llama3 {
                 factor,
-                low_frequency_factor,
-                high_frequency_factor,
-                original_positions,
+                low_freq_factor,
+                high_freq_factor,
+                original_max_position_embeddings,
             } => {
                 json!({
                     "rope_type": "llama3",
                     "factor": factor,
-                    "low_freq_factor": low_frequency_factor,
-                    "high_freq_factor": high_frequency_factor,
-                    "original_max_position_embeddings": original_positions,
+                    "low_freq_factor": low_freq_factor,
+                    "high_freq_factor": high_freq_factor,
+                    "original_max_position_embeddings": original_max_position_embeddings,
                 })
             }
         }
@@ -111,7 +108,7 @@ impl RopeConfig {
 
     /// Writes the settings in both forms, so that transformers 4 and 5 read the same ones.
     pub fn write(&self, config: &mut Map<String, Value>) {
-        let is_scaled = self.scaling != FrequencyScaling::Default;
+        let is_scaled = self.scaling != RopeScaling::Default;
         config.insert("rope_parameters".into(), self.parameters());
         config.insert("rope_theta".into(), self.theta.into());
         config.remove("rope_scaling");

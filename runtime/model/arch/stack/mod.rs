@@ -11,11 +11,12 @@ use crate::model::layers::collectives::tensor_parallel;
 use crate::model::layers::experts::{Experts, ExpertsConfig};
 use crate::model::layers::mlp::{MlpShape, gelu_mlp, swiglu_mlp};
 use crate::model::layers::residual::{Residual, ResidualConfig};
+use crate::model::layers::router::ExpertWeighting;
 use crate::model::module::{Microbatch, StageModule};
 use crate::model::params::WeightTable;
 use crate::model::pipeline::PipelineStage;
 use crate::model::recipe::{MAX_LAYERS, MAX_TOP_K, MAX_WIDTH, require_not_negative, require_within};
-use crate::model::{Feed, Parallelism, Purpose, Recipe, Weight, split_range};
+use crate::model::{Feed, Parallelism, Purpose, Recipe, RoutineKind, Weight, split_range};
 use crate::program::{Axis, Builder, CollectivePolicy, Mesh};
 use ends::{StackInput, StackLoss};
 use gpu_kernels::routing::MAX_EXPERTS;
@@ -77,9 +78,11 @@ impl Stack {
             Block::Mlp => {
                 tensor_parallel(gelu_mlp(table, shape, names.projections(), names.inside("up_proj.bias")))
             }
-            Block::Swiglu => tensor_parallel(swiglu_mlp(table, shape, names.projections())),
+            Block::Swiglu => tensor_parallel(swiglu_mlp(table, shape, names.projections(), None)),
             Block::Moe => {
-                let config = ExpertsConfig { layer, shape, experts, top_k, balance, batch: settings.batch };
+                let weighting = ExpertWeighting::of_kernel(top_k);
+                let config =
+                    ExpertsConfig { layer, shape, experts, top_k, weighting, balance, batch: settings.batch };
                 tensor_parallel(Experts::new(table, config, names.router(), |expert| {
                     names.expert(expert).projections()
                 }))
@@ -218,6 +221,7 @@ impl Architecture for Stack {
     fn attach_data(
         &self,
         recipe: &Recipe,
+        _kind: RoutineKind,
         builder: &mut Builder,
         microbatches: &mut [Microbatch],
     ) -> Vec<Feed> {
