@@ -1,7 +1,7 @@
 //! Cross-entropy, on a whole vocabulary or on shards of one. [`gpu_kernels::cross_entropy`] says which ops to emit.
 
 use super::checks::{expect, expect_float};
-use super::host_rows::sum_of;
+use super::host_math::{exp2, max_of, sum_of};
 use super::{Cost, HostMemory, KernelOp, LaunchList, bytes};
 use super::{CrossEntropy, CrossEntropyGradient, CrossEntropyLoss, LogitStatistics};
 use crate::Result;
@@ -9,6 +9,7 @@ use crate::error::require;
 use crate::program::{DType, Mat};
 use gpu_kernels::cross_entropy::{CACHE_BYTES, IGNORED, STATISTICS, Statistics, scale_of};
 use gpu_kernels::table;
+use std::f32::consts::LOG2_E;
 
 fn expect_logits(logits: &Mat, labels: &Mat) -> Result<()> {
     expect_float("matrix of logits", logits)?;
@@ -43,33 +44,37 @@ fn scales(memory: &HostMemory, scale: &Mat, tokens: u64) -> Vec<f32> {
     (0..tokens).map(|token| scale_of(memory, scale, token)).collect()
 }
 
+/// Stores each `exp(logit - max)` in `out`.
+#[inline(always)]
+fn exponentials(logits: &[f32], max: f32, out: &mut [f32]) {
+    for (out, logit) in out.iter_mut().zip(logits) {
+        *out = exp2((logit - max) * LOG2_E);
+    }
+}
+
 impl Target {
+    /// It also leaves the logits' [`exponentials`] in `out`.
     #[inline(always)]
-    fn statistics(self, logits: &[f32]) -> Statistics {
-        let mut all = Statistics::EMPTY;
-        for &logit in logits {
-            all.max = all.max.max(logit);
-        }
-        let sum = sum_of(
-            [logits],
-            #[inline(always)]
-            |[logit]| all.exp(logit).into(),
-        );
+    fn statistics(self, logits: &[f32], out: &mut [f32]) -> Statistics {
+        let max = max_of(Statistics::EMPTY.max, logits);
+        exponentials(logits, max, out);
+        let sum = sum_of([out], |[term]| term.into()) as f32;
         Statistics {
-            sum: sum as f32,
-            label_logit: self.col.map_or(all.label_logit, |col| logits[col]),
-            ..all
+            max,
+            sum,
+            label_logit: self.col.map_or(Statistics::EMPTY.label_logit, |col| logits[col]),
         }
     }
 
+    /// Turns the logits' [`exponentials`] into their gradient.
     #[inline(always)]
-    fn gradient(self, logits: &[f32], all: Statistics, scale: f32, out: &mut [f32]) {
+    fn gradient(self, all: Statistics, scale: f32, values: &mut [f32]) {
         let factor = scale / all.sum;
-        for (out, &logit) in out.iter_mut().zip(logits) {
-            *out = all.exp(logit) * factor;
+        for value in &mut *values {
+            *value *= factor;
         }
         if let Some(col) = self.col {
-            out[col] -= scale;
+            values[col] -= scale;
         }
     }
 }
@@ -99,8 +104,8 @@ impl KernelOp for CrossEntropy {
             #[inline(always)]
             |token, [logits], [gradient, loss]| {
                 if let Some(target) = targets[token] {
-                    let all = target.statistics(logits);
-                    target.gradient(logits, all, scales[token], gradient);
+                    let all = target.statistics(logits, gradient);
+                    target.gradient(all, scales[token], gradient);
                     loss[0] = all.loss();
                 } else {
                     gradient.fill(0.0);
@@ -135,7 +140,7 @@ impl KernelOp for LogitStatistics {
             #[inline(always)]
             |token, [logits], [out]| {
                 let Statistics { max, sum, label_logit } = match targets[token] {
-                    Some(target) => target.statistics(logits),
+                    Some(target) => target.statistics(logits, &mut vec![0.0; logits.len()]),
                     None => Statistics::EMPTY,
                 };
                 out.copy_from_slice(&[max, sum, label_logit]);
@@ -197,7 +202,10 @@ impl KernelOp for CrossEntropyGradient {
             [self.logits],
             #[inline(always)]
             |token, [logits], [gradient]| match targets[token] {
-                Some(target) => target.gradient(logits, all[token], scales[token], gradient),
+                Some(target) => {
+                    exponentials(logits, all[token].max, gradient);
+                    target.gradient(all[token], scales[token], gradient);
+                }
                 None => gradient.fill(0.0),
             },
         );

@@ -1,13 +1,13 @@
 //! What becomes of values on their way out: as a GEMM's epilogue, or as a kernel of its own.
 
 use super::checks::{expect, expect_float, expect_like};
+use super::host_math::round_all;
 use super::launch::{flat, sweep};
 use super::{HostMemory, KernelOp, LaunchList};
 use crate::Result;
 use crate::error::require;
 use crate::program::Access::{self, Read, Write};
 use crate::program::{Function, Mat};
-use crate::values::round;
 use gpu_kernels::pointwise::{DEPTH, EpilogueArgs, PointwiseArgs};
 use gpu_kernels::table;
 
@@ -60,6 +60,11 @@ impl Epilogue<Mat> {
         }
     }
 
+    /// The epilogue of `count` columns from `first` on.
+    pub(super) fn cols(&self, first: u64, count: u64) -> Self {
+        self.map(&mut |mat, _| mat.slice_cols(first, count))
+    }
+
     /// The same epilogue as device code takes it.
     pub fn args(&self) -> EpilogueArgs {
         EpilogueArgs {
@@ -92,27 +97,43 @@ impl Epilogue<Mat> {
         Ok(())
     }
 
-    /// Passes values through the function on the CPU, and stores the results.
-    pub(super) fn apply(&self, memory: &mut HostMemory, mut values: Vec<f32>) {
-        let read = |mat: Option<Mat>| mat.map(|mat| memory.read(&mat));
-        let bias = read(self.bias);
-        let inputs = self.inputs.map(read);
-        let mut seconds = Vec::new();
-        for (index, value) in values.iter_mut().enumerate() {
-            *value = round(self.out.dtype, *value);
-            if let Some(bias) = &bias {
-                *value = round(self.out.dtype, *value + bias[index % bias.len()]);
-            }
-            let input = |which: usize| [inputs[which].as_ref().map_or(0.0, |input| input[index])];
-            let ([first], [second]) = self.function.apply([*value], input(0), input(1));
-            *value = first;
-            if self.second.is_some() {
-                seconds.push(second);
-            }
+    /// Passes a row of values through the function on the CPU. The rows of absent matrices are empty.
+    #[inline(always)]
+    pub(super) fn apply(
+        &self,
+        values: &[f32],
+        bias: &[f32],
+        inputs: [&[f32]; 2],
+        [first, second]: [&mut [f32]; 2],
+    ) {
+        first.copy_from_slice(values);
+        round_all(self.out.dtype, first);
+        if !bias.is_empty() {
+            first.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
+            round_all(self.out.dtype, first);
         }
-        memory.write(&self.out, &values);
-        if let Some(second) = &self.second {
-            memory.write(second, &seconds);
+        // An input that the function ignores may be any row of the right length.
+        let inputs = inputs.map(|input| if input.is_empty() { values } else { input });
+        // Each arm is a loop of its own, with no branch on the function inside it.
+        match self.function {
+            Function::Store => apply_to_row(Function::Store, inputs, first, second),
+            Function::Add => apply_to_row(Function::Add, inputs, first, second),
+            other => apply_to_row(other, inputs, first, second),
+        }
+    }
+}
+
+/// Replaces each value with the function's first result, and stores the second results that `seconds` has room for.
+#[inline(always)]
+fn apply_to_row(function: Function, [a, b]: [&[f32]; 2], values: &mut [f32], seconds: &mut [f32]) {
+    let elements = values.iter_mut().zip(a).zip(b);
+    if seconds.is_empty() {
+        for ((value, &a), &b) in elements {
+            ([*value], _) = function.apply([*value], [a], [b]);
+        }
+    } else {
+        for (((value, &a), &b), second) in elements.zip(seconds) {
+            ([*value], [*second]) = function.apply([*value], [a], [b]);
         }
     }
 }
@@ -141,7 +162,16 @@ impl KernelOp for Pointwise<Mat> {
     }
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
-        self.epilogue.apply(memory, memory.read(&self.input));
+        let EpilogueArgs { out, second, inputs: [a, b], bias, .. } = self.epilogue.args();
+        let bias = memory.read(&bias);
+        memory.map_elements(
+            [self.input, a, b],
+            [out, second],
+            #[inline(always)]
+            |col, [values, a, b], outputs| {
+                self.epilogue.apply(values, bias.get(col..).unwrap_or_default(), [a, b], outputs)
+            },
+        );
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {

@@ -1,6 +1,7 @@
 //! GEMMs: a linear layer's forward pass and its two gradients, dense or grouped by expert.
 
 use super::checks::{expect, expect_float, expect_list};
+use super::host_gemm::multiply;
 use super::{Cost, Epilogue, HostMemory, KernelOp, LaunchList};
 use crate::Result;
 use crate::error::require;
@@ -133,9 +134,7 @@ impl KernelOp for Gemm<Mat> {
                 } else {
                     (b.slice_rows(group * self.spacing(b), self.first_b(b).rows), epilogue.rows(first, rows))
                 };
-                let values =
-                    multiply(memory, self.layout, &self.a.slice_rows(first, rows), &b, &epilogue.out);
-                epilogue.apply(memory, values);
+                multiply(memory, self.layout, &self.a.slice_rows(first, rows), &b, &epilogue);
                 first += rows;
             }
         }
@@ -144,44 +143,4 @@ impl KernelOp for Gemm<Mat> {
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
         launches.push_gemm(self)
     }
-}
-
-/// The GEMM in f32, shaped like `out`.
-fn multiply(memory: &HostMemory, layout: Layout, a: &Mat, b: &Mat, out: &Mat) -> Vec<f32> {
-    let m = out.rows as usize;
-    let n = out.cols as usize;
-    let k = if layout.a_transposed() { a.rows } else { a.cols } as usize;
-    let mut c = vec![0.0; m * n];
-    if m == 0 || n == 0 || k == 0 {
-        return c;
-    }
-    let (a, a_stride) = memory.floats(a);
-    let (b, b_stride) = memory.floats(b);
-    let (a_m, a_k) = if layout.a_transposed() { (1, a_stride as usize) } else { (a_stride as usize, 1) };
-    let (b_k, b_n) = if layout.b_transposed() { (b_stride as usize, 1) } else { (1, b_stride as usize) };
-    assert!(
-        (m - 1) * a_m + (k - 1) * a_k < a.len() && (k - 1) * b_k + (n - 1) * b_n < b.len(),
-        "shapes were validated"
-    );
-    let [a_m, a_k, b_k, b_n, c_m] = [a_m, a_k, b_k, b_n, n].map(|stride| stride as isize);
-    // SAFETY: the last element of each operand is inside its slice, as asserted, and `c` is m x n.
-    unsafe {
-        matrixmultiply::sgemm(
-            m,
-            k,
-            n,
-            1.0,
-            a.as_ptr(),
-            a_m,
-            a_k,
-            b.as_ptr(),
-            b_k,
-            b_n,
-            0.0,
-            c.as_mut_ptr(),
-            c_m,
-            1,
-        )
-    };
-    c
 }

@@ -2,10 +2,9 @@
 
 use crate::Result;
 use crate::error::error;
-use crate::program::{DType, Mat};
+use crate::program::Mat;
 use crate::values::{decode_into, encode_into};
 use gpu_kernels::operands::{ElementAccess, PerThread};
-use std::borrow::Cow;
 
 /// Bytes that read as NaN in every type.
 pub const POISON: u8 = 0xff;
@@ -72,15 +71,6 @@ impl HostMemory {
     /// Runs a kernel's threads one after another.
     pub fn run_per_thread(&mut self, kernel: &impl PerThread) {
         (0..kernel.threads()).for_each(|thread| kernel.work(self, thread));
-    }
-
-    /// A matrix as f32 and its stride, with no copy if it is f32 already.
-    pub fn floats(&self, mat: &Mat) -> (Cow<'_, [f32]>, u64) {
-        if mat.dtype == DType::F32 && !mat.is_empty() {
-            (Cow::Borrowed(bytemuck::cast_slice(self.bytes(mat.address, mat.extent()))), mat.stride)
-        } else {
-            (Cow::Owned(self.read(mat)), mat.cols)
-        }
     }
 
     /// A matrix of indices or counts, row after row.

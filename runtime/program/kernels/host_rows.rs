@@ -1,60 +1,27 @@
-//! How the CPU twins use all cores and their vector units.
+//! How the CPU twins use all cores.
 //!
-//! Work is cut into pieces by shape alone, and each piece's sums have a fixed order. So no result depends on the number
-//! of cores or on the width of their vectors.
+//! Work is cut into pieces by shape alone, and partial sums are added in the order of the pieces. So no result depends
+//! on the number of cores.
 
 use super::HostMemory;
+use super::host_math::vectorised;
 use crate::program::Mat;
 use crate::values::{decode_into, encode_into};
 use rayon::prelude::*;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 /// The fewest elements that are worth handing to another core.
-pub(super) const TASK_ELEMENTS: u64 = 1 << 15;
+const TASK_ELEMENTS: u64 = 1 << 15;
 
 /// The most elements in one piece of [`HostMemory::map_elements`], so that its operands stay in L1.
-const PIECE_ELEMENTS: u64 = 1024;
+pub const PIECE_ELEMENTS: u64 = 1024;
 
-/// Sums that [`sum_of`] keeps apart, so that they fill a few vectors.
-const LANES: usize = 16;
-
-/// Runs `work` with the widest vectors and the fused multiply-add of this CPU. Only code that is inlined into it gains,
-/// so mark closures and the functions that they call `#[inline(always)]`.
-#[inline(always)]
-pub(super) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
-    struct Work<F>(F);
-    impl<T, F: FnOnce() -> T> pulp::WithSimd for Work<F> {
-        type Output = T;
-
-        #[inline(always)]
-        fn with_simd<S: pulp::Simd>(self, _: S) -> T {
-            self.0()
-        }
-    }
-    pulp::Arch::new().dispatch(Work(work))
-}
-
-/// The sum in f64 of `term` at each index of equally long lists, in an order that vectorises.
-#[inline(always)]
-pub(super) fn sum_of<const N: usize>(lists: [&[f32]; N], term: impl Fn([f32; N]) -> f64) -> f64 {
-    let length = lists[0].len();
-    let chunks = lists.map(|list| &list.as_chunks::<LANES>().0[..length / LANES]);
-    let mut sums = [0.0; LANES];
-    for chunk in 0..length / LANES {
-        for (lane, sum) in sums.iter_mut().enumerate() {
-            *sum += term(std::array::from_fn(|list| chunks[list][chunk][lane]));
-        }
-    }
-    let mut sum = sums.iter().sum();
-    for index in length / LANES * LANES..length {
-        sum += term(std::array::from_fn(|list| lists[list][index]));
-    }
-    sum
-}
+/// Columns that [`HostMemory::column_sums`] takes together.
+const STRIP_COLUMNS: u64 = 128;
 
 /// An arena that several cores read and write at once, as a GPU's threads do.
-#[derive(Clone, Copy)]
-pub(super) struct SharedMemory<'a> {
+pub struct SharedMemory<'a> {
     start: *mut u8,
     bytes: u64,
     arena: PhantomData<&'a mut HostMemory>,
@@ -69,18 +36,22 @@ impl<'a> SharedMemory<'a> {
         Self { start: all.as_mut_ptr(), bytes: all.len() as u64, arena: PhantomData }
     }
 
-    /// The first element of a matrix that is not empty, all of which lies in the arena.
+    /// The first element of a matrix that is not empty. All of it lies in the arena, aligned to its type.
     pub fn pointer(&self, mat: &Mat) -> *mut u8 {
-        assert!(mat.address + mat.extent() <= self.bytes, "views were checked against their buffers");
+        assert!(
+            mat.address + mat.extent() <= self.bytes && mat.rows_align_to(1),
+            "views were checked against their buffers"
+        );
         self.start.wrapping_add(mat.address as usize)
     }
 
-    /// Appends a matrix's elements to `values`, row after row.
+    /// Replaces `values` with a matrix's elements, row after row.
     ///
     /// # Safety
     /// No other core may be writing them.
     #[inline(always)]
     pub unsafe fn read(&self, mat: &Mat, values: &mut Vec<f32>) {
+        values.clear();
         for row in (0..mat.rows).map(|row| mat.slice_rows(row, 1)).filter(|row| !row.is_empty()) {
             // SAFETY: the row lies in the arena, and the caller promises the rest.
             let bytes = unsafe { std::slice::from_raw_parts(self.pointer(&row), row.extent() as usize) };
@@ -93,7 +64,7 @@ impl<'a> SharedMemory<'a> {
     /// # Safety
     /// No other core may be reading or writing it.
     #[inline(always)]
-    pub unsafe fn write(&self, row: &Mat, values: &[f32]) {
+    unsafe fn write(&self, row: &Mat, values: &[f32]) {
         if !row.is_empty() {
             // SAFETY: the row lies in the arena, and the caller promises the rest.
             let bytes = unsafe { std::slice::from_raw_parts_mut(self.pointer(row), row.extent() as usize) };
@@ -102,40 +73,83 @@ impl<'a> SharedMemory<'a> {
     }
 }
 
-/// Calls `task` with ranges that together cover `0..count`: on all cores, unless there is little to do.
-pub(super) fn in_parallel(count: u64, elements_each: u64, task: impl Fn(std::ops::Range<u64>) + Sync) {
+/// One core's f32 copies of a row of each of `I` inputs and `O` outputs.
+pub struct RowBuffers<const I: usize, const O: usize> {
+    inputs: [Vec<f32>; I],
+    outputs: [Vec<f32>; O],
+}
+
+impl<const I: usize, const O: usize> RowBuffers<I, O> {
+    pub fn new() -> Self {
+        Self { inputs: [const { Vec::new() }; I], outputs: [const { Vec::new() }; O] }
+    }
+
+    /// Loads the inputs, lets `work` fill the outputs, and stores them. Each matrix is one row.
+    ///
+    /// # Safety
+    /// No other core may be writing the inputs, or reading or writing the outputs.
+    #[inline(always)]
+    pub unsafe fn map<R>(
+        &mut self,
+        memory: &SharedMemory,
+        inputs: [Mat; I],
+        outputs: [Mat; O],
+        work: impl FnOnce([&[f32]; I], [&mut [f32]; O]) -> R,
+    ) -> R {
+        for (row, values) in inputs.iter().zip(&mut self.inputs) {
+            // SAFETY: passed on to the caller.
+            unsafe { memory.read(row, values) };
+        }
+        for (row, values) in outputs.iter().zip(&mut self.outputs) {
+            values.resize(row.cols as usize, 0.0);
+        }
+        let result =
+            work(self.inputs.each_ref().map(Vec::as_slice), self.outputs.each_mut().map(Vec::as_mut_slice));
+        for (row, values) in outputs.iter().zip(&self.outputs) {
+            // SAFETY: passed on to the caller.
+            unsafe { memory.write(row, values) };
+        }
+        result
+    }
+}
+
+/// Joins the results of `task` for ranges that cover `0..count`. They run on all cores, unless there is little to do.
+fn in_parallel<R: Send>(
+    count: u64,
+    elements_each: u64,
+    task: impl Fn(Range<u64>) -> Vec<R> + Sync,
+) -> Vec<R> {
     let per_task = TASK_ELEMENTS.div_ceil(elements_each.max(1));
     if count <= per_task {
         return task(0..count);
     }
-    (0..count.div_ceil(per_task))
-        .into_par_iter()
-        .for_each(|index| task(index * per_task..count.min((index + 1) * per_task)));
+    let range = |index: u64| index * per_task..count.min((index + 1) * per_task);
+    (0..count.div_ceil(per_task)).into_par_iter().flat_map_iter(|index| task(range(index))).collect()
 }
 
 impl HostMemory {
-    /// Calls `work(row, inputs, outputs)` for each row of matrices that have equally many, and stores the outputs. An
-    /// output may be one of the inputs, and otherwise overlaps none. An absent matrix has empty rows.
-    pub(super) fn map_rows<const I: usize, const O: usize>(
+    /// Calls `work(row, inputs, outputs)` for each row of matrices that have equally many, stores the outputs, and
+    /// returns each call's result. An output may be one of the inputs, and otherwise overlaps no other matrix. An
+    /// absent matrix, which is `Mat::default()`, has empty rows.
+    pub(super) fn map_rows<const I: usize, const O: usize, R: Send>(
         &mut self,
         inputs: [Mat; I],
         outputs: [Mat; O],
-        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) + Sync,
-    ) {
-        let width = inputs.iter().chain(&outputs).map(|mat| mat.cols).max().unwrap_or(0);
-        let piece = |mat: &Mat, row| mat.slice_rows(row, 1);
-        self.map_pieces((outputs[0].rows, width), piece, inputs, outputs, work);
+        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) -> R + Sync,
+    ) -> Vec<R> {
+        let [rows, cols] = largest_shape(&inputs, &outputs);
+        self.map_pieces([rows, cols], |mat, row| mat.slice_rows(row, 1), inputs, outputs, work)
     }
 
     /// [`Self::map_rows`] for matrices of one shape and a function of single elements. Long rows are cut into pieces,
     /// and `work` is told each piece's first column.
-    pub(super) fn map_elements<const I: usize, const O: usize>(
+    pub(super) fn map_elements<const I: usize, const O: usize, R: Send>(
         &mut self,
         inputs: [Mat; I],
         outputs: [Mat; O],
-        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) + Sync,
-    ) {
-        let Mat { rows, cols, .. } = outputs[0];
+        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) -> R + Sync,
+    ) -> Vec<R> {
+        let [rows, cols] = largest_shape(&inputs, &outputs);
         let across = cols.div_ceil(PIECE_ELEMENTS);
         let first_col = |index: u64| index % across * PIECE_ELEMENTS;
         let piece = |mat: &Mat, index| {
@@ -144,52 +158,75 @@ impl HostMemory {
                 .slice_cols(first, mat.cols.saturating_sub(first).min(PIECE_ELEMENTS))
         };
         self.map_pieces(
-            (rows * across, cols.min(PIECE_ELEMENTS)),
+            [rows * across, cols.min(PIECE_ELEMENTS)],
             piece,
             inputs,
             outputs,
             #[inline(always)]
             |index, inputs, outputs| work(first_col(index as u64) as usize, inputs, outputs),
-        );
+        )
     }
 
     /// Maps `count` pieces of about `width` elements. `piece` gives a matrix's, which is one row or a part of one.
-    fn map_pieces<const I: usize, const O: usize>(
+    fn map_pieces<const I: usize, const O: usize, R: Send>(
         &mut self,
-        (count, width): (u64, u64),
+        [count, width]: [u64; 2],
         piece: impl Fn(&Mat, u64) -> Mat + Sync,
         inputs: [Mat; I],
         outputs: [Mat; O],
-        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) + Sync,
-    ) {
+        work: impl Fn(usize, [&[f32]; I], [&mut [f32]; O]) -> R + Sync,
+    ) -> Vec<R> {
         let memory = SharedMemory::new(self);
         in_parallel(count, width, |indices| {
-            let mut read = [const { Vec::new() }; I];
-            let mut written = [const { Vec::new() }; O];
-            vectorised(
-                #[inline(always)]
-                || {
-                    for index in indices {
-                        for (mat, values) in inputs.iter().zip(&mut read) {
-                            values.clear();
-                            // SAFETY: an output's piece overlaps only the inputs' pieces of the same index.
-                            unsafe { memory.read(&piece(mat, index), values) };
-                        }
-                        for (mat, values) in outputs.iter().zip(&mut written) {
-                            values.resize(piece(mat, index).cols as usize, 0.0);
-                        }
-                        work(
-                            index as usize,
-                            read.each_ref().map(|v| &v[..]),
-                            written.each_mut().map(|v| &mut v[..]),
-                        );
-                        for (mat, values) in outputs.iter().zip(&written) {
-                            // SAFETY: an output's piece overlaps no piece of another index.
-                            unsafe { memory.write(&piece(mat, index), values) };
-                        }
-                    }
-                },
-            );
-        });
+            let mut buffers = RowBuffers::new();
+            let mut results = Vec::new();
+            for index in indices {
+                let inputs = inputs.map(|mat| piece(&mat, index));
+                let outputs = outputs.map(|mat| piece(&mat, index));
+                // SAFETY: an output's piece overlaps no piece of another index.
+                results.push(unsafe {
+                    buffers.map(&memory, inputs, outputs, |inputs, outputs| {
+                        vectorised(
+                            #[inline(always)]
+                            || work(index as usize, inputs, outputs),
+                        )
+                    })
+                });
+            }
+            results
+        })
     }
+
+    /// For each column of matrices of one shape, the sum of `term(row, elements)` from the first row to the last.
+    pub(super) fn column_sums<const I: usize>(
+        &mut self,
+        inputs: [Mat; I],
+        term: impl Fn(usize, [f32; I]) -> f64 + Sync,
+    ) -> Vec<f64> {
+        let Mat { rows, cols, .. } = inputs[0];
+        let memory = SharedMemory::new(self);
+        in_parallel(cols.div_ceil(STRIP_COLUMNS), rows * STRIP_COLUMNS, |strips| {
+            let first = strips.start * STRIP_COLUMNS;
+            let width = cols.min(strips.end * STRIP_COLUMNS) - first;
+            let mut sums = vec![0.0; width as usize];
+            let mut buffers = RowBuffers::new();
+            for row in 0..rows {
+                let pieces = inputs.map(|mat| mat.slice_rows(row, 1).slice_cols(first, width));
+                // SAFETY: nothing is written.
+                unsafe {
+                    buffers.map(&memory, pieces, [], |values, []| {
+                        let values = values.map(|values| &values[..sums.len()]);
+                        for (col, sum) in sums.iter_mut().enumerate() {
+                            *sum += term(row as usize, values.map(|values| values[col]));
+                        }
+                    });
+                }
+            }
+            sums
+        })
+    }
+}
+
+fn largest_shape(inputs: &[Mat], outputs: &[Mat]) -> [u64; 2] {
+    inputs.iter().chain(outputs).fold([0, 0], |[rows, cols], mat| [rows.max(mat.rows), cols.max(mat.cols)])
 }

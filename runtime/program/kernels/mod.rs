@@ -9,6 +9,8 @@ mod cross_entropy;
 mod embedding;
 mod epilogue;
 mod gemm;
+mod host_gemm;
+mod host_math;
 mod host_memory;
 mod host_rows;
 mod launch;

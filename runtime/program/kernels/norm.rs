@@ -1,7 +1,7 @@
 //! RMSNorm and its two gradients.
 
 use super::checks::{expect, expect_column, expect_float, expect_like};
-use super::host_rows::sum_of;
+use super::host_math::sum_of;
 use super::reduce::axis_sum;
 use super::{HostMemory, KernelOp, LaunchList, Norm, NormInputGradient, NormWeightGradient, Over};
 use crate::Result;
@@ -131,13 +131,9 @@ impl KernelOp for NormWeightGradient {
     }
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
-        let mut sums = vec![0.0; self.input.cols as usize];
-        for (row, scale) in (0..).zip(memory.read(&self.scales)) {
-            let [x, dy] = [self.input, self.gradient].map(|mat| memory.read(&mat.slice_rows(row, 1)));
-            sums.iter_mut()
-                .enumerate()
-                .for_each(|(i, sum)| *sum += f64::from(x[i] * scale) * f64::from(dy[i]));
-        }
+        let scales = memory.read(&self.scales);
+        let term = |row: usize, [x, dy]: [f32; 2]| f64::from(x * scales[row]) * f64::from(dy);
+        let sums = memory.column_sums([self.input, self.gradient], term);
         memory.store_or_add(&self.out, self.accumulate != 0, &sums);
     }
 

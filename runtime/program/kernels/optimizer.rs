@@ -1,6 +1,8 @@
 //! The end of a step: the kernel that sets the learning rate and the clipping, and the optimisers.
 
 use super::checks::{expect, expect_like};
+use super::host_math::sum_of;
+use super::host_rows::PIECE_ELEMENTS;
 use super::launch::{flat, sweep};
 use super::{Cost, HostMemory, KernelOp, LaunchList, StepControl, bytes};
 use crate::Result;
@@ -64,12 +66,17 @@ impl KernelOp for Sgd {
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
         let step = -memory.read(&self.learning_rate)[0] * self.scale;
-        let mut weights = memory.read(&self.master);
-        for (weight, gradient) in weights.iter_mut().zip(memory.read(&self.gradient)) {
-            *weight = descend(*weight, gradient, step);
-        }
-        memory.write(&self.master, &weights);
-        self.rounded.iter().for_each(|rounded| memory.write(rounded, &weights));
+        memory.map_elements(
+            [self.master, self.gradient],
+            [self.master, self.rounded.unwrap_or_default()],
+            #[inline(always)]
+            |_, [old, gradients], [weights, rounded]| {
+                for ((weight, &old), &gradient) in weights.iter_mut().zip(old).zip(gradients) {
+                    *weight = descend(old, gradient, step);
+                }
+                rounded.copy_from_slice(&weights[..rounded.len()]);
+            },
+        );
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
@@ -102,6 +109,9 @@ operands! {
     }
     with { betas: [f32; 2], epsilon: f32, weight_decay: f32, }
 }
+
+/// The elements behind each of [`AdamW::squares`]: a warp's vectors of four.
+const SQUARES_IN_A_SUM: usize = 32 * 4 * DEPTH;
 
 impl AdamW {
     fn operands(&self) -> AdamWOperands {
@@ -161,24 +171,30 @@ impl KernelOp for AdamW {
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
         let Some(rule) = self.operands().rule(memory) else { return };
-        let state = [self.master, self.first_moment, self.second_moment];
-        let [mut weights, mut firsts, mut seconds] = state.map(|mat| memory.read(&mat));
-        let gradients = memory.read(&self.gradient);
-        if let Some(squares) = self.squares {
-            let mut sums = vec![0.0; squares.cols as usize];
-            for (sum, run) in sums.iter_mut().zip(gradients.chunks(256)) {
-                *sum = run.iter().map(|&gradient| f64::from(gradient).powi(2)).sum::<f64>() as f32;
-            }
+        let Self { gradient, master, first_moment, second_moment, rounded, squares, .. } = *self;
+        let sums = memory.map_elements(
+            [master, first_moment, second_moment, gradient],
+            [master, first_moment, second_moment, rounded.unwrap_or_default()],
+            #[inline(always)]
+            |_, old @ [.., gradients], [weights, firsts, seconds, rounded]| {
+                let old = old[0].iter().zip(old[1]).zip(old[2]).zip(gradients);
+                let new = weights.iter_mut().zip(firsts).zip(seconds);
+                for (((weight, first), second), (((&w, &m), &v), &g)) in new.zip(old) {
+                    [*weight, *first, *second] = rule([w, m, v, g]);
+                }
+                rounded.copy_from_slice(&weights[..rounded.len()]);
+                let mut sums = [0.0; PIECE_ELEMENTS as usize / SQUARES_IN_A_SUM];
+                for (sum, run) in sums.iter_mut().zip(gradients.chunks(SQUARES_IN_A_SUM)) {
+                    *sum = sum_of([run], |[gradient]| f64::from(gradient) * f64::from(gradient)) as f32;
+                }
+                sums
+            },
+        );
+        if let Some(squares) = squares {
+            let mut sums = sums.into_flattened();
+            sums.resize(squares.cols as usize, 0.0);
             memory.write(&squares, &sums);
         }
-        for (i, gradient) in gradients.into_iter().enumerate() {
-            [weights[i], firsts[i], seconds[i]] = rule([weights[i], firsts[i], seconds[i], gradient]);
-        }
-        state
-            .iter()
-            .chain(&self.rounded)
-            .zip([&weights, &firsts, &seconds, &weights])
-            .for_each(|(mat, new)| memory.write(mat, new));
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {

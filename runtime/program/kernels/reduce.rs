@@ -1,6 +1,8 @@
 //! Sums of a matrix, sums over ranks, and the squared error.
 
 use super::checks::{expect, expect_float, expect_like, expect_list};
+use super::host_math::sum_of;
+use super::host_rows::PIECE_ELEMENTS;
 use super::launch::{flat, sweep, vector_width};
 use super::{HostMemory, KernelOp, LaunchList};
 use crate::Result;
@@ -9,6 +11,14 @@ use gpu_kernels::reduce::{self, AxisSumArgs, RankSumArgs, TotalSumArgs};
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::sweep::THREADS;
 use gpu_kernels::{operands, table};
+
+/// A piece of an absent target.
+static ZEROS: [f32; PIECE_ELEMENTS as usize] = [0.0; _];
+
+/// It starts from +0, where `Iterator::sum` starts from -0.
+fn sum_of_pieces(sums: Vec<f64>) -> f64 {
+    sums.iter().fold(0.0, |total, sum| total + sum)
+}
 
 /// What a sum leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,15 +56,12 @@ impl KernelOp for Sum {
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
         let Self { input, out, over, accumulate } = *self;
-        let mut sums = vec![0.0; (out.rows * out.cols) as usize];
-        for (index, value) in (0..).zip(memory.read(&input)) {
-            let place = match over {
-                Over::All => 0,
-                Over::EachRow => index / input.cols,
-                Over::EachColumn => index % input.cols,
-            };
-            sums[place as usize] += f64::from(value);
-        }
+        let add_up = |_, [values]: [&[f32]; 1], []: [&mut [f32]; 0]| sum_of([values], |[value]| value.into());
+        let sums = match over {
+            Over::All => vec![sum_of_pieces(memory.map_elements([input], [], add_up))],
+            Over::EachRow => memory.map_rows([input], [], add_up),
+            Over::EachColumn => memory.column_sums([input], |_, [value]| value.into()),
+        };
         memory.store_or_add(&out, accumulate, &sums);
     }
 
@@ -143,16 +150,21 @@ impl KernelOp for SquaredError {
     }
 
     fn run_on_cpu(&self, memory: &mut HostMemory) {
-        let mut errors = memory.read(&self.input);
-        if let Some(target) = &self.target {
-            errors.iter_mut().zip(memory.read(target)).for_each(|(error, target)| *error -= target);
-        }
-        let sum: f64 = errors.iter().map(|&error| f64::from(error).powi(2)).sum();
-        memory.store_or_add(&self.loss, self.accumulate, &[sum * f64::from(self.scale)]);
-        if let Some(gradient) = &self.gradient {
-            errors.iter_mut().for_each(|error| *error *= 2.0 * self.scale);
-            memory.write(gradient, &errors);
-        }
+        let sums = memory.map_elements(
+            [self.input, self.target.unwrap_or_default()],
+            [self.gradient.unwrap_or_default()],
+            #[inline(always)]
+            |_, [values, targets], [gradient]| {
+                let targets = if targets.is_empty() { &ZEROS[..values.len()] } else { targets };
+                for ((gradient, value), target) in gradient.iter_mut().zip(values).zip(targets) {
+                    *gradient = (value - target) * (2.0 * self.scale);
+                }
+                sum_of([values, targets], |[value, target]| {
+                    f64::from(value - target) * f64::from(value - target)
+                })
+            },
+        );
+        memory.store_or_add(&self.loss, self.accumulate, &[sum_of_pieces(sums) * f64::from(self.scale)]);
     }
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {

@@ -4,7 +4,7 @@
 //! in the backward pass on those of their gradients. With a norm it runs [`NormRope`] and [`NormRopeGradient`].
 
 use super::checks::{expect, expect_float, expect_like};
-use super::host_rows::sum_of;
+use super::host_math::sum_of;
 use super::launch::vector_width;
 use super::{HostMemory, KernelOp, LaunchList, NormRope, NormRopeGradient, Rope};
 use crate::Result;

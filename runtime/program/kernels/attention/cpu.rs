@@ -1,9 +1,9 @@
 //! Attention on the CPU: each head of each document on a thread, a block of queries at a time.
 
 use super::{Attention, AttentionBackward, HostMemory};
+use crate::program::kernels::host_math::{exp2, max_of, round_all, sum_of, vectorised};
 use crate::program::kernels::sum_in_order;
 use crate::program::{DType, Mat};
-use crate::values::round;
 use gpu_kernels::attention::tiles::{AttentionTilesArgs, TILE_TOKENS};
 use gpu_kernels::operands::ElementAccess;
 use rayon::prelude::*;
@@ -127,14 +127,34 @@ fn fill_with_zeros(memory: &mut HostMemory, mat: &Mat) {
 
 /// Turns a query's scores into weights in place, and returns their sum and their log-sum.
 fn softmax(scores: &mut [f32], scale_log2: f32, dtype: DType) -> (f32, f32) {
-    let max = scores.iter().fold(f32::NEG_INFINITY, |max, &score| max.max(score)) * scale_log2;
-    let mut sum = 0.0;
-    for score in scores {
-        let weight = (*score * scale_log2 - max).exp2();
-        sum += f64::from(weight);
-        *score = round(dtype, weight);
-    }
-    (sum as f32, max + sum.log2() as f32)
+    vectorised(
+        #[inline(always)]
+        || {
+            let max = max_of(f32::NEG_INFINITY, scores) * scale_log2;
+            for score in &mut *scores {
+                *score = exp2(*score * scale_log2 - max);
+            }
+            let sum = sum_of([scores], |[weight]| weight.into());
+            round_all(dtype, scores);
+            (sum as f32, max + sum.log2() as f32)
+        },
+    )
+}
+
+/// Turns a query's scores into its probabilities, and their gradients into the scores', in place.
+fn softmax_backward(kernel: &AttentionBackward, p: &mut [f32], ds: &mut [f32], log_sum: f32, delta: f32) {
+    let scale_log2 = kernel.scale * LOG2_E;
+    vectorised(
+        #[inline(always)]
+        || {
+            for (p, ds) in p.iter_mut().zip(&mut *ds) {
+                *p = exp2(*p * scale_log2 - log_sum);
+                *ds = *p * (*ds - delta);
+            }
+        },
+    );
+    round_all(kernel.q.dtype, p);
+    round_all(kernel.q.dtype, ds);
 }
 
 pub fn forward(kernel: &Attention, memory: &mut HostMemory) {
@@ -192,14 +212,9 @@ fn head_gradients(kernel: &AttentionBackward, memory: &HostMemory, head: &Docume
         let mut p = q_block.times(k.transposed());
         let mut ds = d_out_block.times(v.transposed());
         for ((query, p), ds) in queries.clone().zip(p.chunks_mut(keys)).zip(ds.chunks_mut(keys)) {
-            let products =
-                (query * width..(query + 1) * width).map(|at| f64::from(out[at]) * f64::from(d_out[at]));
-            let delta = products.sum::<f64>() as f32;
-            for (p, ds) in p[..=query].iter_mut().zip(&mut *ds) {
-                let probability = (*p * (kernel.scale * LOG2_E) - log_sums[query]).exp2();
-                *ds = round(kernel.q.dtype, probability * (*ds - delta));
-                *p = round(kernel.q.dtype, probability);
-            }
+            let rows = [&out, &d_out].map(|values| &values[query * width..][..width]);
+            let delta = sum_of(rows, |[out, d_out]| f64::from(out) * f64::from(d_out)) as f32;
+            softmax_backward(kernel, &mut p[..=query], &mut ds[..=query], log_sums[query], delta);
             p[query + 1..].fill(0.0);
             ds[query + 1..].fill(0.0);
         }
