@@ -291,7 +291,6 @@ pub(crate) mod device {
         let angles = lane.load::<F32>(&args.table, row, Some(0));
         let bounds = [0, args.query_heads, heads(&args.input, &args.table)];
         for (kind, gain) in [(0, args.query_gain), (1, args.key_gain)] {
-            let gain = lane.load::<T>(&gain, 0, Some(0));
             let mut terms = [[0.0; N]; 2];
             lane.for_each_head(bounds[kind], bounds[kind + 1], |head| {
                 let x = lane.load::<T>(&args.input, row, head);
@@ -301,6 +300,8 @@ pub(crate) mod device {
                 let scale = if head.is_some() { scale } else { 0.0 };
                 let unit = each(|side, i| x[side][i] * scale);
                 terms = each(|side, i| fma(unit[side][i], dy[side][i], terms[side][i]));
+                // Keeping the gain in registers from one head to the next would spill.
+                let gain = lane.load::<T>(&gain, 0, Some(0));
                 let d_unit = each(|side, i| dy[side][i] * gain[side][i]);
                 let along = lane.mean_product(&d_unit, &unit);
                 let dx = each(|side, i| scale * fma(-along, unit[side][i], d_unit[side][i]));

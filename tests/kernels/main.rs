@@ -12,6 +12,9 @@ mod api;
 mod attention;
 #[path = "../support/attention.rs"]
 mod attention_float64;
+mod cores;
+mod cross_entropy;
+mod embedding;
 #[path = "../support/float64.rs"]
 mod float64;
 mod gemm;
@@ -20,5 +23,6 @@ mod in_turn;
 mod norm;
 mod optimizers;
 mod rig;
+mod rope;
 mod routing;
 mod streaming;

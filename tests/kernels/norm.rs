@@ -2,6 +2,7 @@
 
 use crate::rig::{Rig, assert_near, for_each_shape};
 use gpu_kernels::norm::{Norm, NormInputGradient, NormWeightGradient};
+use warpweave::program::kernels::FinalNormInputGradient;
 use warpweave::program::{DType, Kernel};
 
 on_both!(the_norm_and_its_gradients_match_float64);
@@ -44,6 +45,10 @@ fn the_norm_and_its_gradients_match_float64(rig: &mut Rig) {
             out,
             all().map(|i| around[i] + scale[i / n] * (dy[i] * g[i % n] - normed(i) * along[i / n])),
         );
+
+        let out = rig.blank(dtype, shape);
+        rig.run(FinalNormInputGradient { input, gain, scales, gradient, out }.into());
+        assert_near(rig, out, all().map(|i| scale[i / n] * (dy[i] * g[i % n] - normed(i) * along[i / n])));
 
         let out = rig.list(DType::F32, cols);
         for accumulate in [0, 1] {
