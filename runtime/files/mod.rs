@@ -1,17 +1,23 @@
-//! Files: .npy and .safetensors read through a memory map, .safetensors written as a stream, and the atomic file that
-//! every result goes through. Nothing here knows a model.
+//! Files: .npy, .safetensors and token files read through a memory map and written as a stream, and the atomic file
+//! that every result goes through. Nothing here knows a model.
 
 mod array;
 mod atomic;
 mod folder;
+mod megatron;
 mod npy;
 mod region;
+mod spool;
 mod tensors;
+mod tokens;
 
 pub use array::Array;
 pub use folder::Folder;
+pub use megatron::MegatronWriter;
 pub use region::Region;
+pub use spool::{Spool, SpoolWriter};
 pub use tensors::{TensorFile, TensorWriter};
+pub use tokens::{DocumentBounds, TokenFile};
 
 use crate::Result;
 use crate::error::{error, require};

@@ -15,13 +15,14 @@ pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
 const MAX_HEADER: usize = 1 << 16;
 
 #[derive(Deserialize)]
-struct NpyHeader {
-    descr: serde_json::Value,
-    fortran_order: bool,
-    shape: Vec<usize>,
+pub(super) struct NpyHeader {
+    pub descr: serde_json::Value,
+    pub fortran_order: bool,
+    pub shape: Vec<usize>,
 }
 
-pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
+/// The header of a file that starts with [`MAGIC`], and the offset of the data after it.
+pub(super) fn read_header(map: &[u8]) -> Result<(NpyHeader, usize)> {
     let truncated = || error!(Input, "it is truncated: it ends inside its header");
     let (start, length) = match map[MAGIC.len()..] {
         [1, _, a, b, ..] => (10, u16::from_le_bytes([a, b]) as usize),
@@ -33,9 +34,13 @@ pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
     };
     require!(length <= MAX_HEADER, "its header claims {length} bytes, and the limit is {MAX_HEADER}");
     let text = String::from_utf8_lossy(map.get(start..start + length).ok_or_else(truncated)?);
-    let NpyHeader { descr, fortran_order, shape } = serde_json::from_str(&as_json(&text))
+    let header = serde_json::from_str(&as_json(&text))
         .map_err(|cause| error!(Input, "its header is not that of a .npy file: {cause}"))?;
+    Ok((header, start + length))
+}
 
+pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
+    let (NpyHeader { descr, fortran_order, shape }, start) = read_header(&map)?;
     let kind = descr.as_str().unwrap_or_default();
     let number = match kind.trim_start_matches(['<', '>', '=', '|']) {
         "f2" => NumberType::F16,
@@ -46,7 +51,7 @@ pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
         _ => return Err(error!(Input, "its type is {descr}, and must be f16, bf16, f32 or f64")),
     };
     let encoding = Encoding { number, big_endian: kind.starts_with('>'), fortran: fortran_order };
-    let bytes = start + length..map.len();
+    let bytes = start..map.len();
     Array::new(path.display().to_string(), shape, encoding, map, bytes)
 }
 

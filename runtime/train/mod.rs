@@ -4,6 +4,8 @@ mod checkpoint;
 mod data;
 mod decoder_import;
 mod driver;
+#[cfg(feature = "text")]
+pub mod hub;
 mod initial;
 mod metrics;
 mod model_files;
@@ -12,6 +14,8 @@ mod pretrained;
 mod run;
 mod run_files;
 mod save;
+#[cfg(feature = "text")]
+pub mod text;
 mod trace;
 mod transfer;
 
