@@ -7,7 +7,9 @@ mod api;
 mod error;
 
 pub use api::{
-    Communicator, Element, Float, FusedLinear, Kernels, Matrix, MatrixMut, Output, Pass, Pending, Ranks,
+    AdamWStep, AttentionInputs, Communicator, CrossEntropyGradients, Element, Float, FusedLinear,
+    IGNORED_LABEL, KernelWorkspace, Kernels, Matrix, MatrixMut, Output, PackedDocuments, Pass, Pending,
+    QkNorm, Ranks,
 };
 #[doc(hidden)]
 pub use backend::Bootstrap;
@@ -15,6 +17,7 @@ pub use cudarc;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use launch::Transport;
+pub use program::kernels::{RopeFrequencies, RopeScaling};
 
 // The command, the tests and the benchmarks use these. They are not API, and may change in any release.
 #[doc(hidden)]

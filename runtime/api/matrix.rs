@@ -6,6 +6,7 @@ use crate::program::{DType, Mat};
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
 use half::{bf16, f16};
 use std::ops::Range;
+use std::sync::Arc;
 
 mod sealed {
     pub trait Sealed {
@@ -89,6 +90,12 @@ impl<T> Clone for Matrix<'_, T> {
 
 impl<T> Copy for Matrix<'_, T> {}
 
+impl<T> Matrix<'_, T> {
+    pub(super) fn rows(&self) -> u64 {
+        self.shape.0.rows
+    }
+}
+
 /// A row-major matrix that a kernel writes.
 pub struct MatrixMut<'a, T> {
     buffer: &'a mut dyn DevicePtrMut<T>,
@@ -136,12 +143,12 @@ view!(MatrixMut, &'a mut impl DevicePtrMut<T>, device_ptr_mut);
 
 /// The buffers of one call. Dropping it, after the launch, tells cudarc's event tracking that they were used.
 pub(super) struct BufferUses<'a> {
-    stream: &'a CudaStream,
+    pub stream: &'a Arc<CudaStream>,
     guards: Vec<SyncOnDrop<'a>>,
 }
 
 impl<'a> BufferUses<'a> {
-    pub fn new(stream: &'a CudaStream) -> Self {
+    pub fn new(stream: &'a Arc<CudaStream>) -> Self {
         Self { stream, guards: Vec::new() }
     }
 }

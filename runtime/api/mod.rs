@@ -1,20 +1,32 @@
 //! The public API: safe calls of the kernels on a caller's stream.
 
+mod adamw;
+mod attention;
 mod collectives;
 mod communicator;
+mod embedding;
 mod fused;
 mod gemm;
+mod head;
 mod matrix;
+mod norm;
 mod output;
 mod ranks;
+mod rope;
 mod streaming;
+mod workspace;
 
+pub use adamw::AdamWStep;
+pub use attention::{AttentionInputs, PackedDocuments};
 pub use collectives::Pending;
 pub use communicator::Communicator;
 pub use fused::{FusedLinear, Pass};
+pub use head::{CrossEntropyGradients, IGNORED_LABEL};
 pub use matrix::{Element, Float, Matrix, MatrixMut};
 pub use output::Output;
 pub use ranks::Ranks;
+pub use rope::QkNorm;
+pub use workspace::KernelWorkspace;
 
 use crate::Result;
 use crate::cuda::Gpu;
@@ -103,9 +115,20 @@ impl Kernels {
 
     /// Binds a call's matrices and enqueues the kernel that `describe` makes of them.
     fn run<'a>(&'a self, describe: impl FnOnce(&mut BufferUses<'a>) -> Result<Kernel<Mat>>) -> Result<()> {
+        self.run_all(|uses| Ok(vec![describe(uses)?]))
+    }
+
+    /// [`Self::run`] for several kernels. All are checked before any is enqueued.
+    fn run_all<'a>(
+        &'a self,
+        describe: impl FnOnce(&mut BufferUses<'a>) -> Result<Vec<Kernel<Mat>>>,
+    ) -> Result<()> {
         self.launcher.gpu.bind()?;
         let mut uses = BufferUses::new(&self.stream);
-        let launches = self.launcher.prepare(&describe(&mut uses)?, 0, self.budget)?;
+        let mut launches = Vec::new();
+        for kernel in describe(&mut uses)? {
+            launches.extend(self.launcher.prepare(&kernel, 0, self.budget)?);
+        }
         // SAFETY: every view lies inside its buffer, and cudarc frees a buffer only after the work that used it.
         launches.iter().try_for_each(|launch| unsafe { launch.enqueue(&self.raw) })
     }

@@ -3,6 +3,7 @@
 use super::matrix::BufferUses;
 use super::{Float, Matrix, MatrixMut};
 use crate::Result;
+use crate::error::require;
 use crate::program::{Epilogue, Function, Mat};
 
 /// Where the values `v` of a GEMM, or of [`Kernels::apply`](super::Kernels::apply), go and what is done to
@@ -93,6 +94,17 @@ impl<'a, T: Float> Output<'a, T> {
     /// Adds one row to every row of `v` first.
     pub fn with_bias(self, bias: Matrix<'a, T>) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// For a kernel that has no epilogue: its matrix, and whether to add to that.
+    pub(super) fn bind_sum(self, uses: &mut BufferUses<'a>) -> Result<(Mat, bool)> {
+        require!(
+            self.inputs[0].is_none()
+                && self.bias.is_none()
+                && matches!(self.function, Function::Store | Function::Add),
+            "this gradient takes only `Output::store` or `Output::accumulate`, with no bias"
+        );
+        Ok((self.out.bind(uses)?, self.function == Function::Add))
     }
 
     pub(super) fn bind(self, uses: &mut BufferUses<'a>) -> Result<Epilogue<Mat>> {

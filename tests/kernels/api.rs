@@ -5,19 +5,19 @@ use warpweave::cudarc::driver::{CudaContext, CudaSlice};
 use warpweave::program::Function;
 use warpweave::{ErrorKind, Kernels, Matrix, MatrixMut, Output, bf16};
 
-type TestResult = Result<(), Box<dyn std::error::Error>>;
+pub type TestResult = Result<(), Box<dyn std::error::Error>>;
 
-fn view<T: warpweave::Element>(buffer: &CudaSlice<T>, rows: usize) -> Matrix<'_, T> {
+pub fn view<T: warpweave::Element>(buffer: &CudaSlice<T>, rows: usize) -> Matrix<'_, T> {
     Matrix::new(buffer, rows, buffer.len() / rows).unwrap()
 }
 
-fn view_mut<T: warpweave::Element>(buffer: &mut CudaSlice<T>, rows: usize) -> MatrixMut<'_, T> {
+pub fn view_mut<T: warpweave::Element>(buffer: &mut CudaSlice<T>, rows: usize) -> MatrixMut<'_, T> {
     let cols = buffer.len() / rows;
     MatrixMut::new(buffer, rows, cols).unwrap()
 }
 
 #[track_caller]
-fn expect(buffer: &CudaSlice<f32>, values: &[f64]) {
+pub fn expect(buffer: &CudaSlice<f32>, values: &[f64]) {
     let actual: Vec<f64> = buffer.stream().clone_dtoh(buffer).unwrap().into_iter().map(f64::from).collect();
     assert_close("output", &actual[..values.len()], values, 1e-6, 1e-6);
 }

@@ -9,6 +9,7 @@ macro_rules! on_both {
 }
 
 mod api;
+mod api_decoder;
 mod attention;
 #[path = "../support/attention.rs"]
 mod attention_float64;

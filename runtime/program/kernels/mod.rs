@@ -4,7 +4,7 @@
 //! a matrix: a [`super::View`] in a program, or a [`Mat`] once the matrix has an address.
 
 mod attention;
-pub(super) mod checks;
+pub(crate) mod checks;
 mod cross_entropy;
 mod embedding;
 mod epilogue;
