@@ -101,12 +101,25 @@ def attention(baseline: str, backward: int, heads: int, kv_heads: int, width: in
     return lambda: torch.autograd.grad(out, (q, k, v), d_out, retain_graph=True)
 
 
+def decoder(name: str, dtype: torch.dtype, tokens: int, cols: int, vocabulary: int) -> Work:
+    x = random(dtype, tokens, cols)
+    weight = random(dtype, vocabulary, cols)
+    ids = torch.arange(tokens, device="cuda") * 12_347 % (1 if name.endswith("one_token") else vocabulary)
+    if name == "rms_norm":
+        return lambda: F.rms_norm(x, (cols,), weight[0], 1e-5)
+    if name == "embedding":
+        return lambda: F.embedding(ids, weight)
+    return lambda: torch.ops.aten.embedding_dense_backward(x, ids, vocabulary, -1, False)
+
+
 def make(name: str, dtype: torch.dtype, sizes: list[int]) -> Work:
     family, _, member = name.partition("/")
     if family == "grouped":
         return grouped(member, dtype, *sizes)
     if family == "attention":
         return attention(member, *sizes)
+    if family == "decoder":
+        return decoder(member, dtype, *sizes)
     if family == "preset":
         return preset(member, dtype, *sizes)
     return linear_gelu(dtype, *sizes) if name == "linear_gelu" else streaming(name, dtype, *sizes)

@@ -4,6 +4,7 @@
 
 mod attention;
 mod cpu;
+mod decoder;
 mod gemm;
 mod streaming;
 #[path = "../support/mod.rs"]
@@ -23,6 +24,7 @@ fn main() -> warpweave::Result<()> {
     gemm::compare_all(&mut harness, &gpu);
     attention::compare_all(&mut harness, &gpu);
     streaming::compare_all(&mut harness, &gpu);
+    decoder::compare_all(&mut harness, &gpu);
     let method = "Speed-up is the baseline's time over ours: the median of 10 interleaved samples, each a run of CUDA graph \
         replays on normal random data.\nThroughput is in TFLOP/s for GEMMs (M x N x K) and attention, and in TB/s otherwise.";
     harness.report("kernels", &format!("{}\n\n{method}", gpu.describe()));
