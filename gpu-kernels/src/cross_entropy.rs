@@ -26,7 +26,7 @@ pub(crate) const THREADS: u32 = 512;
 /// Shared memory for the warps' maxima and sums.
 const REDUCTION_BYTES: u32 = 256;
 
-/// How much of its row `cross_entropy` keeps in shared memory between its two passes. Every GPU from sm_80 up has room.
+/// The most of its row that a block keeps in shared memory between its two passes. Every GPU from sm_80 up has room.
 pub const CACHE_BYTES: u32 = 96 * 1024;
 
 /// The blocks of the kernels that pass over a row once.
@@ -197,7 +197,7 @@ pub(crate) mod device {
     const DEPTH: usize = 4;
 
     /// A block's row of logits: aligned vectors of `N` elements, with a few single elements before and after them.
-    /// Each of the `THREADS` keeps what it loads of the first `CACHED` bytes in shared memory, for its second pass.
+    /// Each of the `THREADS` keeps its vectors of the batches that fit `CACHED` bytes in shared memory, for its second pass.
     struct Row<T, const N: usize, const THREADS: u32, const CACHED: u32> {
         address: u64,
         /// Elements before the first vector.

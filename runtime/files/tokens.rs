@@ -101,7 +101,10 @@ impl TokenFile {
             [cols] => (1, cols as u64),
             [rows, cols] => (rows as u64, cols as u64),
             _ => {
-                return Err(error!(Input, "its shape is {shape:?}, and token ids have one or two dimensions"));
+                return Err(error!(
+                    Input,
+                    "its shape is {shape:?}, and token ids have one or two dimensions"
+                ));
             }
         };
         let tokens = rows.saturating_mul(cols);

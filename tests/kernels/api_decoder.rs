@@ -144,12 +144,12 @@ fn the_chunked_head_weighs_each_tokens_loss() -> TestResult {
     let labels = stream.clone_htod(&targets)?;
     let [mut losses, mut losses_alone, mut dx, mut dw] = [TOKENS, TOKENS, TOKENS, VOCABULARY]
         .map(|length| stream.clone_htod(&vec![f32::NAN; length]).unwrap());
-    let gradients = CrossEntropyGradients {
-        scale: view(&scale, TOKENS),
-        dx: view_mut(&mut dx, TOKENS),
-        dw: view_mut(&mut dw, VOCABULARY).into(),
-    };
-    for (losses, gradients) in [(&mut losses, Some(gradients)), (&mut losses_alone, None)] {
+    for (losses, with_gradients) in [(&mut losses, true), (&mut losses_alone, false)] {
+        let gradients = with_gradients.then_some(CrossEntropyGradients {
+            scale: view(&scale, TOKENS),
+            dx: view_mut(&mut dx, TOKENS),
+            dw: view_mut(&mut dw, VOCABULARY).into(),
+        });
         let losses = view_mut(losses, TOKENS);
         let workspace = &mut KernelWorkspace::default();
         k.linear_cross_entropy(
