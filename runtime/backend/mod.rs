@@ -44,8 +44,8 @@ pub trait Executor {
     }
 
     /// Runs one step of the main routine op by op, between the CUDA profiler's start and stop where there is one.
-    fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
-        self.run(1, report)
+    fn profile(&mut self, driver: &mut dyn Driver) -> Result<()> {
+        self.drive(RoutineId::MAIN, 1, driver)
     }
 }
 

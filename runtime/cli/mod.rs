@@ -1,18 +1,28 @@
 //! The `runtime` command: flags and printing only.
 
 mod doctor;
+mod eval;
 mod fused;
+mod generate;
+mod language;
+mod layout;
 mod model;
+mod optimizer;
 mod placement;
 mod plan;
 mod probe;
 mod progress;
+mod resume;
+mod source;
 mod suite;
+mod tokenize;
 mod train;
+mod train_language;
 mod verify;
 
 pub use model::ModelFlags;
 
+use crate::train::CheckpointHeader;
 use clap::{CommandFactory, Parser, Subcommand};
 use placement::{PlacementFlags, launched_or};
 use std::io::Write;
@@ -29,6 +39,9 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Train(Box<train::TrainFlags>),
+    Eval(Box<eval::EvalFlags>),
+    Generate(generate::GenerateFlags),
+    Tokenize(tokenize::TokenizeFlags),
     Verify(Box<verify::VerifyFlags>),
     Plan(Box<plan::PlanFlags>),
     Fused(fused::FusedFlags),
@@ -47,11 +60,26 @@ fn say(text: impl std::fmt::Display) {
     let _ = write!(std::io::stdout(), "{text}");
 }
 
+/// The command line, with the flags that a language model's checkpoint adds to it.
+fn parse() -> crate::Result<Command> {
+    let command = Cli::parse().command;
+    let matches = Cli::command().get_matches();
+    let (Command::Train(flags), Some((_, given))) = (&command, matches.subcommand()) else {
+        return Ok(command);
+    };
+    let Some(path) = flags.language_checkpoint() else { return Ok(command) };
+    let recorded = resume::missing_arguments(given, &CheckpointHeader::open(path)?)?;
+    Ok(Cli::parse_from(std::env::args_os().chain(recorded.into_iter().map(Into::into))).command)
+}
+
 /// Runs the command line. A usage or input error exits with 2, and any other failure with 1.
 pub fn main() -> ExitCode {
     crate::launch::signals::exit_on_signals();
-    let result = match Cli::parse().command {
+    let result = parse().and_then(|command| match command {
         Command::Train(flags) => flags.run(),
+        Command::Eval(flags) => flags.run(),
+        Command::Generate(flags) => flags.run(),
+        Command::Tokenize(flags) => flags.run(),
         Command::Verify(flags) => flags.run(),
         Command::Plan(flags) => flags.run(),
         Command::Fused(flags) => flags.run(),
@@ -64,7 +92,7 @@ pub fn main() -> ExitCode {
             say(String::from_utf8_lossy(&script));
             Ok(())
         }
-    };
+    });
     result.map_or_else(
         |error| {
             let _ = writeln!(std::io::stderr(), "error: {error}");

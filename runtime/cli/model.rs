@@ -1,208 +1,207 @@
 //! The flags that describe a run, which `train`, `verify` and `plan` share.
 
+use super::language::LanguageFlags;
+use super::layout::LayoutFlags;
+use super::optimizer::OptimizerFlags;
 use crate::Result;
 use crate::error::{error, require};
+use crate::launch::Backend;
 use crate::model::{
-    Block, DataSource, Model, Optimizer, OptimizerKind, Parallelism, Purpose, Recipe, ScheduleKind, Stack,
+    Block, DataSource, Decoder, Model, Optimizer, OptimizerKind, Parallelism, Purpose, Recipe, Stack,
 };
 use crate::program::DType;
 use crate::tools::spelled;
+use crate::train::hub::NeededFiles;
 use crate::train::{DataFiles, PretrainedFile, RunFiles};
-use clap::{Args, ValueEnum};
-use std::path::PathBuf;
+use clap::{ArgGroup, Args, ValueEnum};
+use std::path::{Path, PathBuf};
 
-/// The flags, and groups of them, that a preset would ignore.
-pub(super) const ONLY_FOR_MODELS: [&str; 8] =
-    ["BlockFlags", "LayoutFlags", "OptimizerFlags", "steps", "data", "init", "save_every", "resume"];
+/// The flags, and groups of them, that a preset would ignore. The others that it would ignore need one of `source`.
+pub(super) const ONLY_FOR_MODELS: [&str; 15] = [
+    "source",
+    "StackFlags",
+    "LayoutFlags",
+    "OptimizerFlags",
+    "balance",
+    "seed",
+    "steps",
+    "data",
+    "init",
+    "save_every",
+    "seq_len",
+    "epochs",
+    "no_shuffle",
+    "eval_data",
+    "TokenizerFlags",
+];
 
 #[derive(Clone, Copy, ValueEnum)]
-enum DTypeFlag {
+pub(super) enum DTypeFlag {
     F32,
     /// With f32 master weights and gradients
     Bf16,
 }
 
+impl From<DTypeFlag> for DType {
+    fn from(flag: DTypeFlag) -> Self {
+        match flag {
+            DTypeFlag::F32 => Self::F32,
+            DTypeFlag::Bf16 => Self::Bf16,
+        }
+    }
+}
+
 /// A model, its layout, its optimiser and its files. One command line serves all three commands.
 #[derive(Args)]
+#[command(next_help_heading = "Model", group(ArgGroup::new("source").args(["model", "resume"]).multiple(true)))]
 pub struct ModelFlags {
+    /// A language model: a Hugging Face folder or hub name, or a config.json alone for random weights. Or a stack of blocks: mlp, swiglu or moe
+    #[arg(id = "model", long = "model", value_name = "SOURCE")]
+    pub(super) source: Option<PathBuf>,
+    /// The weight of the experts' load-balancing loss [default: 0.01 for `moe`, and a language model's config]
+    #[arg(long, requires = "source", allow_negative_numbers = true)]
+    pub(super) balance: Option<f32>,
+    /// Decides random initial weights, the shuffle, and the tokens and teacher of a stack with no data
+    #[arg(long, default_value_t = 0, requires = "source")]
+    pub(super) seed: u64,
+    #[command(flatten)]
+    pub(super) run: RunFlags,
+    #[command(flatten)]
+    pub(super) language: LanguageFlags,
     #[command(flatten)]
     pub(super) sizes: SizeFlags,
     #[command(flatten)]
-    blocks: BlockFlags,
-    #[command(flatten)]
     layout: LayoutFlags,
     #[command(flatten)]
-    optimizer: OptimizerFlags,
+    pub(super) optimizer: OptimizerFlags,
     #[command(flatten)]
-    pub(super) run: RunFlags,
+    stack: StackFlags,
 }
 
 /// The flags that the presets take too.
 #[derive(Args)]
 #[command(next_help_heading = "Sizes")]
 pub(super) struct SizeFlags {
-    /// The tokens of a step: of all replicas with --model, and of each for a preset
-    #[arg(long, default_value_t = 64)]
-    pub batch: u64,
-    /// The width of the input and output
-    #[arg(long, default_value_t = 512)]
-    pub d_model: u64,
-    /// The width between a block's layers, or an expert's
-    #[arg(long, default_value_t = 1024)]
-    pub hidden: u64,
-    /// Pieces that a replica's tokens are cut into; of the presets, only `pp` has them [default: 1, and 4 for `pp`]
+    /// A step's sequences for a language model, or its tokens for a stack, over all replicas; each replica's tokens for a preset [default: 64; for a language model, by the data and the device]
+    #[arg(long)]
+    pub batch: Option<u64>,
+    /// The width of a stack's or a preset's input and output [default: 512]
+    #[arg(long)]
+    d_model: Option<u64>,
+    /// The width between their layers, or an expert's [default: 1024]
+    #[arg(long)]
+    hidden: Option<u64>,
+    /// Pieces that a replica's tokens are cut into; of the presets, only `pp` has them [default: 1, and 4 for `pp`; for a language model, the fewest that fit]
     #[arg(long)]
     pub microbatches: Option<u64>,
     /// The same as --microbatches, and implies `--mode pp` where no mode or model is given
     #[arg(long, value_name = "MICROBATCHES", conflicts_with = "microbatches")]
     pub pp_microbatches: Option<u64>,
-    /// The type of weights and activations
-    #[arg(long, value_enum, default_value = "f32")]
-    dtype: DTypeFlag,
+    /// The type of weights and activations [default: f32; for a language model on a GPU, bf16]
+    #[arg(long, value_enum)]
+    pub dtype: Option<DTypeFlag>,
+}
+
+/// The sizes of a stack or a preset.
+pub(super) struct StackSizes {
+    pub batch: u64,
+    pub d_model: u64,
+    pub hidden: u64,
+    pub dtype: DType,
 }
 
 impl SizeFlags {
-    pub fn dtype(&self) -> DType {
-        match self.dtype {
-            DTypeFlag::F32 => DType::F32,
-            DTypeFlag::Bf16 => DType::Bf16,
+    pub fn of_stack(&self) -> StackSizes {
+        StackSizes {
+            batch: self.batch.unwrap_or(64),
+            d_model: self.d_model.unwrap_or(512),
+            hidden: self.hidden.unwrap_or(1024),
+            dtype: self.dtype.map_or(DType::F32, Into::into),
         }
     }
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Model")]
-struct BlockFlags {
-    /// The function f in each block x + f(rmsnorm(x))
-    #[arg(long, value_enum)]
-    model: Option<Block>,
-    /// Blocks in the stack
-    #[arg(long, default_value_t = 4, requires = "model")]
-    layers: usize,
+#[command(
+    next_help_heading = "Stacks: --model mlp, swiglu or moe, the function f in each block x + f(rmsnorm(x))"
+)]
+struct StackFlags {
+    /// Blocks in the stack [default: 4]
+    #[arg(long, requires = "source")]
+    layers: Option<usize>,
     /// Leave out the norm and the residual: a block is f(x)
-    #[arg(long, requires = "model")]
+    #[arg(long, requires = "source")]
     bare: bool,
     /// Experts in each block of `moe` [default: 8]
-    #[arg(long, requires = "model")]
+    #[arg(long, requires = "source")]
     experts: Option<usize>,
     /// Experts that each token goes to [default: 2]
-    #[arg(long, requires = "model")]
+    #[arg(long, requires = "source")]
     top_k: Option<usize>,
-    /// The weight of each expert layer's load-balancing loss [default: 0.01]
-    #[arg(long, requires = "model", allow_negative_numbers = true)]
-    balance: Option<f32>,
-    /// Added to the mean square in the norm
-    #[arg(long, default_value = "1e-5", requires = "model", allow_negative_numbers = true)]
-    norm_eps: f32,
-    /// Decides the initial weights, and the tokens and teacher of a run with no data
-    #[arg(long, default_value_t = 0, requires = "model")]
-    seed: u64,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Layout of a model, on tp x pp x dp ranks")]
-struct LayoutFlags {
-    /// Tensor parallelism: ranks that split each block's hidden width [default: 1]
-    #[arg(long, requires = "model")]
-    tp: Option<usize>,
-    /// Sequence parallelism: those ranks also split the tokens between blocks
-    #[arg(long, requires = "model")]
-    sp: bool,
-    /// Pipeline stages [default: 1]
-    #[arg(long, requires = "model")]
-    pp: Option<usize>,
-    /// Data parallelism: replicas that split the batch [default: 1]
-    #[arg(long, requires = "model")]
-    dp: Option<usize>,
-    /// Expert parallelism: replicas that split the experts; it divides --dp and --experts [default: 1]
-    #[arg(long, requires = "model")]
-    ep: Option<usize>,
-    /// The order of the pipeline's work
-    #[arg(long, value_enum, default_value = "1f1b", requires = "model")]
-    schedule: ScheduleKind,
-    /// Chunks of layers on each stage of an interleaved pipeline [default: 2]
-    #[arg(long, requires = "model")]
-    chunks: Option<usize>,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Optimiser of a model", allow_negative_numbers = true)]
-struct OptimizerFlags {
-    /// The update, as PyTorch's optimiser of that name makes it
-    #[arg(long, value_enum, default_value = "adamw", requires = "model")]
-    optimizer: OptimizerKind,
-    /// The peak learning rate
-    #[arg(long, default_value = "1e-3", requires = "model")]
-    lr: f32,
-    /// Steps over which the learning rate rises to --lr
-    #[arg(long, value_name = "STEPS", default_value_t = 0, requires = "model")]
-    lr_warmup: u64,
-    /// Steps after the warm-up over which it falls to 0 along a cosine; with 0 it stays
-    #[arg(long, value_name = "STEPS", default_value_t = 0, requires = "model")]
-    lr_decay_steps: u64,
-    /// Scale the gradients down where the norm of them all is above this
-    #[arg(long, value_name = "NORM", requires = "model")]
-    clip: Option<f32>,
-    /// AdamW's decay rates [default: 0.9,0.999]
-    #[arg(long, value_name = "B1,B2", value_parser = pair, requires = "model")]
-    betas: Option<[f32; 2]>,
-    /// AdamW's epsilon [default: 1e-8]
-    #[arg(long, requires = "model")]
-    adam_eps: Option<f32>,
-    /// AdamW's decay of every weight [default: 0.01]
-    #[arg(long, requires = "model")]
-    weight_decay: Option<f32>,
-}
-
-fn pair(text: &str) -> Result<[f32; 2], &'static str> {
-    let number = |text: &str| text.trim().parse().ok();
-    let pair = text.split_once(',').and_then(|(first, second)| Some([number(first)?, number(second)?]));
-    pair.ok_or("it must be two numbers with a comma between them")
+    /// Added to the mean square in the norm [default: 1e-5]
+    #[arg(long, requires = "source", allow_negative_numbers = true)]
+    norm_eps: Option<f32>,
+    /// What the stack should put out for each row of --data, in the same formats
+    #[arg(long, value_name = "FILE", requires = "data")]
+    targets: Option<PathBuf>,
+    /// Initial weights: our export, or a Hugging Face Llama-style checkpoint's file, index or folder
+    #[arg(long, value_name = "FILE", requires = "source")]
+    init: Option<PathBuf>,
+    /// The layer of --init that the first block takes
+    #[arg(long, value_name = "LAYER", requires = "init")]
+    init_layer: Option<usize>,
 }
 
 /// The flags that do not change a step's program, apart from whether there is data.
 #[derive(Args)]
 #[command(next_help_heading = "Steps and files")]
 pub(super) struct RunFlags {
-    /// The step to stop at, also after --resume
-    #[arg(long, default_value_t = 100, requires = "model")]
-    pub steps: u64,
-    /// Inputs, a row for each token: a .npy or .safetensors file, or FILE:TENSOR [default: random tokens and a fixed random teacher]
-    #[arg(long, value_name = "FILE", requires_all = ["model", "targets"])]
-    pub data: Option<PathBuf>,
-    /// What the model should put out for each row of --data, in the same formats
-    #[arg(long, value_name = "FILE", requires = "data")]
-    pub targets: Option<PathBuf>,
-    /// Initial weights: our export, or a Hugging Face Llama-style checkpoint's file, index or folder
-    #[arg(long, value_name = "FILE", requires = "model")]
-    pub init: Option<PathBuf>,
-    /// The layer of --init that the first block takes
-    #[arg(long, value_name = "LAYER", requires = "init")]
-    pub init_layer: Option<usize>,
-    /// Export the weights to DIR/model.safetensors, and keep a model's state in DIR/checkpoint.safetensors
+    /// A language model's files or folders of text (.txt, .jsonl, .parquet) or tokens (.npy, .bin). A stack's inputs, a row for each token: a .npy or .safetensors file, or FILE:TENSOR [default for a stack: random tokens and a fixed random teacher]
+    #[arg(long, value_name = "FILE", num_args = 1.., requires = "source")]
+    pub data: Vec<PathBuf>,
+    /// The step to stop at, also after --resume [default: 100; for a language model, one epoch]
+    #[arg(long, requires = "source")]
+    pub steps: Option<u64>,
+    /// Export the weights to DIR, a Hugging Face folder for a language model, and keep a model's state in DIR/checkpoint.safetensors
     #[arg(long, value_name = "DIR")]
     pub save: Option<PathBuf>,
     /// Also write the checkpoint at every multiple of this many steps
-    #[arg(long, value_name = "STEPS", requires_all = ["model", "save"])]
+    #[arg(long, value_name = "STEPS", requires = "source")]
     pub save_every: Option<u64>,
-    /// Go on from DIR/checkpoint.safetensors, under any layout
-    #[arg(long, value_name = "DIR", requires = "model")]
+    /// Go on from DIR/checkpoint.safetensors, under any layout. A language model takes the flags that are not given from there, and saves there
+    #[arg(long, value_name = "DIR")]
     pub resume: Option<PathBuf>,
     /// Where a model's metrics.csv goes [default: --save], or a preset's CSV and JSON files in place of its table
     #[arg(long, value_name = "DIR")]
     pub output_dir: Option<PathBuf>,
 }
 
+/// The kind of stack that a value of `--model` names, if it names one.
+pub(super) fn block_named(source: &Path) -> Option<Block> {
+    Block::from_str(source.to_str()?, false).ok()
+}
+
+/// Refuses the first of these flags that was given, with the rest of a sentence.
+pub(super) fn refuse_flags(flags: &[(&str, bool)], reason: &str) -> Result<()> {
+    match flags.iter().find(|(_, is_given)| *is_given) {
+        Some((flag, _)) => Err(error!(Input, "{flag} {reason}")),
+        None => Ok(()),
+    }
+}
+
 impl ModelFlags {
-    /// Whether `--model` was given.
+    /// Whether `--model` was given, or a checkpoint to take it from.
     pub fn has_model(&self) -> bool {
-        self.blocks.model.is_some()
+        self.source.is_some() || self.run.resume.is_some()
+    }
+
+    pub(super) fn block(&self) -> Option<Block> {
+        block_named(self.source.as_deref()?)
     }
 
     /// Whether any of `--tp`, `--pp`, `--dp` and `--ep` was given.
     pub fn has_layout(&self) -> bool {
-        let LayoutFlags { tp, pp, dp, ep, .. } = self.layout;
-        tp.or(pp).or(dp).or(ep).is_some()
+        self.layout.is_given()
     }
 
     /// The microbatches, if they were given.
@@ -210,110 +209,152 @@ impl ModelFlags {
         self.sizes.pp_microbatches.or(self.sizes.microbatches)
     }
 
-    /// The recipe, validated. No file is opened.
+    pub(super) fn parallelism(&self) -> Parallelism {
+        self.layout.parallelism(self.microbatches())
+    }
+
+    /// The step to stop at, where no number of epochs decides it.
+    pub(super) fn steps(&self) -> u64 {
+        self.run.steps.unwrap_or(100)
+    }
+
+    /// A language model's epochs, unless `--steps` ends its run.
+    pub(super) fn epochs(&self) -> Option<u64> {
+        self.run.steps.is_none().then_some(self.language.epochs.unwrap_or(1))
+    }
+
+    /// The recipe, validated. No file is opened but a language model's config.
     pub fn recipe(&self) -> Result<Recipe> {
         let recipe = self.unchecked_recipe()?;
         recipe.validate().map(|()| recipe)
     }
 
-    /// The recipe before [`Recipe::validate`], for a caller that has yet to choose its layout.
+    /// The recipe before [`Recipe::validate`], for a caller that has yet to choose its layout. A language model gets
+    /// the defaults for a GPU and plenty of data.
     pub fn unchecked_recipe(&self) -> Result<Recipe> {
+        if self.has_language_model() {
+            return self.language_recipe(&self.model_files(NeededFiles::Config)?, Backend::SharedGpu, None);
+        }
+        let StackSizes { batch, dtype, .. } = self.sizes.of_stack();
         Ok(Recipe {
-            model: Model::Stack(self.model()?),
+            model: Model::Stack(self.stack()?),
             purpose: Purpose::Train,
             parallelism: self.parallelism(),
-            optimizer: self.optimizer()?,
-            batch: self.sizes.batch,
+            optimizer: self.optimizer.over(Optimizer::new(OptimizerKind::Adamw, 1e-3))?,
+            batch,
             seq_len: 1,
-            dtype: self.sizes.dtype(),
-            seed: self.blocks.seed,
-            source: if self.run.data.is_some() { DataSource::Host } else { DataSource::Teacher },
+            dtype,
+            seed: self.seed,
+            source: if self.run.data.is_empty() { DataSource::Teacher } else { DataSource::Host },
             inspect: false,
         })
     }
 
-    /// What a model's run reads and writes.
+    /// What a model's run reads and writes, apart from a language model's own files and data.
     pub fn files(&self) -> RunFiles {
-        let RunFlags { data, targets, init, init_layer, save, save_every, resume, output_dir, .. } =
-            &self.run;
+        let RunFlags { data, save_every, resume, output_dir, .. } = &self.run;
+        let StackFlags { targets, init, init_layer, .. } = &self.stack;
+        let save = self.save_folder();
         RunFiles {
             model: None,
-            data: data.clone().zip(targets.clone()).map(|(inputs, targets)| DataFiles { inputs, targets }),
+            data: data
+                .first()
+                .cloned()
+                .zip(targets.clone())
+                .map(|(inputs, targets)| DataFiles { inputs, targets }),
             init: init.clone().map(|path| PretrainedFile { path, first_layer: init_layer.unwrap_or(0) }),
             resume: resume.clone(),
-            save: save.clone(),
             save_every: *save_every,
             metrics: output_dir.clone().or(save.clone()),
+            save,
             trace: None,
         }
     }
 
-    fn model(&self) -> Result<Stack> {
-        let BlockFlags { model, layers, bare, experts, top_k, balance, norm_eps, .. } = self.blocks;
-        let choices: Vec<String> = Block::value_variants().iter().copied().map(spelled).collect();
-        let block =
-            model.ok_or_else(|| error!(Input, "--model is missing: it is one of {}", choices.join(", ")))?;
+    /// A language model that is resumed from a folder saves there, unless it is told otherwise.
+    fn save_folder(&self) -> Option<PathBuf> {
+        let resumed = self.run.resume.clone().filter(|path| self.has_language_model() && path.is_dir());
+        self.run.save.clone().or(resumed)
+    }
+
+    /// Refuses the flags that a language model's config takes the place of.
+    pub(super) fn refuse_stack_flags(&self) -> Result<()> {
+        let StackFlags { layers, bare, experts, top_k, norm_eps, targets, init, .. } = &self.stack;
+        let flags = [
+            ("--layers", layers.is_some()),
+            ("--d-model", self.sizes.d_model.is_some()),
+            ("--hidden", self.sizes.hidden.is_some()),
+            ("--bare", *bare),
+            ("--experts", experts.is_some()),
+            ("--top-k", top_k.is_some()),
+            ("--norm-eps", norm_eps.is_some()),
+            ("--targets", targets.is_some()),
+            ("--init", init.is_some()),
+        ];
+        refuse_flags(&flags, "is only for --model mlp, swiglu or moe")?;
+        self.check_save_every()
+    }
+
+    fn check_save_every(&self) -> Result<()> {
+        require!(self.run.save_every.is_none() || self.save_folder().is_some(), "--save-every needs --save");
+        Ok(())
+    }
+
+    fn stack(&self) -> Result<Stack> {
+        let StackFlags { layers, bare, experts, top_k, norm_eps, .. } = self.stack;
+        let StackSizes { d_model, hidden, .. } = self.sizes.of_stack();
+        let block = self.block().ok_or_else(|| {
+            error!(Input, "--model is missing: it is a language model, or one of mlp, swiglu, moe")
+        })?;
+        self.language.refuse_all()?;
+        self.check_save_every()?;
+        require!(self.run.data.len() <= 1, "--data is one file for --model {}", spelled(block));
+        require!(
+            self.run.data.is_empty() || self.stack.targets.is_some(),
+            "--data needs --targets with --model {}",
+            spelled(block)
+        );
         let routed = block == Block::Moe;
         require!(
-            routed || (top_k.is_none() && balance.is_none()),
+            routed || (top_k.is_none() && self.balance.is_none()),
             "--top-k and --balance are only for --model moe"
         );
         let experts = experts.unwrap_or(if routed { 8 } else { 1 });
         Ok(Stack {
             block,
-            layers,
-            d_model: self.sizes.d_model,
-            hidden: self.sizes.hidden,
+            layers: layers.unwrap_or(4),
+            d_model,
+            hidden,
             experts,
             top_k: top_k.unwrap_or(experts.clamp(1, 2)),
             bare,
-            balance: balance.unwrap_or(if routed { 0.01 } else { 0.0 }),
-            epsilon: norm_eps,
-        })
-    }
-
-    fn parallelism(&self) -> Parallelism {
-        let LayoutFlags { tp, sp, pp, dp, ep, schedule, chunks } = self.layout;
-        let [tp, pp, dp, ep] = [tp, pp, dp, ep].map(|size| size.unwrap_or(1));
-        let chunks = chunks.unwrap_or(if schedule == ScheduleKind::Interleaved { 2 } else { 1 });
-        let microbatches = self.microbatches().unwrap_or(1) as usize;
-        Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches }
-    }
-
-    fn optimizer(&self) -> Result<Optimizer> {
-        let OptimizerFlags { optimizer, lr, lr_warmup, lr_decay_steps, clip, betas, adam_eps, weight_decay } =
-            self.optimizer;
-        require!(
-            optimizer == OptimizerKind::Adamw
-                || (betas.is_none() && adam_eps.is_none() && weight_decay.is_none()),
-            "--betas, --adam-eps and --weight-decay are only for --optimizer adamw"
-        );
-        let usual = Optimizer::new(optimizer, lr);
-        Ok(Optimizer {
-            warmup: lr_warmup,
-            decay_steps: lr_decay_steps,
-            clip,
-            betas: betas.unwrap_or(usual.betas),
-            epsilon: adam_eps.unwrap_or(usual.epsilon),
-            weight_decay: weight_decay.unwrap_or(usual.weight_decay),
-            ..usual
+            balance: self.balance.unwrap_or(if routed { 0.01 } else { 0.0 }),
+            epsilon: norm_eps.unwrap_or(1e-5),
         })
     }
 }
 
 /// Two lines: the model and its layout.
 pub(super) fn describe(recipe: &Recipe) -> String {
-    let Model::Stack(Stack { block, layers, d_model, hidden, experts, top_k, bare, .. }) = recipe.model
-    else {
-        todo!()
-    };
     let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches } = recipe.parallelism;
     let when = |holds: bool, text: String| if holds { text } else { String::new() };
+    let routing = |top_k: usize, experts: usize| format!(", top {top_k} of {experts} experts");
+    let model = match recipe.model {
+        Model::Stack(Stack { block, layers, d_model, hidden, experts, top_k, bare, .. }) => format!(
+            "{layers} x {}{} of {d_model} x {hidden}{}",
+            when(bare, "bare ".into()),
+            spelled(block),
+            when(block == Block::Moe, routing(top_k, experts)),
+        ),
+        Model::Decoder(Decoder { family, layers, d_model, experts, .. }) => format!(
+            "{} of {layers} layers of width {d_model}{}, {} weights",
+            family.name(),
+            experts.map(|experts| routing(experts.top_k, experts.count)).unwrap_or_default(),
+            super::progress::grouped(recipe.architecture().elements()),
+        ),
+    };
     format!(
-        "model        {layers} x {}{} of {d_model} x {hidden}{}, {}\nlayout       tp {tp}{} x pp {pp}{} x dp {dp}{}, batch {}{}\n",
-        when(bare, "bare ".into()),
-        spelled(block),
-        when(block == Block::Moe, format!(", top {top_k} of {experts} experts")),
+        "model        {model}, {}\nlayout       tp {tp}{} x pp {pp}{} x dp {dp}{}, batch {}{}{}\n",
         recipe.dtype.name(),
         when(sp, " (sp)".into()),
         when(
@@ -321,7 +362,8 @@ pub(super) fn describe(recipe: &Recipe) -> String {
             format!(" ({}{})", spelled(schedule), when(chunks > 1, format!(", {chunks} chunks")))
         ),
         when(ep > 1, format!(" (ep {ep})")),
-        recipe.batch,
+        recipe.sequences(),
+        when(matches!(recipe.model, Model::Decoder(_)), format!(" x {} tokens", recipe.seq_len)),
         when(microbatches > 1, format!(" in {microbatches} microbatches")),
     )
 }

@@ -1,5 +1,6 @@
 //! The flags that say where ranks run, which every command with ranks has.
 
+use super::model::block_named;
 use super::{Cli, figure};
 use crate::Result;
 use crate::error::require;
@@ -60,7 +61,8 @@ fn agree_on_flags(job: &mut Job, command: &clap::Command, matches: &ArgMatches, 
         let id = argument.get_id().as_str();
         let Ok(Some(values)) = matches.try_get_raw(id) else { continue };
         let flag = argument.get_long().map_or(id.to_uppercase(), |long| format!("--{long}"));
-        if matches.try_get_one::<PathBuf>(id).is_ok() {
+        let path = matches.try_get_one::<PathBuf>(id).ok().flatten();
+        if path.is_some_and(|path| id != "model" || block_named(path).is_none()) {
             job.agree_on(&flag, "given");
         } else if id != "timeout" {
             job.agree_on(&flag, values.map(|value| value.to_string_lossy()).collect::<Vec<_>>().join(","));

@@ -1,25 +1,30 @@
 //! `runtime train`.
 
-use super::model::{ONLY_FOR_MODELS, SizeFlags, describe};
+use super::model::{ONLY_FOR_MODELS, StackSizes, describe};
 use super::progress::ProgressDisplay;
-use super::{ModelFlags, PlacementFlags, say};
+use super::{ModelFlags, PlacementFlags, say, train_language};
 use crate::error::{error, require};
 use crate::files::Folder;
-use crate::launch::signals;
+use crate::launch::{Job, Placement, signals};
 use crate::model::Optimizer;
 use crate::tools::presets::{Mode, Preset, Settings, Training, TrainingReport, WORLD};
-use crate::train::{Dataset, Ending, PretrainedFile, RunEvent, RunFiles, TrainingRun, check_recipe};
+use crate::train::{
+    Dataset, Ending, PretrainedFile, RunEvent, RunFiles, TrainingData, TrainingRun, check_recipe,
+};
 use crate::{Error, Result};
 use clap::Args;
-use std::path::PathBuf;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-/// Train a model on any layout, or one of five presets on 2 x 2 ranks
+/// Train a language model or a stack of blocks on any layout, or one of five presets on 2 x 2 ranks
 #[derive(Args)]
 pub struct TrainFlags {
     /// Write a Perfetto trace of a preset's measured steps, or a model's last three. It times every op, which slows a step
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
+    /// Run one step without a graph, between the CUDA profiler's start and stop: a model's fourth, or a preset's first measured one
+    #[arg(long)]
+    profile_capture: bool,
     #[command(flatten)]
     common: ModelFlags,
     #[command(flatten)]
@@ -43,18 +48,27 @@ struct PresetFlags {
     /// The run's name in the files of --output-dir [default: the mode]
     #[arg(long, value_name = "NAME", conflicts_with_all = ONLY_FOR_MODELS)]
     config: Option<String>,
-    /// Run the first measured step without a graph, between the CUDA profiler's start and stop
-    #[arg(long, conflicts_with_all = ONLY_FOR_MODELS)]
-    profile_capture: bool,
+}
+
+/// A model's run that is ready to start.
+pub(super) struct PreparedRun {
+    pub run: TrainingRun,
+    pub placement: Placement,
+    pub job: Job,
+    /// Lines for the data, and for whatever else this kind of model reports.
+    pub summary: String,
+    /// A stack's data, in which to look for the cause of a loss that is not finite.
+    pub rows: Option<Arc<Dataset>>,
 }
 
 impl TrainFlags {
     fn settings(&self) -> Result<Settings> {
-        let SizeFlags { batch, d_model, hidden, pp_microbatches, .. } = self.common.sizes;
-        let PresetFlags { mode, warmup, cycles, profile_capture, .. } = self.preset;
+        self.common.language.refuse_all()?;
+        let StackSizes { batch, d_model, hidden, dtype } = self.common.sizes.of_stack();
+        let PresetFlags { mode, warmup, cycles, .. } = self.preset;
+        let pp_microbatches = self.common.sizes.pp_microbatches;
         let mode = mode.unwrap_or(if pp_microbatches.is_some() { Mode::Pp } else { Mode::TpAr });
         let given = self.common.microbatches();
-        let dtype = self.common.sizes.dtype();
         require!(
             given.is_none_or(|count| count <= batch.max(1)),
             "{} microbatches are more than the {batch} tokens of --batch",
@@ -64,7 +78,7 @@ impl TrainFlags {
             preset: Preset { mode, batch, d_model, hidden, microbatches: given.unwrap_or(4), dtype },
             warmup,
             cycles,
-            profile: profile_capture,
+            profile: self.profile_capture,
             timeline: self.common.run.output_dir.is_some(),
             export: self.common.run.save.is_some(),
         };
@@ -75,30 +89,54 @@ impl TrainFlags {
         if self.common.has_model() { self.train_model() } else { self.train_preset() }
     }
 
-    fn train_model(&self) -> Result<()> {
+    /// The checkpoint that a language model's run goes on from.
+    pub(super) fn language_checkpoint(&self) -> Option<&Path> {
+        self.common.run.resume.as_deref().filter(|_| self.common.has_language_model())
+    }
+
+    fn prepare_stack(&self, files: RunFiles) -> Result<PreparedRun> {
         let recipe = self.common.recipe()?;
-        let run = TrainingRun::new(
-            recipe,
-            self.common.run.steps,
-            RunFiles { trace: self.trace.clone(), ..self.common.files() },
-        )?;
-        let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
-        check_recipe(&recipe, &placement, 0)?;
-        job.agree_on("the data's rows", run.data.as_ref().map_or(0, Dataset::rows));
+        let (rows, initial) = files.open_inputs(&recipe)?;
+        let summary = match &rows {
+            Some(data) => {
+                format!(
+                    "data         {} rows of {} and {}\n",
+                    data.rows(),
+                    data.inputs.name,
+                    data.targets.name
+                )
+            }
+            None => {
+                format!("data         random tokens and a fixed random teacher, from seed {}\n", recipe.seed)
+            }
+        };
+        let rows = rows.map(Arc::new);
+        let data = rows.clone().map(|rows| rows as Arc<dyn TrainingData>);
+        let run = TrainingRun::new(recipe, self.common.steps(), files, data, initial)?;
+        let (placement, job) = self.placement.choose(recipe.mesh().world())?;
+        Ok(PreparedRun { run, placement, job, summary, rows })
+    }
+
+    fn train_model(&self) -> Result<()> {
+        let files = RunFiles { trace: self.trace.clone(), ..self.common.files() };
+        let PreparedRun { mut run, placement, mut job, summary, rows } = if self.common.has_language_model() {
+            train_language::prepare(&self.common, &self.placement, files)?
+        } else {
+            self.prepare_stack(files)?
+        };
+        run.profiles = self.profile_capture;
+        check_recipe(&run.recipe, &placement, 0)?;
+        job.agree_on("the data's rows", run.data.as_ref().map_or(0, |data| data.samples()));
         job.agree_on("the checkpoint's step", run.initial.progress().step);
         if run.files.save.is_some() {
             signals::defer_first_signal();
         }
         if job.is_origin() {
-            say(format_args!(
-                "running on   {}\n{}{}",
-                placement.description,
-                describe(&recipe),
-                sources(&run)
-            ));
+            say(format_args!("running on   {}\n{}", placement.description, describe(&run.recipe)));
+            say(format_args!("{summary}{}", sources(&run)));
         }
 
-        let progress = Mutex::new(ProgressDisplay::new(&run));
+        let progress = Mutex::new(ProgressDisplay::new(&run, &placement));
         let show = |event: RunEvent| progress.lock().unwrap_or_else(PoisonError::into_inner).show(event);
         // Every rank's process exits with the run's ending, and only rank 0's prints it.
         let own = OnceLock::new();
@@ -107,7 +145,7 @@ impl TrainFlags {
         drop(progress);
         let on_rank_0 = on_rank_0?;
         if let Some(&Ending::NonFinite(step)) = own.get() {
-            return Err(not_finite(&run, step));
+            return Err(not_finite(&run, rows.as_deref(), step));
         }
         if let Some(Ending::Stopped(step)) = on_rank_0 {
             let folder = run.files.save.unwrap_or_default();
@@ -148,16 +186,9 @@ impl TrainFlags {
     }
 }
 
-/// Lines for the data, for the first weights, and for a learning rate that runs out before the steps do.
+/// Lines for a checkpoint or `--init`, and for a learning rate that runs out before the steps do.
 fn sources(run: &TrainingRun) -> String {
-    let mut text = match &run.data {
-        Some(data) => {
-            format!("data         {} rows of {} and {}\n", data.rows(), data.inputs.name, data.targets.name)
-        }
-        None => {
-            format!("data         random tokens and a fixed random teacher, from seed {}\n", run.recipe.seed)
-        }
-    };
+    let mut text = String::new();
     if let Some(checkpoint) = run.initial.checkpoint() {
         text +=
             &format!("resuming     {} after step {}\n", checkpoint.path.display(), checkpoint.progress.step);
@@ -176,9 +207,9 @@ fn sources(run: &TrainingRun) -> String {
     text
 }
 
-fn not_finite(run: &TrainingRun, step: u64) -> Error {
+fn not_finite(run: &TrainingRun, rows: Option<&Dataset>, step: u64) -> Error {
     let position = run.position(step - 1);
-    let rows = run.data.as_ref().map(|data| match data.first_not_finite(position, run.recipe.batch) {
+    let rows = rows.map(|data| match data.first_not_finite(position, run.recipe.batch) {
         Some((row, name)) => format!(", because row {row} of {name} is not finite in f32"),
         None => format!(", whose rows start at row {position} of the data"),
     });

@@ -6,7 +6,7 @@ use super::fused::Workspace;
 use super::memory::DeviceMemory;
 use super::routine::{LaunchMode, LoadedRoutine};
 use crate::Result;
-use crate::backend::{Driver, Executor, Rank, Reporter, Step};
+use crate::backend::{Driver, Executor, Rank};
 use crate::error::require;
 use crate::program::{Arena, Axis, Op, Program, RoutineId, StreamOrder, View, Work};
 use std::collections::BTreeMap;
@@ -113,12 +113,12 @@ impl Executor for CudaExecutor<'_> {
     }
 
     /// One rank's stop may end the capture for all, so they meet round the start and before the stop.
-    fn profile(&mut self, report: &mut dyn FnMut(Step)) -> Result<()> {
+    fn profile(&mut self, driver: &mut dyn Driver) -> Result<()> {
         self.rank.barrier()?;
         // SAFETY: neither call takes an argument.
         unsafe { cu!(cuProfilerStart())? };
         self.rank.barrier()?;
-        self.run_steps(RoutineId::MAIN, 1, LaunchMode::OpByOp, &mut Reporter(report))?;
+        self.run_steps(RoutineId::MAIN, 1, LaunchMode::OpByOp, driver)?;
         self.rank.barrier()?;
         unsafe { cu!(cuProfilerStop())? };
         self.rank.barrier()

@@ -1,10 +1,24 @@
-//! A user's data: a row of inputs and a row of targets for each token.
+//! What the loop asks of a run's data, and a stack's data: a row of inputs and a row of targets for each token.
 
 use super::DataFiles;
 use crate::Result;
 use crate::error::require;
 use crate::files::{Array, Region, open_array};
 use crate::model::{Feed, TokenRows};
+
+/// A list of samples, each a stack's row or a language model's sequence. A position in it is all that a checkpoint
+/// needs in order to go on under any layout.
+pub trait TrainingData: Send + Sync {
+    /// The samples of an epoch.
+    fn samples(&self) -> u64;
+
+    /// The position so many samples after `position`.
+    fn advance(&self, position: u64, samples: u128) -> u64;
+
+    /// Fills a rank's feed with its part of the `count` samples from `position` on. Returns how many targets they
+    /// have, on all ranks.
+    fn fill(&self, feeds: &[Feed], position: u64, count: u64, bytes: &mut [u8]) -> Result<u64>;
+}
 
 /// Two matrices of one shape, with at least one row.
 pub struct Dataset {
@@ -53,9 +67,18 @@ impl Dataset {
             [&self.inputs, &self.targets].into_iter().find(is_bad).map(|array| (row, array.name.as_str()))
         })
     }
+}
 
-    /// Fills a rank's feed with its tokens of the batch that starts at row `position`.
-    pub fn feed(&self, feeds: &[Feed], position: u64, bytes: &mut [u8]) {
+impl TrainingData for Dataset {
+    fn samples(&self) -> u64 {
+        self.rows()
+    }
+
+    fn advance(&self, position: u64, samples: u128) -> u64 {
+        ((u128::from(position) + samples) % u128::from(self.rows())) as u64
+    }
+
+    fn fill(&self, feeds: &[Feed], position: u64, count: u64, bytes: &mut [u8]) -> Result<u64> {
         for feed in feeds {
             let (array, TokenRows { first, view }) = match *feed {
                 Feed::Inputs(rows) => (&self.inputs, rows),
@@ -65,5 +88,6 @@ impl Dataset {
             let out = &mut bytes[view.mat.address as usize..][..view.mat.extent() as usize];
             array.copy(position + first, 0..array.cols(), view.mat.dtype, out);
         }
+        Ok(count)
     }
 }

@@ -1,6 +1,6 @@
 //! The host's work round each step: feeding its data, recording its metrics, and asking for a stop.
 
-use super::metrics::MetricsFile;
+use super::metrics::MetricsFiles;
 use super::{RunEvent, StepRecord, TrainingRun};
 use crate::backend::{Driver, Step};
 use crate::error::error;
@@ -15,7 +15,7 @@ const TRACED_STEPS: usize = 3;
 pub(super) struct StepDriver<'a> {
     run: &'a TrainingRun,
     feeds: &'a [Feed],
-    metrics: Option<MetricsFile>,
+    metrics: Option<MetricsFiles>,
     listener: &'a dyn Fn(RunEvent),
     /// Why `metrics.csv` cannot be written. The run then stops as for a signal, so that its work is saved.
     pub failure: Option<Error>,
@@ -31,7 +31,7 @@ impl<'a> StepDriver<'a> {
     pub fn new(
         run: &'a TrainingRun,
         feeds: &'a [Feed],
-        metrics: Option<MetricsFile>,
+        metrics: Option<MetricsFiles>,
         listener: &'a dyn Fn(RunEvent),
     ) -> Self {
         Self {
@@ -45,14 +45,21 @@ impl<'a> StepDriver<'a> {
             state: StepState::Running,
         }
     }
+
+    /// Writes to the metrics' files, if this rank has them, and keeps a failure for later.
+    pub fn record(&mut self, write: impl FnOnce(&mut MetricsFiles) -> Result<()>) {
+        if let Some(Err(failure)) = self.metrics.as_mut().map(write) {
+            self.metrics = None;
+            self.failure = Some(failure);
+        }
+    }
 }
 
 impl Driver for StepDriver<'_> {
     fn feed(&mut self, step: u64, bytes: &mut [u8]) -> Result<()> {
         let data =
             self.run.data.as_ref().ok_or_else(|| error!(Input, "the recipe needs data, and has none"))?;
-        data.feed(self.feeds, self.run.position(step), bytes);
-        Ok(())
+        data.fill(self.feeds, self.run.position(step), self.run.recipe.sequences(), bytes).map(drop)
     }
 
     fn wants_stop(&mut self) -> bool {
@@ -63,10 +70,7 @@ impl Driver for StepDriver<'_> {
         self.step += 1;
         self.state = StepState::of(&step.metrics);
         let record = StepRecord::new(self.step, &step);
-        if let Some(Err(failure)) = self.metrics.as_mut().map(|metrics| metrics.write(&record)) {
-            self.metrics = None;
-            self.failure = Some(failure);
-        }
+        self.record(|metrics| metrics.write(&record));
         (self.listener)(RunEvent::Step(record));
         self.latest_steps.push(step);
         self.latest_steps.drain(..self.latest_steps.len().saturating_sub(TRACED_STEPS));

@@ -4,6 +4,7 @@ mod checkpoint;
 mod data;
 mod decoder_import;
 mod driver;
+mod evaluate;
 #[cfg(feature = "text")]
 pub mod hub;
 mod initial;
@@ -20,12 +21,13 @@ mod trace;
 mod transfer;
 
 pub use checkpoint::{Checkpoint, CheckpointHeader, Progress, RunRecord};
-pub use data::Dataset;
+pub use data::{Dataset, TrainingData};
+pub use evaluate::{Evaluation, HeldOutLoss};
 pub use initial::InitialState;
 pub use metrics::StepRecord;
 pub use model_files::ModelFiles;
 pub use preflight::{check_recipe, device_bytes, largest_rank_bytes};
-pub use run::{Ending, RunEvent, TrainingRun};
+pub use run::{Ending, HeldOut, RunEvent, TrainingRun};
 pub use run_files::{DataFiles, PretrainedFile, RunFiles};
 pub use save::begin_export;
 pub use trace::{Span, Trace};

@@ -1,24 +1,35 @@
-//! The training loop: stretches of steps, with a checkpoint after each.
+//! The training loop: stretches of steps, with an evaluation or a checkpoint after each.
 
 use super::checkpoint::Progress;
 use super::driver::StepDriver;
-use super::metrics::MetricsFile;
+use super::metrics::MetricsFiles;
 use super::save::Saver;
-use super::{Dataset, InitialState, RunFiles, RunRecord, StepRecord, Trace};
+use super::{Evaluation, HeldOutLoss, InitialState, RunFiles, RunRecord, StepRecord, Trace, TrainingData};
 use crate::Result;
-use crate::backend::{Rank, Step};
+use crate::backend::{Executor, Rank, Step};
 use crate::error::require;
 use crate::files::Folder;
 use crate::launch::Placement;
-use crate::model::{Recipe, StepState};
+use crate::model::{LoweredModel, Recipe, StepState};
 use crate::program::RoutineId;
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
 
 const MAX_STEPS: u64 = 1 << 48;
+/// A profiled run takes this many steps before the one that is captured, if it has as many.
+const STEPS_BEFORE_PROFILE: u64 = 3;
 
 /// What rank 0 reports as the run goes.
 pub enum RunEvent<'a> {
     Step(StepRecord),
+    /// The held-out loss after this step, and how long it took to measure.
+    Evaluated {
+        step: u64,
+        result: HeldOutLoss,
+        seconds: f64,
+    },
     /// A file is in place, with the state after this step.
     Saved {
         path: &'a Path,
@@ -36,30 +47,58 @@ pub enum Ending {
     NonFinite(u64),
 }
 
+/// Data that a run evaluates at its start, at its end, and at every multiple of some steps.
+pub struct HeldOut {
+    pub data: Arc<dyn TrainingData>,
+    /// At least 1.
+    pub every: u64,
+}
+
 /// A run whose recipe and files have been checked.
 pub struct TrainingRun {
     pub recipe: Recipe,
     /// The step to stop at.
     pub steps: u64,
-    pub data: Option<Dataset>,
+    /// With none, a stack learns its teacher.
+    pub data: Option<Arc<dyn TrainingData>>,
     pub initial: InitialState,
     pub files: RunFiles,
+    /// The recipe's purpose must include evaluating it.
+    pub held_out: Option<HeldOut>,
+    /// What each checkpoint gets as [`RunRecord::settings`].
+    pub settings: BTreeMap<String, String>,
+    /// Whether one step runs op by op, between the CUDA profiler's start and stop.
+    pub profiles: bool,
 }
 
 impl TrainingRun {
     /// Refuses now what would otherwise fail after hours.
-    pub fn new(recipe: Recipe, steps: u64, files: RunFiles) -> Result<Self> {
+    pub fn new(
+        recipe: Recipe,
+        steps: u64,
+        files: RunFiles,
+        data: Option<Arc<dyn TrainingData>>,
+        initial: InitialState,
+    ) -> Result<Self> {
         recipe.validate()?;
         require!(steps <= MAX_STEPS, "--steps {steps} is too large: the limit is {MAX_STEPS}");
         require!(files.save_every != Some(0), "--save-every is 0, and must be at least 1");
-        let (data, initial) = files.open_inputs(&recipe)?;
         let done = initial.progress().step;
         require!(
             done <= steps,
             "--steps {steps} is the step to stop at, and the checkpoint is already at {done}"
         );
         files.check_outputs(&recipe, &initial)?;
-        Ok(Self { recipe, steps, data, initial, files })
+        Ok(Self {
+            recipe,
+            steps,
+            data,
+            initial,
+            files,
+            held_out: None,
+            settings: BTreeMap::new(),
+            profiles: false,
+        })
     }
 
     /// Trains on one rank. Only rank 0 writes files and calls the `listener`.
@@ -78,8 +117,7 @@ impl TrainingRun {
         self.initial.upload(&mut *executor, &model)?;
         rank.barrier()?;
 
-        let open_metrics =
-            |folder| MetricsFile::open(folder, self.initial.progress().step, &self.recipe, placement);
+        let open_metrics = |folder| MetricsFiles::open(folder, self, placement);
         let metrics = self.files.metrics.as_deref().filter(|_| is_writer).map(open_metrics).transpose()?;
         let mut driver = StepDriver::new(self, &model.feeds, metrics, listener);
         let saver = (self.files.save.is_some()).then(|| Saver {
@@ -90,22 +128,49 @@ impl TrainingRun {
             folder: save_folder,
             listener,
         });
+        let first = driver.step;
+        let starting_loss = self.evaluate(&mut *executor, &model, first, listener)?;
+        // The run that wrote a checkpoint has already written the rows up to its step.
+        if let Some(result) = starting_loss.filter(|_| self.initial.checkpoint().is_none()) {
+            driver.record(|metrics| metrics.write_evaluation(first, &result));
+        }
         let save_every = self.files.save_every.unwrap_or(u64::MAX);
+        let evaluate_every = self.held_out.as_ref().map_or(u64::MAX, |held_out| held_out.every);
+        let before_profile =
+            (self.profiles && first < self.steps).then(|| (first + STEPS_BEFORE_PROFILE).min(self.steps - 1));
         loop {
-            let stretch = (save_every - driver.step % save_every).min(self.steps - driver.step);
-            executor.drive(RoutineId::MAIN, stretch, &mut driver)?;
-            if matches!(driver.state, StepState::NonFinite | StepState::Halted) {
-                return Ok(Ending::NonFinite(driver.step));
+            let done = driver.step;
+            if before_profile == Some(done) {
+                executor.profile(&mut driver)?;
+            } else {
+                let next_multiple = |every: u64| (done - done % every).saturating_add(every);
+                let pauses = [save_every, evaluate_every].map(next_multiple).into_iter();
+                let end = pauses.chain(before_profile.filter(|&step| step > done)).fold(self.steps, u64::min);
+                executor.drive(RoutineId::MAIN, end - done, &mut driver)?;
             }
-            if let Some(saver) = &saver {
+            let step = driver.step;
+            if matches!(driver.state, StepState::NonFinite | StepState::Halted) {
+                return Ok(Ending::NonFinite(step));
+            }
+            let is_stopped = driver.state == StepState::Stopped;
+            let is_due = |every: u64| step == self.steps || step.is_multiple_of(every);
+            // A run that was asked to stop may have little time left, so it saves at once.
+            if is_due(evaluate_every)
+                && step > first
+                && !is_stopped
+                && let Some(result) = self.evaluate(&mut *executor, &model, step, listener)?
+            {
+                driver.record(|metrics| metrics.write_evaluation(step, &result));
+            }
+            if let Some(saver) = saver.as_ref().filter(|_| is_stopped || is_due(save_every)) {
                 let record = RunRecord {
-                    progress: Progress { step: driver.step, position: self.position(driver.step) },
-                    data_rows: self.data.as_ref().map(Dataset::rows),
-                    settings: Default::default(),
+                    progress: Progress { step, position: self.position(step) },
+                    data_rows: self.data.as_ref().map(|data| data.samples()),
+                    settings: self.settings.clone(),
                 };
                 saver.checkpoint(&mut *executor, &record)?;
             }
-            if driver.state == StepState::Stopped || driver.step == self.steps {
+            if is_stopped || step == self.steps {
                 break;
             }
         }
@@ -119,11 +184,26 @@ impl TrainingRun {
         driver.failure.map_or(Ok(ending(driver.step)), Err)
     }
 
-    /// The row of the data that the step after `done` steps starts at.
+    /// Measures and reports the held-out loss, if there is held-out data.
+    fn evaluate(
+        &self,
+        executor: &mut dyn Executor,
+        model: &LoweredModel,
+        step: u64,
+        listener: &dyn Fn(RunEvent),
+    ) -> Result<Option<HeldOutLoss>> {
+        let Some(HeldOut { data, .. }) = &self.held_out else { return Ok(None) };
+        let began = Instant::now();
+        let result = Evaluation { recipe: &self.recipe, data: &**data }.run(executor, model, &|| {})?;
+        listener(RunEvent::Evaluated { step, result, seconds: began.elapsed().as_secs_f64() });
+        Ok(Some(result))
+    }
+
+    /// The position in the data of the step after `done` steps.
     pub fn position(&self, done: u64) -> u64 {
         let Progress { step, position } = self.initial.progress();
-        let rows = u128::from(position) + u128::from(done - step) * u128::from(self.recipe.batch);
-        self.data.as_ref().map_or(0, |data| (rows % u128::from(data.rows())) as u64)
+        let samples = u128::from(done - step) * u128::from(self.recipe.sequences());
+        self.data.as_ref().map_or(0, |data| data.advance(position, samples))
     }
 
     /// Every rank brings its last steps, and rank 0 writes them.

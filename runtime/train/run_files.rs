@@ -17,12 +17,13 @@ const MAX_TENSORS: usize = 150_000;
 pub struct RunFiles {
     /// A language model's config, weights and tokenizer files.
     pub model: Option<ModelFiles>,
+    /// A stack's data.
     pub data: Option<DataFiles>,
     pub init: Option<PretrainedFile>,
     pub resume: Option<PathBuf>,
     pub save: Option<PathBuf>,
     pub save_every: Option<u64>,
-    /// The folder for `metrics.csv`.
+    /// The folder for `metrics.csv` and `eval.csv`.
     pub metrics: Option<PathBuf>,
     pub trace: Option<PathBuf>,
 }
@@ -42,12 +43,19 @@ pub struct PretrainedFile {
 }
 
 impl RunFiles {
-    /// Opens and checks what a run reads. A checkpoint takes the place of pretrained weights.
+    /// Opens and checks a stack's data, and the state that a run starts from.
     pub fn open_inputs(&self, recipe: &Recipe) -> Result<(Option<Dataset>, InitialState)> {
         let d_model = recipe.architecture().sizes().d_model;
         let data = self.data.as_ref().map(|files| Dataset::open(files, d_model)).transpose()?;
-        let initial = if let Some(path) = &self.resume {
-            InitialState::Resumed(Checkpoint::open(path, recipe, data.as_ref().map(Dataset::rows))?.into())
+        let initial = self.initial_state(recipe, data.as_ref().map(Dataset::rows))?;
+        Ok((data, initial))
+    }
+
+    /// The state that a run starts from, whose data has so many samples. A checkpoint takes the place of pretrained
+    /// weights.
+    pub fn initial_state(&self, recipe: &Recipe, samples: Option<u64>) -> Result<InitialState> {
+        Ok(if let Some(path) = &self.resume {
+            InitialState::Resumed(Checkpoint::open(path, recipe, samples)?.into())
         } else if let Some(file) = &self.init {
             let Model::Stack(stack) = &recipe.model else {
                 return Err(error!(Input, "--init is not for a language model: give its folder as --model"));
@@ -57,12 +65,11 @@ impl RunFiles {
             model.initial_state()?
         } else {
             InitialState::Fresh
-        };
-        Ok((data, initial))
+        })
     }
 
     /// Refuses outputs that cannot be written, or that would replace another run's work.
-    pub(super) fn check_outputs(&self, recipe: &Recipe, initial: &InitialState) -> Result<()> {
+    pub fn check_outputs(&self, recipe: &Recipe, initial: &InitialState) -> Result<()> {
         if let Some(folder) = &self.save {
             let tensors = recipe.architecture().weight_count() * checkpoint::tensor_kinds(recipe).len();
             require!(
@@ -77,10 +84,12 @@ impl RunFiles {
                 existing.is_none() || existing == resumed,
                 "{name} already has a checkpoint. Go on from it with --resume {name}, save elsewhere, or delete it"
             );
-            require!(
-                existing.is_some() || !folder.join(EXPORT).exists(),
-                "{name} already has a {EXPORT}, which the export would replace. Save elsewhere, or delete it"
-            );
+            for file in [EXPORT].into_iter().chain(self.model.iter().flat_map(ModelFiles::names)) {
+                require!(
+                    existing.is_some() || !folder.join(file).exists(),
+                    "{name} already has a {file}, which the export would replace. Save elsewhere, or delete it"
+                );
+            }
         }
         for folder in self.save.iter().chain(&self.metrics) {
             Folder::open(folder)?;

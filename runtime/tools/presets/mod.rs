@@ -147,7 +147,7 @@ impl Training {
         };
         if profile {
             executor.run(warmup, &mut keep)?;
-            executor.profile(&mut keep)?;
+            executor.profile(&mut Reporter(&mut keep))?;
             executor.run(cycles - 1, &mut keep)?;
         } else {
             executor.run(warmup + cycles, &mut keep)?;

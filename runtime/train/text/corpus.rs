@@ -145,6 +145,17 @@ impl Corpus {
         self.each_conversation().map(|tokens| tokens.len() as u64).max()
     }
 
+    /// The length of every document, if all of the data is matrices of that width.
+    pub fn row_length(&self) -> Option<u64> {
+        let width = |segment: &Segment| match segment.source {
+            SegmentSource::File(TokenFile { bounds: DocumentBounds::Rows(cols), .. }) => Some(cols),
+            _ => None,
+        };
+        let first = width(self.segments.first()?)?;
+        let is_common = self.segments.iter().all(|segment| width(segment) == Some(first));
+        (is_common && self.conversations.is_empty() && first < self.tokens()).then_some(first)
+    }
+
     /// Appends a range of the stream to `out`.
     pub(super) fn read(&self, range: Range<u64>, out: &mut Vec<Token>) -> Result<()> {
         let earlier = self.segments.partition_point(|segment| segment.range.end <= range.start);
@@ -189,12 +200,8 @@ impl Corpus {
         Ok(())
     }
 
-    /// Writes every document, and returns how many there are.
+    /// Writes every document that is not a conversation, and returns how many there are.
     pub fn write_megatron(&self, mut writer: MegatronWriter) -> Result<u64> {
-        require!(
-            self.conversations.is_empty(),
-            "the data has conversations, and a token file cannot say which tokens are the assistant's: train on the JSONL itself"
-        );
         let mut tokens = Vec::new();
         for chunk in 0..self.stream_tokens().div_ceil(CHUNK_TOKENS) {
             self.read(chunk_range(chunk, self.stream_tokens()), &mut tokens)?;

@@ -21,7 +21,8 @@ const BYTES_PER_CORE: usize = 512 << 10;
 #[derive(Clone, Copy)]
 pub struct TextEncoder<'a> {
     pub tokenizer: &'a Tokenizer,
-    pub template: Option<&'a ChatTemplate>,
+    /// The chat template, or the error that a conversation gets.
+    pub template: &'a Result<ChatTemplate>,
 }
 
 /// How far a long job on files has come.
@@ -159,13 +160,7 @@ impl TextEncoder<'_> {
                 (self.encode_piece(piece, end_of_text)?.into_iter().map(Token::new).collect(), piece.is_first)
             }
             EncodeTask::Conversation(conversation) => {
-                let missing = || {
-                    error!(
-                        Input,
-                        "it is a conversation, and the model has no chat template: give --chat-template"
-                    )
-                };
-                (self.template.ok_or_else(missing)?.encode(self.tokenizer, conversation)?, true)
+                (self.template.as_ref().map_err(Clone::clone)?.encode(self.tokenizer, conversation)?, true)
             }
         };
         for id in tokens.iter().map(|token| token.id()) {

@@ -51,16 +51,6 @@ impl FileListing {
         Ok(listing)
     }
 
-    /// How many files there are.
-    pub fn count(&self) -> usize {
-        self.files.len()
-    }
-
-    /// The first file that needs a tokenizer.
-    pub fn first_text_file(&self) -> Option<&Path> {
-        self.files.iter().find(|file| file.format != FileFormat::Tokens).map(|file| file.path.as_path())
-    }
-
     fn add_folder(&mut self, folder: &Path) -> Result<()> {
         let before = self.files.len();
         let is_visible =
@@ -73,7 +63,8 @@ impl FileListing {
             if entry.file_type().is_dir() || is_index_of(entry.path(), Path::exists) {
                 continue;
             }
-            if IN_FOLDERS.contains(&extension(entry.path()).as_str()) {
+            // A saved model's tokenizer has a merges.txt, and the model's folder may lie among the data.
+            if IN_FOLDERS.contains(&extension(entry.path()).as_str()) && entry.file_name() != "merges.txt" {
                 self.add_file(entry.path())?;
             } else {
                 self.skipped.push(entry.into_path());

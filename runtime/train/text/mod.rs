@@ -7,9 +7,13 @@
 
 mod chat;
 mod corpus;
+mod defaults;
 mod documents;
 mod encode;
+mod feed;
+mod generate;
 mod listing;
+mod model;
 mod order;
 mod sequences;
 mod token;
@@ -17,8 +21,14 @@ mod tokenizer;
 
 pub use chat::{ChatTemplate, Conversation};
 pub use corpus::{Corpus, Vocabulary};
+pub use defaults::{
+    LanguageDefaults, TrainingKind, evaluation_interval, fewest_microbatches, longest_sequence,
+};
 pub use encode::{ByteProgress, TextEncoder};
+pub use feed::OrderedSequences;
+pub use generate::Generation;
 pub use listing::FileListing;
+pub use model::TextModel;
 pub use order::SampleOrder;
 pub use sequences::{Sequences, TokenBatch};
 pub use tokenizer::Tokenizer;

@@ -1,0 +1,156 @@
+//! What a language model's run chooses where its flags say nothing. The manual lists the rules.
+
+use super::Corpus;
+use crate::launch::{Backend, Placement};
+use crate::model::{Decoder, Optimizer, OptimizerKind, Parallelism, Recipe};
+use crate::program::DType;
+use crate::train::largest_rank_bytes;
+
+/// The batch shrinks until an epoch has at least this many steps, or until it has the fewest tokens.
+const STEPS_IN_AN_EPOCH: u64 = 64;
+const FEWEST_STEP_TOKENS: u64 = 256;
+const USUAL_LENGTH: u64 = 2048;
+const USUAL_CPU_LENGTH: u64 = 512;
+/// Sequences grow to hold the longest conversation, up to this length.
+const LONGEST_CONVERSATION: u64 = 4096;
+/// What CUDA, NCCL and the windows of the fused operations may take of a GPU, in each process.
+const GPU_RESERVE_BYTES: u64 = 2 << 30;
+
+/// What the choices depend on.
+#[derive(Clone, Copy)]
+pub struct LanguageDefaults<'a> {
+    pub decoder: &'a Decoder,
+    pub backend: Backend,
+    pub layout: Parallelism,
+    /// With none, the choices are those for plenty of text.
+    pub corpus: Option<&'a Corpus>,
+}
+
+impl LanguageDefaults<'_> {
+    pub fn dtype(&self) -> DType {
+        if self.backend == Backend::Cpu { DType::F32 } else { DType::Bf16 }
+    }
+
+    /// The most tokens in a step, over all replicas.
+    fn most_step_tokens(&self) -> u64 {
+        if self.backend == Backend::Cpu { 2048 } else { (self.layout.dp as u64).saturating_mul(32_768) }
+    }
+
+    fn step_tokens(&self) -> u64 {
+        let tokens = self.corpus.map_or(u64::MAX, Corpus::tokens) / STEPS_IN_AN_EPOCH;
+        (1 << tokens.max(FEWEST_STEP_TOKENS).ilog2()).min(self.most_step_tokens())
+    }
+
+    /// The length of a sequence for training.
+    pub fn training_length(&self) -> u64 {
+        let usual = if self.backend == Backend::Cpu { USUAL_CPU_LENGTH } else { USUAL_LENGTH };
+        self.length_from(usual.min(self.step_tokens()))
+    }
+
+    /// The length of a sequence for `runtime eval`. The loss depends on it, so it is the same on every device.
+    pub fn evaluation_length(&self) -> u64 {
+        self.length_from(
+            USUAL_LENGTH.min(self.corpus.map_or(u64::MAX, |corpus| corpus.tokens().next_multiple_of(64))),
+        )
+    }
+
+    fn length_from(&self, usual: u64) -> u64 {
+        let limit = longest_sequence(self.decoder);
+        let rows = self.corpus.and_then(Corpus::row_length).filter(|&length| length <= limit);
+        let conversation = self.corpus.and_then(Corpus::longest_conversation).unwrap_or(0);
+        rows.unwrap_or(usual.max(conversation.next_multiple_of(64).min(LONGEST_CONVERSATION)).min(limit))
+    }
+
+    /// The sequences of a training step.
+    pub fn training_batch(&self, seq_len: u64) -> u64 {
+        self.divisible(self.step_tokens() / seq_len.max(1))
+    }
+
+    /// The sequences of a step of `runtime eval`, which has `count` in all.
+    pub fn evaluation_batch(&self, seq_len: u64, count: u64) -> u64 {
+        self.divisible(count.min(self.most_step_tokens() / seq_len.max(1)))
+    }
+
+    /// Rounds a number of sequences up, so that every microbatch of every replica gets equally many.
+    fn divisible(&self, sequences: u64) -> u64 {
+        let ways = (self.layout.dp as u64).saturating_mul(self.layout.microbatches as u64).max(1);
+        sequences.div_ceil(ways).max(1).saturating_mul(ways)
+    }
+}
+
+/// The most tokens that a model was made to read at once, and that we can attend over.
+pub fn longest_sequence(decoder: &Decoder) -> u64 {
+    decoder.max_positions.min(decoder.sliding_window.unwrap_or(u64::MAX))
+}
+
+/// Where a run's first weights come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TrainingKind {
+    FineTuning,
+    PreTraining,
+}
+
+impl TrainingKind {
+    /// The optimiser for a run of so many steps, with the warm-up that was asked for, if any. Published learning rates
+    /// fall about as one over the model's width, and are some fifteen times lower for fine-tuning.
+    pub fn optimizer(self, decoder: &Decoder, steps: u64, warmup: Option<u64>) -> Optimizer {
+        let for_pre_training = (1.0 / decoder.d_model as f32).min(2e-3);
+        let learning_rate = match self {
+            Self::FineTuning => for_pre_training / 15.0,
+            Self::PreTraining => for_pre_training,
+        };
+        let one_digit = format!("{learning_rate:.0e}").parse().unwrap_or(learning_rate);
+        let warmup = warmup.unwrap_or(steps.div_ceil(20).min(2000));
+        Optimizer {
+            warmup,
+            decay_steps: steps.saturating_sub(warmup),
+            clip: Some(1.0),
+            betas: [0.9, 0.95],
+            weight_decay: 0.1,
+            ..Optimizer::new(OptimizerKind::Adamw, one_digit)
+        }
+    }
+}
+
+/// The steps between evaluations: a tenth of the run, or more where they would take over about a sixth of its time.
+pub fn evaluation_interval(steps: u64, held_out_batches: u64) -> u64 {
+    steps.div_ceil(10).max(2 * held_out_batches)
+}
+
+/// The fewest microbatches with which a valid recipe fits, or else the most that are allowed. It goes by the total
+/// memory and not by what is free, since the count changes a run's rounding. A run on the CPU may fill half of it.
+pub fn fewest_microbatches(recipe: &Recipe, placement: &Placement) -> usize {
+    let world = recipe.mesh().world();
+    let mut host = sysinfo::System::new();
+    host.refresh_memory();
+    let host_bytes =
+        host.total_memory().min(host.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory));
+    let fits = |recipe: &Recipe| {
+        let bytes = largest_rank_bytes(recipe, placement.backend);
+        let reserve = match placement.backend {
+            Backend::Cpu => return bytes.saturating_mul(world as u64) <= host_bytes / 2,
+            Backend::SharedGpu => GPU_RESERVE_BYTES / world as u64,
+            Backend::Processes { .. } => GPU_RESERVE_BYTES,
+        };
+        placement.check_memory(&vec![bytes + reserve; world], 0).is_ok()
+    };
+    fewest_that_fit(recipe, fits)
+}
+
+/// Doubles the count until the recipe fits, then bisects. Lowering takes longer the more microbatches there are.
+fn fewest_that_fit(recipe: &Recipe, fits: impl Fn(&Recipe) -> bool) -> usize {
+    let with =
+        |microbatches| Recipe { parallelism: Parallelism { microbatches, ..recipe.parallelism }, ..*recipe };
+    let most = (1..).take_while(|&count| with(count).validate().is_ok()).last().unwrap_or(1);
+    let mut too_few = 0;
+    let mut enough = 1;
+    while enough < most && !fits(&with(enough)) {
+        too_few = enough;
+        enough = most.min(2 * enough);
+    }
+    while enough - too_few > 1 {
+        let middle = too_few.midpoint(enough);
+        if fits(&with(middle)) { enough = middle } else { too_few = middle }
+    }
+    enough
+}
