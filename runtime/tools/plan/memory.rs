@@ -36,7 +36,8 @@ impl RankMemory {
         );
         let kept: u64 =
             program.buffers.iter().filter(|buffer| buffer.persistent).map(|buffer| buffer.bytes).sum();
-        let state_bytes = kept + program.main().feed.map_or(0, |staged| staged.mat.extent());
+        let feeds = program.routines.iter().filter_map(|routine| routine.feed);
+        let state_bytes = kept + feeds.map(|staged| staged.mat.extent()).sum::<u64>();
         let activation_bytes = Arena::new(program, orders).bytes - kept;
 
         // For each group, the most rows and columns that a rank brings to a fused op.

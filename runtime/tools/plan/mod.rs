@@ -16,7 +16,7 @@ pub use search::{MicrobatchChoice, Ranking, rank_layouts};
 pub use traffic::{CollectiveTraffic, traffic};
 
 use crate::Result;
-use crate::model::{Parallelism, Recipe};
+use crate::model::{Model, Parallelism, Recipe};
 use crate::program::{Mesh, RoutineId, StreamOrder};
 use serde::Serialize;
 use std::collections::BTreeSet;
@@ -43,6 +43,9 @@ pub struct LayoutPlan {
     pub peak_bytes: u64,
     /// The step's time, with the experts equally loaded if there are any.
     pub modelled_step_seconds: f64,
+    /// For a language model, the batch over that time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub modelled_tokens_per_second: Option<f64>,
     /// With experts, the step's time if every token chose those of one rank.
     pub modelled_worst_step_seconds: Option<f64>,
     /// The fraction of the step that its busiest stage would save if it never waited for another.
@@ -85,6 +88,8 @@ impl LayoutPlan {
             fits: peak_bytes <= hardware.memory_bytes,
             peak_bytes,
             modelled_step_seconds: step,
+            modelled_tokens_per_second: matches!(recipe.model, Model::Decoder(_))
+                .then(|| recipe.batch as f64 / step),
             modelled_worst_step_seconds: (!worst.is_empty())
                 .then(|| time::step_seconds(&worst))
                 .transpose()?,

@@ -44,6 +44,13 @@ impl fmt::Display for LayoutPlan {
         if let Some(worst) = self.modelled_worst_step_seconds {
             write!(f, " with balanced experts, {} at worst", time(worst))?;
         }
+        if let Some(speed) = self.modelled_tokens_per_second {
+            write!(
+                f,
+                "\nspeed        {speed:.0} tokens/s (modelled), {:.0} on each GPU",
+                speed / self.world as f64
+            )?;
+        }
         writeln!(f, "\nbubble       {:.1}% (modelled)", 100.0 * self.modelled_bubble)?;
 
         writeln!(
@@ -99,16 +106,19 @@ impl fmt::Display for Ranking {
         writeln!(f, "{} of {tried} layouts fit, for --gpus {gpus}.", layouts.len())?;
         let Some(first) = layouts.first() else { return Ok(()) };
         let worst = if first.modelled_worst_step_seconds.is_some() { "    at worst" } else { "" };
-        writeln!(f, "\nmodelled step{worst}   bubble   peak GiB   layout")?;
+        let speed = if first.modelled_tokens_per_second.is_some() { "    tokens/s" } else { "" };
+        writeln!(f, "\nmodelled step{worst}{speed}   bubble   peak GiB   layout")?;
         for plan in layouts.iter().take(SHOWN) {
             let worst = plan
                 .modelled_worst_step_seconds
                 .map_or(String::new(), |worst| format!("{:>12}", time(worst)));
+            let speed =
+                plan.modelled_tokens_per_second.map_or(String::new(), |speed| format!("{speed:>12.0}"));
             let step = time(plan.modelled_step_seconds);
             let bubble = 100.0 * plan.modelled_bubble;
             writeln!(
                 f,
-                "{step:>13}{worst} {bubble:>7.1}% {:>10.2}   {}",
+                "{step:>13}{worst}{speed} {bubble:>7.1}% {:>10.2}   {}",
                 gib(plan.peak_bytes),
                 flags(plan.layout)
             )?;

@@ -1,6 +1,7 @@
 //! How far what a step computed is from float64, and how far it may be.
 
 use super::{Choices, MatrixF64, ObservedStep, ReferenceModel, ReferenceStep, TestStep};
+use crate::model::arch::decoder::EMBEDDING;
 use crate::model::metric;
 use crate::program::DType;
 use crate::values::{round, worse};
@@ -19,7 +20,8 @@ type TensorOfStep<'a> = Box<dyn Fn(&ReferenceStep) -> Vec<f64> + 'a>;
 #[derive(Clone, Debug)]
 pub struct TensorComparison {
     pub name: String,
-    /// The largest error of an element, over the largest magnitude in the float64 tensor.
+    /// The largest error of an element, over the largest magnitude in the float64 tensor. For an embedding's gradient,
+    /// the magnitude is that of the element's own row.
     pub error: f64,
     pub bound: f64,
     /// Whether that tensor is zero, so that the error and the bound are absolute.
@@ -148,12 +150,11 @@ impl TestStep {
         let mut comparisons = Vec::new();
         for name in exact.gradients.keys() {
             let actual = observed.gradients.get(name).map_or(&[][..], |gradient| &gradient.values);
-            comparisons.push(between(
-                name,
-                actual,
-                steepest,
-                Box::new(move |step| step.gradients[name].values.clone()),
-            ));
+            let scales = if name == EMBEDDING { row_scales(&exact.gradients[name]) } else { vec![1.0] };
+            let actual = scaled_rows(actual, &scales);
+            let tensor_of =
+                Box::new(move |step: &ReferenceStep| scaled_rows(&step.gradients[name].values, &scales));
+            comparisons.push(between(name, &actual, steepest, tensor_of));
         }
         let figure = |place: usize| [f64::from(observed.metrics[place])];
         let (mut norm, norm_of) =
@@ -206,6 +207,21 @@ fn shortfall(logits: &MatrixF64, choices: &Choices) -> f64 {
         }
     }
     most
+}
+
+/// The factors that make each row of a gradient as large as the largest. A rare token's row of an embedding is small
+/// beside a common one's, and a fault in it would pass in a comparison of the whole. Rows that are zero, or nearly,
+/// get a fixed large factor.
+fn row_scales(gradient: &MatrixF64) -> Vec<f64> {
+    const MAX_SCALE: f64 = 1e6;
+    let whole = largest(&gradient.values);
+    (0..gradient.rows).map(|row| (whole / largest(gradient.row(row))).min(MAX_SCALE)).collect()
+}
+
+/// Cuts values into as many rows as there are scales, and multiplies each by its own.
+fn scaled_rows(values: &[f64], scales: &[f64]) -> Vec<f64> {
+    let rows = values.chunks(values.len().div_ceil(scales.len()).max(1)).zip(scales);
+    rows.flat_map(|(row, scale)| row.iter().map(move |value| value * scale)).collect()
 }
 
 fn largest(values: &[f64]) -> f64 {

@@ -5,10 +5,10 @@ use crate::Result;
 use crate::backend::{Driver, Executor, Rank, Step};
 use crate::error::error;
 use crate::files::Region;
-use crate::model::{Feed, LoweredModel, TokenRows, Weight};
+use crate::model::{Feed, IGNORED_LABEL, LoweredModel, TokenRows, Weight};
 use crate::program::{DType, RoutineId, View};
 use crate::train::{Gatherer, TensorKind, WeightSource, upload};
-use crate::values::{decode, encode_into};
+use crate::values::{decode, encode};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hasher};
@@ -58,14 +58,20 @@ struct OneStep<'a> {
 
 impl Driver for OneStep<'_> {
     fn feed(&mut self, _step: u64, bytes: &mut [u8]) -> Result<()> {
+        let TestStep { inputs, targets, .. } = self.test;
         for feed in self.feeds {
-            let (matrix, TokenRows { first, view: View { mat, .. } }) = match *feed {
-                Feed::Inputs(rows) => (&self.test.inputs, rows),
-                Feed::Targets(rows) => (&self.test.targets, rows),
-                _ => todo!(),
+            let (view, values) = match *feed {
+                Feed::Inputs(rows) | Feed::Tokens(rows) => (rows.view, fed_bytes(inputs, 0, rows)),
+                Feed::Positions(rows) => (rows.view, fed_bytes(inputs, 1, rows)),
+                Feed::Targets(rows) | Feed::Labels(rows) => (rows.view, fed_bytes(targets, 0, rows)),
+                Feed::LossScale(view) => {
+                    let count =
+                        targets.values.iter().filter(|&&label| label != f64::from(IGNORED_LABEL)).count();
+                    (view, encode(DType::F32, &[if count == 0 { 0.0 } else { 1.0 / count as f32 }]))
+                }
+                Feed::LogitsRow(_) => unreachable!("a test step trains"),
             };
-            let values = matrix.read(Region { first_row: first, ..Region::whole(mat.rows, mat.cols) });
-            encode_into(&mut bytes[mat.address as usize..][..mat.extent() as usize], mat.dtype, &values);
+            bytes[view.mat.address as usize..][..values.len()].copy_from_slice(&values);
         }
         Ok(())
     }
@@ -78,6 +84,23 @@ impl Driver for OneStep<'_> {
         self.metrics = step.metrics;
         ControlFlow::Continue(())
     }
+}
+
+/// The bytes of a feed, from a matrix's columns from `first_col` on.
+fn fed_bytes(
+    matrix: &MatrixF64,
+    first_col: u64,
+    TokenRows { first, view: View { mat, .. } }: TokenRows,
+) -> Vec<u8> {
+    let region = Region { first_row: first, first_col, rows: mat.rows, cols: mat.cols };
+    if mat.dtype != DType::U32 {
+        return encode(mat.dtype, &matrix.read(region));
+    }
+    region
+        .cut(&matrix.values, matrix.cols as u64)
+        .into_iter()
+        .flat_map(|value| (value as u32).to_le_bytes())
+        .collect()
 }
 
 impl TestStep {
@@ -117,9 +140,9 @@ impl TestStep {
             disagreements.extend((!agrees).then(|| format!("the ranks differ in {name}")));
             Result::<MatrixF64>::Ok(matrix)
         };
-        let output = assemble(None, self.inputs.cols)?;
+        let output = assemble(None, model.d_model as usize)?;
         let mut choices = Vec::new();
-        for layer in (0..model.layers).filter(|_| lowered.expert_load.is_some()) {
+        for layer in 0..lowered.expert_load.map_or(0, |view| view.mat.rows as usize) {
             let matrix = assemble(Some(layer), model.top_k)?;
             choices.push(
                 (0..batch)

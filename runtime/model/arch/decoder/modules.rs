@@ -176,6 +176,16 @@ impl Decoder {
         format!("model.layers.{layer}.{block}.")
     }
 
+    /// The names of the matrices whose outputs are added to the residual stream.
+    pub fn residual_projections(&self) -> impl Iterator<Item = String> {
+        (0..self.layers).flat_map(move |layer| {
+            let experts = 0..self.experts_of(layer).map_or(0, |experts| experts.count);
+            let own = ["self_attn.o_proj", "mlp.down_proj"]
+                .map(|name| format!("model.layers.{layer}.{name}.weight"));
+            experts.map(move |expert| self.expert_names(layer, expert).down).chain(own)
+        })
+    }
+
     pub(super) fn router_name(&self, layer: usize) -> String {
         self.experts_prefix(layer) + "gate.weight"
     }

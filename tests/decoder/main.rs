@@ -1,0 +1,15 @@
+//! Language models: the six families against transformers and against float64, under every layout, and their files.
+
+#[allow(dead_code, unused_macros)] // The presets' tests take the rest.
+#[path = "../training/ranks.rs"]
+mod ranks;
+
+mod config;
+mod families;
+mod fixtures;
+mod float64;
+mod hazards;
+mod import;
+mod layouts;
+mod lowering;
+mod support;
