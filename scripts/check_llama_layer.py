@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 BOUND = 1e-5
 # One SGD step at this learning rate leaves the gradient in the export, to f32's precision.
 LEARNING_RATE = 2.0**30
-TEXT = "A feed-forward layer widens each token, gates it, and nartokens it again. Its gradient is two more GEMMs. " * 4
+TEXT = "A feed-forward layer widens each token, gates it, and narrows it again. Its gradient is two more GEMMs. " * 4
 
 
 def main() -> int:

@@ -138,7 +138,7 @@ pub fn fewest_microbatches(recipe: &Recipe, placement: &Placement) -> usize {
 }
 
 /// Doubles the count until the recipe fits, then bisects. Lowering takes longer the more microbatches there are.
-fn fewest_that_fit(recipe: &Recipe, fits: impl Fn(&Recipe) -> bool) -> usize {
+pub fn fewest_that_fit(recipe: &Recipe, fits: impl Fn(&Recipe) -> bool) -> usize {
     let with =
         |microbatches| Recipe { parallelism: Parallelism { microbatches, ..recipe.parallelism }, ..*recipe };
     let most = (1..).take_while(|&count| with(count).validate().is_ok()).last().unwrap_or(1);

@@ -22,7 +22,8 @@ mod tokenizer;
 pub use chat::{ChatTemplate, Conversation};
 pub use corpus::{Corpus, Vocabulary};
 pub use defaults::{
-    LanguageDefaults, TrainingKind, evaluation_interval, fewest_microbatches, longest_sequence,
+    LanguageDefaults, TrainingKind, evaluation_interval, fewest_microbatches, fewest_that_fit,
+    longest_sequence,
 };
 pub use encode::{ByteProgress, TextEncoder};
 pub use feed::OrderedSequences;
