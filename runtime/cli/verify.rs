@@ -1,12 +1,16 @@
 //! `runtime verify`.
 
 use super::model::describe;
+use super::source::{pack, read_corpus};
 use super::{ModelFlags, PlacementFlags, say};
-use crate::Result;
-use crate::error::error;
-use crate::model::{DataSource, Recipe};
+use crate::error::{error, require};
+use crate::launch::{Backend, Job, Placement};
+use crate::model::{DataSource, Purpose, Recipe};
 use crate::tools::verify::{TestStep, VerifyReport};
-use crate::train::check_recipe;
+use crate::train::hub::NeededFiles;
+use crate::train::text::OrderedSequences;
+use crate::train::{ModelFiles, RunFiles, check_recipe};
+use crate::{Error, Result};
 use clap::Args;
 
 /// Mismatches beyond these are only counted.
@@ -15,6 +19,9 @@ const SHOWN: usize = 8;
 /// Run one step of a layout, and compare every gradient with the unsharded model in float64
 #[derive(Args)]
 pub struct VerifyFlags {
+    /// Check a small model of the same kind in place of a language model, with random weights and tokens
+    #[arg(long)]
+    shrink: bool,
     #[command(flatten)]
     common: ModelFlags,
     #[command(flatten)]
@@ -23,17 +30,70 @@ pub struct VerifyFlags {
 
 impl VerifyFlags {
     pub fn run(self) -> Result<()> {
+        let (step, placement, job) =
+            if self.common.has_language_model() { self.language_step()? } else { self.stack_step()? };
+        if job.is_origin() {
+            say(format_args!("running on   {}\n{}", placement.description, describe(&step.recipe)));
+            if self.shrink {
+                say(
+                    "shrunk       from the model and the batch that were given, with random weights and tokens\n",
+                );
+            }
+        }
+        let Some(observed) = job.run(|rank| step.observe(rank))? else { return Ok(()) };
+        print_report(&step.compare(&observed))
+    }
+
+    fn stack_step(&self) -> Result<(TestStep, Placement, Job)> {
         let recipe = Recipe { source: DataSource::Host, inspect: true, ..self.common.recipe()? };
+        require!(!self.shrink, "--shrink is only for a language model: give a stack smaller sizes");
         let (data, initial) = self.common.files().open_inputs(&recipe)?;
         let (placement, mut job) = self.placement.choose(recipe.mesh().world())?;
         check_recipe(&recipe, &placement, TestStep::host_bytes(&recipe))?;
         let step = TestStep::new(recipe, data.as_ref(), &initial)?;
         job.agree_on("the data's rows", data.map_or(0, |data| data.rows()));
-        if job.is_origin() {
-            say(format_args!("running on   {}\n{}", placement.description, describe(&recipe)));
+        Ok((step, placement, job))
+    }
+
+    fn language_step(&self) -> Result<(TestStep, Placement, Job)> {
+        let flags = &self.common;
+        // A model that is too large is refused before its weights are downloaded.
+        let config = flags.model_files(NeededFiles::Config)?;
+        let world = self.language_recipe(&config, Backend::Cpu)?.mesh().world();
+        let (placement, mut job) = self.placement.choose(world)?;
+        let recipe = self.language_recipe(&config, placement.backend)?;
+        let hint = if self.shrink { "" } else { ". --shrink checks the layout on a smaller model" };
+        check_recipe(&recipe, &placement, TestStep::host_bytes(&recipe))
+            .map_err(|error| Error::new(error.kind(), format!("{error}{hint}")))?;
+        job.agree_on("the model", format_args!("{:?}", recipe.model));
+        if self.shrink {
+            return Ok((TestStep::random(recipe), placement, job));
         }
-        let Some(observed) = job.run(|rank| step.observe(rank))? else { return Ok(()) };
-        print_report(&step.compare(&observed))
+
+        let model = flags.text_model()?;
+        let initial =
+            RunFiles { model: Some(model.files.clone()), ..flags.files() }.initial_state(&recipe, None)?;
+        let mut step = TestStep::new(recipe, None, &initial)?;
+        if !flags.run.data.is_empty() {
+            let sequences = pack(read_corpus(&model, "--data", &flags.run.data)?, "--data", recipe.seq_len)?;
+            let batch = OrderedSequences::once(sequences).batch(0, recipe.sequences())?;
+            job.agree_on("the batch's targets", batch.targets());
+            step.set_text(&batch.tokens, &batch.labels, &batch.positions);
+        }
+        Ok((step, placement, job))
+    }
+
+    /// `train`'s recipe, validated, with a small batch where the flags give none.
+    fn language_recipe(&self, files: &ModelFiles, backend: Backend) -> Result<Recipe> {
+        let flags = &self.common;
+        let of_train = flags.language_recipe(files, backend, None)?;
+        let layout = &of_train.parallelism;
+        let seq_len = flags.language.seq_len.unwrap_or(TestStep::usual_length(&files.decoder, layout));
+        let sequences = flags.sizes.batch.unwrap_or(TestStep::usual_sequences(layout));
+        let batch = sequences.saturating_mul(seq_len);
+        let recipe = Recipe { purpose: Purpose::Train, batch, seq_len, inspect: true, ..of_train };
+        recipe.validate()?;
+        Ok(if self.shrink { TestStep::shrunk(recipe) } else { recipe })
     }
 }
 

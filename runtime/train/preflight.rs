@@ -12,6 +12,8 @@ use std::collections::BTreeMap;
 const MAX_CHECKED: usize = 64;
 /// The work of a collective on the CPU grows with the square of its ranks.
 const MAX_THREADS: usize = 1024;
+/// More bytes than a device has, and few enough to add up over all ranks.
+const BEYOND_ANY_DEVICE: u64 = 1 << 43;
 
 /// Refuses a recipe that does not fit in memory, beside `host_bytes` in each process, or whose ranks would deadlock.
 pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> Result<()> {
@@ -32,7 +34,7 @@ pub fn check_recipe(recipe: &Recipe, placement: &Placement, host_bytes: u64) -> 
     } else {
         weights.saturating_mul(recipe.dtype.bytes())
     };
-    placement.check_memory(&vec![least.min(1 << 43); mesh.world()], host_bytes)?;
+    placement.check_memory(&vec![least.min(BEYOND_ANY_DEVICE); mesh.world()], host_bytes)?;
 
     let checked = Vec::from_iter(if mesh.world() <= MAX_CHECKED { 0..mesh.world() } else { 0..0 });
     let chain = |program: &Program| Chain::new(program, &checked);
@@ -59,6 +61,10 @@ pub fn largest_rank_bytes(recipe: &Recipe, backend: Backend) -> u64 {
 
 /// What a rank holds on its device, for a program whose activations are of this type.
 pub fn device_bytes(program: &Program, dtype: DType, backend: Backend) -> u64 {
+    // The arena's offsets would overflow.
+    if program.buffers.iter().fold(0, |sum: u64, buffer| sum.saturating_add(buffer.bytes)) > 1 << 60 {
+        return BEYOND_ANY_DEVICE;
+    }
     let extra_bytes = if backend == Backend::Cpu {
         // The CPU's kernels work on f32 copies of up to three operands.
         3 * 4 / dtype.bytes() * program.buffers.iter().map(|buffer| buffer.bytes).max().unwrap_or(0)

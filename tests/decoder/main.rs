@@ -4,6 +4,7 @@
 #[path = "../training/ranks.rs"]
 mod ranks;
 
+mod command;
 mod config;
 mod families;
 mod fixtures;

@@ -8,10 +8,12 @@ use warpweave::backend::{Driver, Executor, Rank, Step};
 use warpweave::launch::Backend;
 use warpweave::model::{
     DataSource, Decoder, Feed, IGNORED_LABEL, LoweredModel, Model, Optimizer, OptimizerKind, Parallelism,
-    Purpose, Recipe, ScheduleKind, TokenRows,
+    Purpose, Recipe, ScheduleKind,
 };
-use warpweave::program::{DType, RoutineId, View};
+use warpweave::program::{DType, RoutineId};
 use warpweave::tools::verify::{ObservedStep, TestStep};
+use warpweave::train::InitialState;
+use warpweave::train::text::TokenBatch;
 
 /// A layout from words such as `tp=2 sp pp=2 chunks=2 microbatches=3`. Several chunks are interleaved.
 pub fn layout(words: &str) -> Parallelism {
@@ -115,22 +117,8 @@ struct TextDriver<'a> {
 
 impl Driver for TextDriver<'_> {
     fn feed(&mut self, _step: u64, bytes: &mut [u8]) -> Result<()> {
-        let Text { tokens, labels, positions, logits_row } = self.text;
-        let column = |words: &[u32], TokenRows { first, view }| {
-            (view, words[first as usize..][..view.mat.rows as usize].to_vec())
-        };
-        for feed in self.feeds {
-            let (view, words): (View, _) = match *feed {
-                Feed::Tokens(rows) => column(tokens, rows),
-                Feed::Labels(rows) => column(labels, rows),
-                Feed::Positions(rows) => column(positions, rows),
-                Feed::LossScale(view) => (view, vec![(self.text.targets() as f32).recip().to_bits()]),
-                Feed::LogitsRow(view) => (view, vec![*logits_row]),
-                Feed::Inputs(_) | Feed::Targets(_) => panic!("a decoder asks for a stack's rows"),
-            };
-            bytes[view.mat.address as usize..][..4 * words.len()]
-                .copy_from_slice(bytemuck::cast_slice(&words));
-        }
+        let Text { tokens, labels, positions, logits_row } = self.text.clone();
+        TokenBatch { tokens, labels, positions }.fill(self.feeds, logits_row, bytes);
         Ok(())
     }
 
@@ -148,7 +136,7 @@ impl Driver for TextDriver<'_> {
 pub fn with_program<T>(
     rank: &dyn Rank,
     recipe: &Recipe,
-    initial: &warpweave::train::InitialState,
+    initial: &InitialState,
     body: impl FnOnce(&mut dyn Executor, &LoweredModel) -> Result<T>,
 ) -> Result<T> {
     let lowered = recipe.lower(rank.rank());

@@ -10,7 +10,6 @@ pub use compare::{TensorComparison, VerifyReport};
 pub use matrix::MatrixF64;
 pub use observe::ObservedStep;
 pub use reference::{Choices, NamedMatrices, ReferenceModel, ReferenceStep};
-pub use text::shrunk;
 
 use crate::Result;
 use crate::error::error;

@@ -2,11 +2,12 @@
 
 use super::{MatrixF64, TestStep};
 use crate::model::layers::mlp::ALIGNMENT;
-use crate::model::{Decoder, DecoderExperts, IGNORED_LABEL, Parallelism, Recipe};
+use crate::model::{Decoder, DecoderExperts, IGNORED_LABEL, Model, Parallelism, Recipe};
 use rand_mt::Mt64;
 
 /// A shrunk model's width, and about the size of its other dimensions on each tensor-parallel rank.
 const SHRUNK_WIDTH: u64 = 64;
+const USUAL_LENGTH: u64 = 32;
 
 impl TestStep {
     /// Sets a language model's batch, from columns as [`crate::model::Feed`] describes them.
@@ -32,22 +33,40 @@ impl TestStep {
         }
         self.set_text(&tokens, &labels, &positions);
     }
+
+    /// A valid recipe with a small model and a small batch in place of a language model's own.
+    pub fn shrunk(recipe: Recipe) -> Recipe {
+        let Model::Decoder(decoder) = recipe.model else { return recipe };
+        let seq_len = recipe.seq_len.min(Self::usual_length(&decoder, &recipe.parallelism));
+        let sequences = recipe.sequences().min(Self::usual_sequences(&recipe.parallelism));
+        let model = Model::Decoder(shrunk(decoder, &recipe.parallelism));
+        Recipe { model, batch: sequences * seq_len, seq_len, ..recipe }
+    }
+
+    /// The length of a sequence where nothing else decides it.
+    pub fn usual_length(decoder: &Decoder, layout: &Parallelism) -> u64 {
+        USUAL_LENGTH.max(layout.tp as u64).min(decoder.sliding_window.unwrap_or(u64::MAX))
+    }
+
+    /// One sequence for each microbatch of each replica.
+    pub fn usual_sequences(layout: &Parallelism) -> u64 {
+        (layout.dp as u64).saturating_mul(layout.microbatches as u64)
+    }
 }
 
 /// A small model that a layout splits as it does the given one. It keeps the heads, the biases, the norms, the tie and
 /// RoPE, and which widths are aligned. It has fewer layers, experts and tokens, and is narrower.
-pub fn shrunk(decoder: Decoder, layout: &Parallelism) -> Decoder {
+fn shrunk(decoder: Decoder, layout: &Parallelism) -> Decoder {
+    let Parallelism { tp, pp, ep, chunks, .. } = *layout;
     let smaller = |size: u64, most: u64| size.min(most + size % ALIGNMENT);
-    let sharded = |size| smaller(size, SHRUNK_WIDTH.saturating_mul(layout.tp.min(1 << 20) as u64));
+    let sharded = |size| smaller(size, SHRUNK_WIDTH * tp as u64);
     let first_expert_layer = (0..decoder.layers).find(|&layer| decoder.experts_of(layer).is_some());
-    let layers =
-        layout.pp.saturating_mul(layout.chunks).max(2).max(first_expert_layer.map_or(0, |layer| layer + 1));
+    let layers = (pp * chunks).max(2).max(first_expert_layer.map_or(0, |layer| layer + 1));
     let vocabulary = sharded(decoder.vocabulary);
-    let fewer = |experts: DecoderExperts| {
-        let enough = (experts.top_k + 2).checked_next_multiple_of(layout.ep);
-        // A count that the layout cannot divide is kept, so that it is still refused.
-        let count = enough.filter(|_| experts.count.is_multiple_of(layout.ep)).unwrap_or(experts.count);
-        DecoderExperts { count: count.min(experts.count), hidden: sharded(experts.hidden), ..experts }
+    let fewer = |experts: DecoderExperts| DecoderExperts {
+        count: experts.count.min((experts.top_k + 2).next_multiple_of(ep)),
+        hidden: sharded(experts.hidden),
+        ..experts
     };
     Decoder {
         layers: layers.min(decoder.layers),
