@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 pub enum ProbeCommand {
     Semantics(SemanticsFlags),
     Collectives(CollectivesFlags),
-    SizeSweep(SweepFlags),
+    Sweep(SweepFlags),
 }
 
 #[derive(Args)]
@@ -148,7 +148,7 @@ impl ProbeCommand {
         match self {
             Self::Semantics(flags) => flags.run(),
             Self::Collectives(flags) => flags.run(),
-            Self::SizeSweep(flags) => flags.run(),
+            Self::Sweep(flags) => flags.run(),
         }
     }
 }
