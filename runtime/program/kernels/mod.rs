@@ -89,6 +89,7 @@ macro_rules! kernels {
     ($($name:ident),* $(,)?) => {
         /// Any kernel.
         #[derive(Clone, Debug, PartialEq)]
+        #[expect(clippy::large_enum_variant, reason = "clippy takes `M` for empty, and so sees only RoPE's frequencies")]
         pub enum Kernel<M> {
             $($name($name<M>),)*
         }
