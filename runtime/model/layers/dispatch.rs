@@ -26,12 +26,12 @@ pub struct FixedRouting {
     /// The token in each packed row, and the packed row of each token.
     token_of_row: View,
     row_of_token: View,
-    packing: Packing,
+    packing: RowPacking,
 }
 
 /// What puts the tokens for each member side by side, and back in their places afterwards.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Packing {
+pub enum RowPacking {
     /// The transport picks the rows by index as it moves them. NCCL cannot.
     InTransport,
     /// A kernel before the all-to-all, and one after it.
@@ -43,7 +43,7 @@ impl FixedRouting {
     ///
     /// The order within a member's tokens is free. It is rotated by one, so that the permutation is neither the
     /// identity nor its own inverse, and a wrong index changes the result.
-    pub fn new(builder: &mut Builder, axis: Axis, counts: &[u64], packing: Packing) -> Self {
+    pub fn new(builder: &mut Builder, axis: Axis, counts: &[u64], packing: RowPacking) -> Self {
         let mut rotated = |shift: fn(u64) -> u64| {
             let counts = counts.to_vec();
             builder.initialised(DType::U32, counts.iter().sum(), 1, move || {
@@ -76,7 +76,7 @@ impl FixedRouting {
 
 impl Routing for FixedRouting {
     fn to_experts(&self, builder: &mut Builder, tokens: View) -> View {
-        let sends = if self.packing == Packing::InTransport {
+        let sends = if self.packing == RowPacking::InTransport {
             self.picked(tokens)
         } else {
             let packed = builder.like(tokens);
@@ -91,7 +91,7 @@ impl Routing for FixedRouting {
     fn to_tokens(&self, builder: &mut Builder, rows: View) -> View {
         let tokens = builder.temporary(rows.mat.dtype, self.sent.iter().sum(), rows.mat.cols);
         let sends = slices(rows, &self.received);
-        if self.packing == Packing::InTransport {
+        if self.packing == RowPacking::InTransport {
             builder.collective(self.axis, Operation::Exchange { sends, receives: self.picked(tokens) });
         } else {
             let packed = builder.like(tokens);

@@ -6,7 +6,7 @@ use crate::launch::Backend;
 use crate::model::gradient_sum::sum_gradient_over_replicas;
 use crate::model::layers::activation::Gelu;
 use crate::model::layers::collectives::{CollectiveLayer, Flow};
-use crate::model::layers::dispatch::{Combine, Dispatch, FixedRouting, Packing};
+use crate::model::layers::dispatch::{Combine, Dispatch, FixedRouting, RowPacking};
 use crate::model::layers::linear::Linear;
 use crate::model::layers::sequential::Sequential;
 use crate::model::module::{Context, Microbatch, StageModule};
@@ -56,7 +56,7 @@ impl Preset {
         let weights = self.declare_weights(&mut table, rank % 2, backend);
         let params =
             table.allocate(&mut builder, StateFormat { dtype: self.dtype, state: KeptState::Gradients });
-        let packing = if backend.over_nccl() { Packing::Kernels } else { Packing::InTransport };
+        let packing = if backend.over_nccl() { RowPacking::Kernels } else { RowPacking::InTransport };
         let routing = (self.mode.has_experts())
             .then(|| FixedRouting::new(&mut builder, Axis::Tp, &self.expert_counts(), packing));
         let pipeline = builder.group(Axis::Pp);

@@ -2,7 +2,7 @@
 
 use super::{Choices, MatrixF64, ObservedStep, ReferenceModel, ReferenceStep, TestStep};
 use crate::model::arch::decoder::EMBEDDING;
-use crate::model::metric;
+use crate::model::{Model, metric};
 use crate::program::DType;
 use crate::values::{round, worse};
 use std::fmt;
@@ -81,6 +81,17 @@ impl TestStep {
         if self.recipe.dtype == DType::F32 { 1e-5 } else { 1.0 / 32.0 }
     }
 
+    /// The float64 model rounds only what is stored. In f32 a GEMM's sum is also rounded after each term, which adds
+    /// up as the root of its length, and shows at a real language model's width and depth.
+    fn noise_factor(&self) -> f64 {
+        match self.recipe.model {
+            Model::Decoder(decoder) if self.recipe.dtype == DType::F32 => {
+                NOISE_FACTOR * (decoder.d_model as f64 / 64.0).sqrt().max(1.0)
+            }
+            Model::Decoder(_) | Model::Stack(_) => NOISE_FACTOR,
+        }
+    }
+
     /// Compares a step with the float64 model. That model takes the run's routing, and its own logits show whether that
     /// was a top-k.
     pub fn compare(&self, observed: &ObservedStep) -> VerifyReport {
@@ -104,7 +115,7 @@ impl TestStep {
             {
                 let expected = tensor_of(&exact);
                 let scale = if comparison.absolute { 1.0 } else { largest(&expected) };
-                let allowed = NOISE_FACTOR * distance(&tensor_of(&rounded), &expected) / scale;
+                let allowed = self.noise_factor() * distance(&tensor_of(&rounded), &expected) / scale;
                 comparison.bound = comparison.bound.max(if allowed.is_finite() { allowed } else { 0.0 });
             }
         }
