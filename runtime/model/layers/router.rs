@@ -35,7 +35,10 @@ enum WeightsSource {
     /// A single choice that is renormalised has the weight 1, which gives the scores no gradient.
     Ones,
     /// Choosing every expert gives all their probabilities, the best first. The weights are the first of those.
-    Ranking(Route<View>),
+    Ranking {
+        choices: View,
+        weights: View,
+    },
 }
 
 impl Router {
@@ -48,8 +51,8 @@ impl Router {
             ExpertWeighting::Renormalized => (WeightsSource::Ones, builder.filled(tokens, 1, 1.0)),
             ExpertWeighting::Probabilities => {
                 let choices = builder.temporary(DType::U32, tokens, route.scores.mat.cols);
-                let ranking = Route { choices, weights: builder.like(route.scores), ..route };
-                (WeightsSource::Ranking(ranking), builder.like(route.weights))
+                let weights = builder.like(route.scores);
+                (WeightsSource::Ranking { choices, weights }, builder.like(route.weights))
             }
         };
         Self { route, weights, source }
@@ -57,9 +60,9 @@ impl Router {
 
     pub fn forward(&self, builder: &mut Builder) {
         builder.kernel(self.route);
-        if let WeightsSource::Ranking(ranking) = self.source {
-            builder.kernel(ranking);
-            let input = ranking.weights.cols(0, self.weights.mat.cols);
+        if let WeightsSource::Ranking { choices, weights } = self.source {
+            builder.kernel(Route { choices, weights, ..self.route });
+            let input = weights.cols(0, self.weights.mat.cols);
             builder.kernel(Pointwise { input, epilogue: Epilogue::store(self.weights) });
         }
     }
@@ -70,11 +73,11 @@ impl Router {
         let (route, gradient) = match self.source {
             WeightsSource::Kernel => (self.route, d_weights),
             WeightsSource::Ones => (self.route, builder.filled(tokens, 1, 0.0)),
-            WeightsSource::Ranking(ranking) => {
+            WeightsSource::Ranking { choices, weights } => {
                 let gradient = builder.filled(tokens, out.mat.cols, 0.0);
                 let epilogue = Epilogue::store(gradient.cols(0, d_weights.mat.cols));
                 builder.kernel(Pointwise { input: d_weights, epilogue });
-                (ranking, gradient)
+                (Route { choices, weights, ..self.route }, gradient)
             }
         };
         let Route { scores, expert_load, choices, weights, coefficient, .. } = route;

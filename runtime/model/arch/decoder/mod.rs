@@ -46,7 +46,7 @@ impl Decoder {
         let experts = self.sizes().experts;
         require!(ep == 1 || self.experts.is_some(), "--ep is only for a model that has experts");
         require!(dp % ep == 0, "--ep {ep} does not divide --dp {dp}");
-        require!(experts % ep == 0, "--ep {ep} does not divide the model's {experts} experts");
+        require!(experts.is_multiple_of(ep), "--ep {ep} does not divide the model's {experts} experts");
         require!(
             self.layers + 1 >= pp * chunks,
             "the model's {} layers and its head are too few for {pp} stages (--pp) of {chunks} chunks",
