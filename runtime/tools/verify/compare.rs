@@ -78,17 +78,18 @@ impl VerifyReport {
 impl TestStep {
     /// The relative error that is always allowed.
     pub fn tolerance(&self) -> f64 {
-        if self.recipe.dtype == DType::F32 { 1e-5 } else { 1.0 / 32.0 }
+        if self.recipe.dtype == DType::F32 { 1e-5 * self.sum_growth() } else { 1.0 / 32.0 }
     }
 
     /// The float64 model rounds only what is stored. In f32 a GEMM's sum is also rounded after each term, which adds
-    /// up as the root of its length, and shows at a real language model's width and depth.
-    fn noise_factor(&self) -> f64 {
+    /// up as the root of its length, and shows at a real language model's width and depth. Both bounds
+    /// grow by this factor.
+    fn sum_growth(&self) -> f64 {
         match self.recipe.model {
             Model::Decoder(decoder) if self.recipe.dtype == DType::F32 => {
-                NOISE_FACTOR * (decoder.d_model as f64 / 64.0).sqrt().max(1.0)
+                (decoder.d_model as f64 / 64.0).sqrt().max(1.0)
             }
-            Model::Decoder(_) | Model::Stack(_) => NOISE_FACTOR,
+            Model::Decoder(_) | Model::Stack(_) => 1.0,
         }
     }
 
@@ -115,7 +116,8 @@ impl TestStep {
             {
                 let expected = tensor_of(&exact);
                 let scale = if comparison.absolute { 1.0 } else { largest(&expected) };
-                let allowed = self.noise_factor() * distance(&tensor_of(&rounded), &expected) / scale;
+                let allowed =
+                    NOISE_FACTOR * self.sum_growth() * distance(&tensor_of(&rounded), &expected) / scale;
                 comparison.bound = comparison.bound.max(if allowed.is_finite() { allowed } else { 0.0 });
             }
         }
