@@ -17,7 +17,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 BASE = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = f"{BASE}-Instruct"
@@ -97,8 +97,11 @@ def check_base(runtime: Runtime, held_out: str) -> Iterator[Finding]:
     files = [runtime.put(f"{index}.txt", text) for index, text in enumerate(texts)]
     runtime.run("tokenize", "--model", BASE, "--data", *files, "--out", "ids")
     ours = memoryview((runtime.folder / "ids.bin").read_bytes()).cast("H").tolist()
-    theirs = [token for text in texts for token in document_ids(tokenizer, text)]
-    yield ours == theirs, f"tokenize: {len(ours)} ids, and transformers has {len(theirs)}"
+    # For this model, transformers 5's AutoTokenizer leaves out a step of tokenizer.json that splits off digits.
+    as_saved = PreTrainedTokenizerFast.from_pretrained(BASE)
+    theirs = [token for text in texts for token in document_ids(as_saved, text)]
+    rebuilt = sum(len(document_ids(tokenizer, text)) for text in texts)
+    yield ours == theirs, f"tokenize: {len(ours)} ids; {len(theirs)} by tokenizer.json, {rebuilt} by AutoTokenizer"
 
     loss = runtime.evaluate(BASE, runtime.put("held.txt", held_out), "--seq-len", str(SEQ_LEN))
     yield compare_loss("eval", loss, model, cut(document_ids(tokenizer, held_out)))
@@ -133,7 +136,9 @@ def check_chat(runtime: Runtime) -> Iterator[Finding]:
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=True, return_tensors="pt")
     answer = model.generate(**prompt, max_new_tokens=30, do_sample=False)[0, prompt["input_ids"].shape[1] :]
-    written = runtime.run("generate", "--model", INSTRUCT, "--chat", "--prompt", question[0]["content"], "--max-tokens=30")
+    written = runtime.run(
+        "generate", "--model", INSTRUCT, "--chat", "--prompt", question[0]["content"], "--max-tokens=30"
+    )
     yield written == tokenizer.decode(answer, skip_special_tokens=True) + "\n", f"generate --chat: {written!r}"
 
 

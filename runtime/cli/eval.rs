@@ -3,7 +3,7 @@
 use super::language::batch_tokens;
 use super::layout::LayoutFlags;
 use super::model::{DTypeFlag, describe};
-use super::progress::{TransientBar, describe_loss, grouped};
+use super::progress::{TransientBar, counted, describe_loss, grouped};
 use super::source::{DATA_HELP, MODEL_HELP, TokenizerFlags, open_model, pack, read_corpus};
 use super::{PlacementFlags, say};
 use crate::Result;
@@ -104,9 +104,9 @@ impl EvalFlags {
         if job.is_origin() && !self.json {
             say(format_args!("running on   {}\n{}", placement.description, describe(&recipe)));
             say(format_args!(
-                "data         {} tokens in {} sequences\n",
+                "data         {} tokens in {}\n",
                 grouped(tokens),
-                grouped(data.samples())
+                counted(data.samples(), "sequence")
             ));
         }
 

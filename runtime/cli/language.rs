@@ -6,9 +6,9 @@ use super::source::{TokenizerFlags, open_model};
 use crate::Result;
 use crate::error::{error, require};
 use crate::launch::Backend;
-use crate::model::{DataSource, Model, Purpose, Recipe};
+use crate::model::{DataSource, Model, Optimizer, Purpose, Recipe};
 use crate::train::hub::NeededFiles;
-use crate::train::text::{Corpus, LanguageDefaults, TextModel, TrainingKind};
+use crate::train::text::{Corpus, LanguageDefaults, TextModel, Tokenizer, TrainingKind};
 use crate::train::{CheckpointHeader, ModelFiles};
 use clap::{Args, value_parser};
 use std::path::PathBuf;
@@ -79,7 +79,7 @@ impl ModelFlags {
             return self.language.tokenizer.attach(self.model_files(NeededFiles::Weights)?, None);
         };
         let beside = CheckpointHeader::open(checkpoint)?.path.with_file_name(".");
-        let has_tokenizer = beside.join(crate::train::text::Tokenizer::FILE).exists();
+        let has_tokenizer = beside.join(Tokenizer::FILE).exists();
         let files = self.model_files(NeededFiles::Tokenizer)?;
         self.language.tokenizer.attach(files, has_tokenizer.then_some(&beside))
     }
@@ -121,11 +121,7 @@ impl ModelFlags {
     }
 
     /// The optimiser of a language model's run that stops at this step.
-    pub(super) fn language_optimizer(
-        &self,
-        files: &ModelFiles,
-        steps: u64,
-    ) -> Result<crate::model::Optimizer> {
+    pub(super) fn language_optimizer(&self, files: &ModelFiles, steps: u64) -> Result<Optimizer> {
         let kind = if files.folder.is_some() { TrainingKind::FineTuning } else { TrainingKind::PreTraining };
         self.optimizer.over(kind.optimizer(&files.decoder, steps, self.optimizer.lr_warmup))
     }

@@ -193,6 +193,11 @@ pub(super) fn grouped(count: u64) -> String {
     HumanCount(count).to_string()
 }
 
+/// A count with its noun, which is plural unless the count is 1.
+pub(super) fn counted(count: u64, noun: &str) -> String {
+    format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" })
+}
+
 pub(super) fn describe_loss(HeldOutLoss { loss, perplexity, tokens }: &HeldOutLoss) -> String {
     format!("loss {loss:.4}  perplexity {perplexity:.2}  over {} tokens", grouped(*tokens))
 }

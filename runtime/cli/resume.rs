@@ -16,6 +16,8 @@ use std::path::PathBuf;
 
 /// The one recorded setting that is not a flag: the number of tokens in the data.
 pub(super) const DATA_TOKENS: &str = "data-tokens";
+/// The recorded flags whose values are paths, which may differ between hosts.
+pub(super) const PATH_FLAGS: [&str; 3] = ["data", "eval-data", "output-dir"];
 const MESH: [&str; 4] = ["tp", "pp", "dp", "ep"];
 
 /// The flags that make this run again, with every default spelled out that depends on the device or the data. The
@@ -41,6 +43,7 @@ pub(super) fn recorded_flags(flags: &ModelFlags, recipe: &Recipe) -> BTreeMap<St
         ("eval-data", paths(&flags.language.eval_data)),
         ("eval-every", given(flags.language.eval_every)),
         ("save-every", given(flags.run.save_every)),
+        ("output-dir", paths(flags.run.output_dir.as_slice())),
         ("steps", given(flags.run.steps)),
         ("epochs", given(flags.epochs())),
         ("no-shuffle", switch(flags.language.no_shuffle)),
@@ -94,6 +97,7 @@ fn replacing_flags(name: &str) -> Vec<&'static str> {
     match name {
         "steps" => vec!["epochs"],
         "epochs" => vec!["steps"],
+        "output-dir" => vec!["save"],
         "tp" | "pp" | "dp" | "ep" | "sp" | "schedule" => MESH.into(),
         "chunks" => [&MESH[..], &["schedule"]].concat(),
         "microbatches" => [&MESH[..], &["pp-microbatches", "batch", "seq-len", "dtype"]].concat(),

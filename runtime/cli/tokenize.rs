@@ -1,6 +1,6 @@
 //! `runtime tokenize`.
 
-use super::progress::grouped;
+use super::progress::{counted, grouped};
 use super::say;
 use super::source::{DATA_HELP, MODEL_HELP, TokenizerFlags, open_model, read_corpus};
 use crate::Result;
@@ -41,9 +41,9 @@ impl TokenizeFlags {
         let documents =
             corpus.write_megatron(MegatronWriter::create(&folder, prefix, model.vocabulary.size)?)?;
         say(format_args!(
-            "wrote        {} tokens in {} documents to {} and {}\n",
+            "wrote        {} tokens in {} to {} and {}\n",
             grouped(corpus.tokens()),
-            grouped(documents),
+            counted(documents, "document"),
             ids.display(),
             index.display()
         ));

@@ -1,7 +1,7 @@
 //! `runtime train` for a language model: reads its data, and settles what the flags leave open.
 
-use super::progress::grouped;
-use super::resume::{DATA_TOKENS, recorded_flags};
+use super::progress::{counted, grouped};
+use super::resume::{DATA_TOKENS, PATH_FLAGS, recorded_flags};
 use super::source::{pack, read_corpus};
 use super::train::PreparedRun;
 use super::{ModelFlags, PlacementFlags};
@@ -72,8 +72,8 @@ pub(super) fn prepare(
 
     let mut settings = recorded_flags(flags, &recipe);
     settings.insert(DATA_TOKENS.into(), tokens.to_string());
-    // A resumed run's flags may come from a checkpoint that differs between hosts, and their paths may differ.
-    for (name, value) in settings.iter().filter(|(name, _)| !name.ends_with("data")) {
+    // A resumed run's flags come from its checkpoint, so comparing the command lines is not enough.
+    for (name, value) in settings.iter().filter(|(name, _)| !PATH_FLAGS.contains(&name.as_str())) {
         job.agree_on(&format!("the run's {name}"), value);
     }
     job.agree_on("the model", format_args!("{:?}", recipe.model));
@@ -111,16 +111,15 @@ fn read_held_out(
 
 fn describe_data(sequences: &Sequences, order: &SampleOrder) -> String {
     let tokens = grouped(sequences.corpus.tokens());
-    let count = grouped(order.count);
+    let count = counted(order.count, "sequence");
     let order = order.seed.map_or("in order".into(), |seed| format!("shuffled with seed {seed}"));
-    format!("data         {tokens} tokens in {count} sequences of {}, {order}\n", sequences.length)
+    format!("data         {tokens} tokens in {count} of {}, {order}\n", sequences.length)
 }
 
 fn describe_training(recipe: &Recipe, steps: u64, order: &SampleOrder) -> String {
     let Optimizer { kind, learning_rate, warmup, decay_steps, clip, weight_decay, .. } = recipe.optimizer;
     let epochs = match order.epochs {
-        Some(1) => "1 epoch".into(),
-        Some(epochs) => format!("{epochs} epochs"),
+        Some(epochs) => counted(epochs, "epoch"),
         None => format!("{:.2} epochs", steps as f64 * recipe.sequences() as f64 / order.count as f64),
     };
     let decay = if decay_steps > 0 { format!("{decay_steps} of cosine decay") } else { "no decay".into() };
@@ -128,8 +127,9 @@ fn describe_training(recipe: &Recipe, steps: u64, order: &SampleOrder) -> String
     let weight_decay =
         if kind == OptimizerKind::Adamw { format!(", weight decay {weight_decay}") } else { String::new() };
     format!(
-        "steps        {steps} of {} tokens: {epochs}\noptimiser    {}, learning rate {learning_rate:e} with {warmup} steps of warm-up and {decay}, {clip}{weight_decay}\n",
+        "steps        {steps} of {} tokens: {epochs}\noptimiser    {}, learning rate {learning_rate:e} with {} of warm-up and {decay}, {clip}{weight_decay}\n",
         grouped(recipe.batch),
         spelled(kind),
+        counted(warmup, "step"),
     )
 }

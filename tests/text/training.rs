@@ -157,7 +157,10 @@ fn more_epochs_go_on_after_the_padding_and_other_data_starts_at_its_beginning() 
     let dir = with_data();
     let [count, held_count] =
         ["train.jsonl", "held.jsonl"].map(|file| sequences(&dir, &[file], 32).unwrap().count());
-    dir.train(&format!("{RANDOM} --data train.jsonl --seq-len 32 --batch {} --save out", count - 1));
+    dir.train(&format!(
+        "{RANDOM} --data train.jsonl --seq-len 32 --batch {} --save out --output-dir log",
+        count - 1
+    ));
     let progress =
         || ["step", "position"].map(|key| checkpoint_value(&dir, "out", key).parse::<u64>().unwrap());
     assert_eq!(progress(), [2, count]);
@@ -165,7 +168,7 @@ fn more_epochs_go_on_after_the_padding_and_other_data_starts_at_its_beginning() 
     assert_eq!(progress(), [2, count]);
     dir.train("--resume out --epochs 2");
     assert_eq!(progress(), [4, 2 * count]);
-    assert!(dir.column("out", "lr").iter().all(|&rate| rate > 0.0));
+    assert_eq!(dir.column("log", "lr").iter().filter(|&&rate| rate > 0.0).count(), 4);
     assert!(
         dir.train("--resume out --data held.jsonl --epochs 1").contains("starts at the data's beginning")
     );

@@ -118,7 +118,12 @@ fn read_json_lines<'a>(
         let content = match (&text, messages) {
             (_, Some(messages)) => Content::Conversation(Conversation { messages, tools }),
             (Some(text), None) => Content::Text(text),
-            (None, None) => return Err(error!(Input, "{place}: it has neither \"text\" nor \"messages\"")),
+            (None, None) => {
+                return Err(error!(
+                    Input,
+                    "{place}: it has neither a string in \"text\" nor a list in \"messages\""
+                ));
+            }
         };
         take(Document { place, content, file_bytes: (line.len() + 1) as f64 })?;
     }
