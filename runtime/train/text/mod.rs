@@ -1,7 +1,7 @@
 //! A language model's data, from a user's files to the tokens, labels and positions of each step.
 //!
-//! [`listing`] finds the files, and [`documents`] reads those that hold text. [`encode`] turns the text into tokens
-//! with the model's [`tokenizer`] and [`chat`] template. A [`Corpus`] joins them with the token files, [`Sequences`]
+//! `listing` finds the files, and `documents` reads those that hold text. `encode` turns the text into tokens
+//! with the model's `tokenizer` and `chat` template. A [`Corpus`] joins them with the token files, [`Sequences`]
 //! cuts that into rows of equal length, and a [`SampleOrder`] says which rows each step takes. Whatever grows with the
 //! data lives in mapped files.
 
