@@ -237,6 +237,8 @@ fn chart(results: &[CaseResult], path: &Path) -> Result<(), Box<dyn std::error::
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    // SAFETY: no other thread has started.
+    unsafe { warpweave::launch::reserve_hardware_queues() };
     let gpus = gpu_count().unwrap_or(0);
     let mut harness = Harness::new(90);
     let mut results = Vec::new();

@@ -62,6 +62,8 @@ fn comparison(gpu: &BenchGpu, preset: Preset) -> Comparison<'_> {
 }
 
 fn main() -> warpweave::Result<()> {
+    // SAFETY: no other thread has started.
+    unsafe { warpweave::launch::reserve_hardware_queues() };
     if let Err(why) = warpweave::Kernels::available() {
         println!(
             "There is no GPU ({why}), so there is nothing to benchmark. `runtime train` times a step on the CPU."
