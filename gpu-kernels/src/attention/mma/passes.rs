@@ -246,56 +246,72 @@ pub unsafe fn dkv<T: Scalar, const WIDTH: u32>(backward: KernelParam<AttentionBa
             let [k, v] = PaddedTile::<T, WIDTH>::own(args.width);
             k.load(OWN_TOKENS, &args.k, own.head, own.tokens_from(own.first));
             v.load(OWN_TOKENS, &args.v, own.head, own.tokens_from(own.first));
-            let mut dk = [0.0; 128];
-            let mut dv = [0.0; 128];
-            for head in own.head * args.group..(own.head + 1) * args.group {
-                stream(
-                    (own.document.length - own.first).div_ceil(queries),
-                    #[inline(always)]
-                    |step| {
-                        let [q, d_out] = PaddedTile::<T, WIDTH>::stage(step, args.width);
-                        q.load(queries, &args.q, head, own.tokens_from(own.first + step * queries));
-                        d_out.load(
-                            queries,
-                            &backward.d_out,
-                            head,
-                            own.tokens_from(own.first + step * queries),
-                        );
-                    },
-                    #[inline(always)]
-                    |step| {
-                        let [q, d_out] = PaddedTile::<T, WIDTH>::stage(step, args.width);
-                        let first_query = own.first + step * queries;
-                        let columns = |array, nth: usize| {
-                            let col = 8 * nth as u32 + lane() % 4 * 2;
-                            load_two(args, array, head, own.tokens_from(first_query), [col, col + 1])
-                        };
-                        let mut p = k.times_transposed(&q);
-                        let mut ds = v.times_transposed(&d_out);
-                        for nth in 0..queries as usize / 8 {
-                            let log_sums = columns(args.log_sums, nth);
-                            (4 * nth..4 * nth + 4).for_each(|i| {
-                                p[i] = exp2(fma_minus(p[i], args.scale * LOG2_E, log_sums[i % 2]))
-                            });
-                        }
-                        mask_transposed(
-                            &mut p,
-                            PaddedTile::<T, WIDTH>::STAGE_TOKENS,
-                            own.warp_first(),
-                            first_query,
-                        );
-                        for nth in 0..queries as usize / 8 {
-                            let deltas = columns(backward.deltas, nth);
-                            (4 * nth..4 * nth + 4).for_each(|i| ds[i] = p[i] * (ds[i] - deltas[i % 2]));
-                        }
-                        d_out.add_weighted_rows(&mut dv, &p);
-                        q.add_weighted_rows(&mut dk, &ds);
-                    },
-                );
+            // In f32 at the full width, dK and dV do not fit in registers together. Each then has its own sweep.
+            let sweeps = if T::BYTES == 4 && WIDTH == 128 { 2 } else { 1 };
+            for sweep in 0..sweeps {
+                let makes_dk = sweep == 0;
+                let makes_dv = sweep == sweeps - 1;
+                let mut dk = [0.0; 128];
+                let mut dv = [0.0; 128];
+                for head in own.head * args.group..(own.head + 1) * args.group {
+                    stream(
+                        (own.document.length - own.first).div_ceil(queries),
+                        #[inline(always)]
+                        |step| {
+                            let [q, d_out] = PaddedTile::<T, WIDTH>::stage(step, args.width);
+                            q.load(queries, &args.q, head, own.tokens_from(own.first + step * queries));
+                            d_out.load(
+                                queries,
+                                &backward.d_out,
+                                head,
+                                own.tokens_from(own.first + step * queries),
+                            );
+                        },
+                        #[inline(always)]
+                        |step| {
+                            let [q, d_out] = PaddedTile::<T, WIDTH>::stage(step, args.width);
+                            let first_query = own.first + step * queries;
+                            let columns = |array, nth: usize| {
+                                let col = 8 * nth as u32 + lane() % 4 * 2;
+                                load_two(args, array, head, own.tokens_from(first_query), [col, col + 1])
+                            };
+                            let mut p = k.times_transposed(&q);
+                            let mut ds = if makes_dk { v.times_transposed(&d_out) } else { [0.0; 128] };
+                            for nth in 0..queries as usize / 8 {
+                                let log_sums = columns(args.log_sums, nth);
+                                (4 * nth..4 * nth + 4).for_each(|i| {
+                                    p[i] = exp2(fma_minus(p[i], args.scale * LOG2_E, log_sums[i % 2]))
+                                });
+                            }
+                            mask_transposed(
+                                &mut p,
+                                PaddedTile::<T, WIDTH>::STAGE_TOKENS,
+                                own.warp_first(),
+                                first_query,
+                            );
+                            if makes_dv {
+                                d_out.add_weighted_rows(&mut dv, &p);
+                            }
+                            if makes_dk {
+                                for nth in 0..queries as usize / 8 {
+                                    let deltas = columns(backward.deltas, nth);
+                                    (4 * nth..4 * nth + 4)
+                                        .for_each(|i| ds[i] = p[i] * (ds[i] - deltas[i % 2]));
+                                }
+                                q.add_weighted_rows(&mut dk, &ds);
+                            }
+                        },
+                    );
+                }
+                // dK leaves through V's tile, which a sweep for dV alone does not read.
+                if makes_dk {
+                    scale_rows::<WIDTH>(&mut dk, [args.scale; 2]);
+                    v.store(&dk, &backward.dk, own.head, own.tokens_from(own.warp_first()));
+                }
+                if makes_dv {
+                    k.store(&dv, &backward.dv, own.head, own.tokens_from(own.warp_first()));
+                }
             }
-            scale_rows::<WIDTH>(&mut dk, [args.scale; 2]);
-            k.store(&dk, &backward.dk, own.head, own.tokens_from(own.warp_first()));
-            v.store(&dv, &backward.dv, own.head, own.tokens_from(own.warp_first()));
         },
     );
 }

@@ -188,7 +188,9 @@ unsafe fn column_pair(numbers: u32, nth: usize) -> [f32; 2] {
 
 #[inline(always)]
 unsafe fn consume<const WIDTH: u32, const QUERIES: u32>(param: Param, warp: u32) {
-    let forward @ AttentionArgs { deadline, scale, .. } = param.args().forward;
+    let AttentionArgs { group, scale, .. } = param.args().forward;
+    // Read at each wait, since there are no registers to keep it in.
+    let deadline = || param.reload().args().forward.deadline;
     let kv_ring = Buffers::<WIDTH>::KV;
     let q_ring = Buffers::<WIDTH>::Q;
     let scale_log2 = scale * LOG2_E;
@@ -201,21 +203,21 @@ unsafe fn consume<const WIDTH: u32, const QUERIES: u32>(param: Param, warp: u32)
     let dq_row = 64 * dq_block + warp % 4 * 16;
     let mut turn = 0;
     for round in 0.. {
-        let work = kv_ring.receive(round, &deadline);
+        let work = kv_ring.receive(round, &deadline());
         // The warpgroups meet in every step, so after a timeout they must leave together.
         if warp_any(sync_named_any::<CONSUMERS, CONSUMER_THREADS>(work.steps == 0)) {
             return bulk_wait();
         }
         let mut dk: Accumulators = [0.0; 128];
         let mut dv: Accumulators = [0.0; 128];
-        for head in work.head * forward.group..(work.head + 1) * forward.group {
+        for head in work.head * group..(work.head + 1) * group {
             for step in 0..work.steps {
                 let [q, d_out] = Buffers::<WIDTH>::q_and_d_out(turn);
                 let first_query = step * QUERIES;
                 let mut p: Accumulators = [0.0; 128];
                 let mut ds: Accumulators = [0.0; 128];
                 let mut dq: Accumulators = [0.0; 128];
-                q_ring.wait_until_full(turn, &deadline);
+                q_ring.wait_until_full(turn, &deadline());
                 start_a_bt::<QUERIES, WIDTH>(&mut p, k.rows_from(64 * warpgroup), q);
                 start_a_bt::<QUERIES, WIDTH>(&mut ds, v.rows_from(64 * warpgroup), d_out);
 
@@ -265,7 +267,7 @@ unsafe fn consume<const WIDTH: u32, const QUERIES: u32>(param: Param, warp: u32)
                     Buffers::<WIDTH>::per_query(turn, PerQuery::Multiplier) + 4 * dq_row,
                     shared() + staging,
                     head * (WIDTH / 64) + dq_slab,
-                    work.first_token + first..work.first_token + work.tokens_left.min(first + 16),
+                    work.first_token + first..work.first_token + kv_ring.tokens_left(round).min(first + 16),
                 );
                 wgmma_wait_all::<WIDTH>(&mut dk);
                 fence_registers::<WIDTH>(&mut dv);
@@ -273,12 +275,13 @@ unsafe fn consume<const WIDTH: u32, const QUERIES: u32>(param: Param, warp: u32)
                 turn += 1;
             }
         }
+        let rows = kv_ring.tokens_left(round).saturating_sub(16 * warp);
+        sync_warp();
         kv_ring.release(round);
 
         let args = param.reload().args();
         let staging = SharedTile::new(staging, 16);
         let first_token = work.first_token + 16 * warp;
-        let rows = work.tokens_left.saturating_sub(16 * warp);
         scale_rows::<WIDTH>(&mut dk, [scale; 2]);
         bulk_wait_read();
         staging.store_head::<WIDTH>(&dk, &args.dk, work.head, first_token, rows);

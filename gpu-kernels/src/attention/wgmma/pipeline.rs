@@ -86,6 +86,12 @@ impl StageRing {
         );
     }
 
+    /// Reads again the `tokens_left` of a turn that has not been released, which spares a register.
+    #[inline(always)]
+    pub unsafe fn tokens_left(self, turn: u32) -> u32 {
+        load_shared_u32(self.control(turn) + 28)
+    }
+
     /// Waits for a turn's buffer and reads its work, which has no steps after a timeout. The whole warp calls it.
     #[inline(always)]
     pub unsafe fn receive(self, turn: u32, deadline: &Deadline) -> BlockWork {
