@@ -28,7 +28,8 @@ pub fn meet(rank_env: &RankEnv, me: &RankInfo, timeout: Duration) -> Result<Topo
     }
     let folder = shared_folder();
     let failed = |cause| error!(Failed, "this host's ranks cannot meet in {}: {cause}", folder.display());
-    // Restarted ranks meet again, and must not count the files of parents that are still leaving the first meeting.
+    // Ranks that find they share a GPU restart as child processes, which meet again. The children use other files,
+    // because their parents may not have left the first meeting yet.
     let meeting = format!("{} {} {}", rank_env.launcher, rank_env.host_key, rank_env.restarted);
     let prefix = format!("warpweave-{:016x}-", stable_hash(&meeting));
     let mut own = tempfile::Builder::new().prefix(&prefix).tempfile_in(&folder).map_err(failed)?;

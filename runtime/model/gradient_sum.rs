@@ -24,7 +24,8 @@ pub fn sum_gradient_over_replicas(builder: &mut Builder, bucket: &Bucket) {
     });
 }
 
-/// Emits the sums of the gradients of those weights in a bucket that have [`Copies`].
+/// Emits the sums of the gradients of those weights in a bucket that have [`Copies`]: those that a few ranks of
+/// one replica hold, such as a KV head under tensor parallelism or a tied embedding on two stages.
 pub fn sum_gradient_over_copies(builder: &mut Builder, bucket: &Bucket) {
     for (weight, gradient) in bucket.runs_of_copies() {
         if let Some(copies) = &weight.copies {

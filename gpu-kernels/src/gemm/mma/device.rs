@@ -61,6 +61,7 @@ unsafe fn epilogue<const T: usize>(
     first_col: u32,
 ) {
     let tiling = const { TILINGS[T] };
+    // The warps that split K each left a layer of partial sums in shared memory. This adds them.
     let own = |row: u32, col: u32| {
         let layer =
             |layer| load_shared(shared() + (layer * tiling.rows() + row) * tiling.sums_pitch() + 4 * col);

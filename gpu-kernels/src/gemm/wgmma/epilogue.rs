@@ -2,7 +2,8 @@
 //!
 //! A warp rounds its finished rows to bf16 and stages them: two slabs in shared memory and the rest in registers.
 //! That frees the accumulators at once. Between the next tile's steps it reads back a piece of 4 x 64, now with
-//! 16 contiguous bytes in each thread, and finishes it. No other warp is involved.
+//! 16 contiguous bytes in each thread, and finishes it. No other warp is involved. A slab is the warp's 16 rows of
+//! 64 columns. An f32 output is neither rounded nor staged.
 
 use super::ring::TileInfo;
 use super::{BOX, EPILOGUE_BYTES, EPILOGUE_OFFSET, WgmmaArgs};
@@ -133,7 +134,7 @@ impl<const N: u32> EpilogueStage<N> {
         self.piece = if wanted { 0 } else { Self::PIECES };
     }
 
-    /// Finishes and stores the next piece. A plain store is so little work that it takes two.
+    /// Finishes and stores the next piece. A plain store is so little work that one call does two pieces.
     #[inline(always)]
     pub unsafe fn store_piece(&mut self) {
         let slab = self.piece / 4;
