@@ -40,6 +40,7 @@ pub mod rope;
 pub mod routing;
 pub mod rows;
 pub mod scratch;
+pub mod sections;
 pub mod signed;
 pub mod sweep;
 
@@ -90,6 +91,10 @@ pub mod table {
             all_gather_dgrad(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Gather(args));
             forward_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Scatter::<256>(args));
             dgrad_reduce_scatter(FusedArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Scatter::<256>(args));
+            all_gather_forward_narrow(FusedArgs), HOPPER, |args| wgmma_gemm::<128, K_MAJOR, K_MAJOR, _>(Gather(args));
+            all_gather_dgrad_narrow(FusedArgs), HOPPER, |args| wgmma_gemm::<128, K_MAJOR, MN_MAJOR, _>(Gather(args));
+            forward_reduce_scatter_narrow(FusedArgs), HOPPER, |args| wgmma_gemm::<128, K_MAJOR, K_MAJOR, _>(Scatter::<128>(args));
+            dgrad_reduce_scatter_narrow(FusedArgs), HOPPER, |args| wgmma_gemm::<128, K_MAJOR, MN_MAJOR, _>(Scatter::<128>(args));
             dispatch_forward(ExpertArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Dispatch(args));
             dispatch_dgrad(ExpertArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, MN_MAJOR, _>(Dispatch(args));
             forward_combine(ExpertArgs), HOPPER, |args| wgmma_gemm::<256, K_MAJOR, K_MAJOR, _>(Combine(args));
@@ -216,6 +221,14 @@ pub mod table {
         (Layout::WeightGradient, 192, wgmma_wgrad_128x192),
         (Layout::WeightGradient, 128, wgmma_wgrad_128x128),
         (Layout::WeightGradient, 64, wgmma_wgrad_128x64),
+    ];
+
+    /// The dense fused kernels in bf16, with their layout and tile width: the all-gather, and then the reduce-scatter.
+    pub const FUSED_GEMMS: [(Layout, u32, [Entry<FusedArgs>; 2]); 4] = [
+        (Layout::Forward, 256, [all_gather_forward, forward_reduce_scatter]),
+        (Layout::Forward, 128, [all_gather_forward_narrow, forward_reduce_scatter_narrow]),
+        (Layout::InputGradient, 256, [all_gather_dgrad, dgrad_reduce_scatter]),
+        (Layout::InputGradient, 128, [all_gather_dgrad_narrow, dgrad_reduce_scatter_narrow]),
     ];
 
     /// The `mma.sync` kernels, with each one's layout and index into [`crate::gemm::mma::TILINGS`].

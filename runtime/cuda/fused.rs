@@ -2,7 +2,7 @@
 
 use super::action::{Action, PrepareOptions};
 use super::driver::cu;
-use super::launcher::{Launch, Launcher};
+use super::launcher::{FusedGemm, Launch, Launcher, LinkSpeed};
 use super::memory::DeviceMemory;
 use super::stream::{Event, Stream};
 use super::transport::GroupTransport;
@@ -13,7 +13,6 @@ use crate::backend::Rank;
 use crate::error::require;
 use crate::program::{Fused, Group, Mat, Piece, StreamKind, Work, WorkspaceSize};
 use gpu_kernels::fused::{FusedArgs, RankRows, UNLIMITED, WindowLayout};
-use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::peer::MAX_MEMBERS;
 use std::rc::Rc;
 
@@ -94,20 +93,29 @@ impl FusedWindows {
             first_row += rows;
         }
         let copy_warps = self.copy_warps(fused);
-        launcher.prepare_fused(fused, op, budget, copy_warps.is_some(), |core, own_map| FusedArgs {
-            own_map,
-            core,
-            members,
-            plan: self.plan,
-            own: own.address,
-            counters: self.counters.address,
-            me: me as u32,
-            copy_warps: copy_warps.unwrap_or(UNLIMITED),
-            waits: (omit == Omit::Nothing).into(),
-            copies: (omit != Omit::WaitsAndCopies).into(),
-            memories,
-            keeps_own_rows: fused.keeps_own_rows.into(),
-        })
+        let link = if copy_warps.is_some() { LinkSpeed::Slow } else { LinkSpeed::Fast };
+        launcher.prepare_fused(
+            fused,
+            op,
+            budget,
+            link,
+            |FusedGemm { core, own_map, pull_order, send_order }| FusedArgs {
+                pull_order,
+                send_order,
+                own_map,
+                core,
+                members,
+                plan: self.plan,
+                own: own.address,
+                counters: self.counters.address,
+                me: me as u32,
+                copy_warps: copy_warps.unwrap_or(UNLIMITED),
+                waits: (omit == Omit::Nothing).into(),
+                copies: (omit != Omit::WaitsAndCopies).into(),
+                memories,
+                keeps_own_rows: fused.keeps_own_rows.into(),
+            },
+        )
     }
 
     fn check_room(&self, fused: &Fused<Mat>) -> Result<()> {
@@ -116,9 +124,8 @@ impl FusedWindows {
         let has_room = if fused.routes.is_some() {
             self.memories.is_some() && expert_flags <= self.plan.flags.into()
         } else {
-            let across = if fused.gathers() { 1 } else { cols.div_ceil(fused.tile_columns().into()) };
-            2 * rows * cols <= self.plan.slot_bytes
-                && rows.div_ceil(TILE_ROWS.into()) * across <= self.plan.flags.into()
+            let needed = Self::plan(members, WorkspaceSize::dense([rows, cols]))?;
+            needed.slot_bytes <= self.plan.slot_bytes && needed.flags <= self.plan.flags
         };
         require!(
             has_room && members == self.addresses.len(),

@@ -9,10 +9,8 @@ use super::{Transfer, Work};
 use crate::Result;
 use crate::error::require;
 use crate::program::kernels::{Fp8Scaling, Fp8Shape, Pointwise, Quantized, SumRanks};
-use gpu_kernels::fused::TILE_COLS;
 use gpu_kernels::gemm::MAX_PARTS;
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
-use gpu_kernels::gemm::wgmma::FP8_TILE_COLUMNS;
 use serde::{Deserialize, Serialize};
 
 /// Experts' rows never pass through a window's slots, which only serve to measure the link. This much is enough for that.
@@ -154,11 +152,6 @@ impl Fused<Mat> {
         }
         let (_, grouped, _) = self.rows();
         WorkspaceSize::experts(self.collective.group.size, self.gemm.groups(), [grouped.rows, grouped.cols])
-    }
-
-    /// The columns in a tile of its kernel.
-    pub fn tile_columns(&self) -> u32 {
-        if self.gemm.is_fp8() { FP8_TILE_COLUMNS } else { TILE_COLS }
     }
 
     /// For a gather, the GEMM of this rank's rows, which it reads where the caller has them.

@@ -139,12 +139,22 @@ impl Comparison {
 
 fn uneven_rows(rank: &dyn Rank, batches: &[u64]) -> Result<()> {
     let mut comparison = Comparison::new(Mesh::new(3, 1, 1), rank);
-    for (index, counts) in [[1; 3], [63; 3], [129, 0, 300], [4096; 3], [1; 3], [0, 7, 0]].iter().enumerate() {
+    // The widest rows cross in several slices, each of several pieces.
+    let cases = [
+        ([1; 3], 264),
+        ([63; 3], 264),
+        ([129, 0, 300], 264),
+        ([4096; 3], 200),
+        ([1; 3], 200),
+        ([0, 7, 0], 200),
+        ([257, 520, 300], 2312),
+    ];
+    for (index, (counts, cols)) in cases.iter().enumerate() {
         comparison.scatter_then_gather(
             Axis::Tp,
             counts,
             [Layout::Forward, Layout::InputGradient][index % 2],
-            [264, 200][index / 3],
+            *cols,
         );
     }
     comparison.run(rank, batches)

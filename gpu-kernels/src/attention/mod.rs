@@ -48,7 +48,8 @@ pub struct AttentionArgs {
     pub group: u32,
     /// Elements in a head.
     pub width: u32,
-    /// How many KV heads are worked on together. See [`tiles::work_item`].
+    /// How many KV heads go through the list of tiles together, so that the blocks that run at once find each other's
+    /// operands in L2. See [`crate::sections`].
     pub section: u32,
     /// The scores' factor, above 0.
     pub scale: f32,

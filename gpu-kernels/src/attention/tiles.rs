@@ -37,21 +37,6 @@ impl DocumentTile {
     }
 }
 
-/// The tile and the head of the `index`th piece of work.
-///
-/// Heads go in sections, so that the tiles that run together find each other's operands in L2. Each section takes
-/// the whole list, longest first. A smaller section comes first, so that the last one has enough short tiles to end on.
-#[inline(always)]
-pub fn work_item(index: u32, tiles: u32, heads: u32, section: u32) -> (u32, u32) {
-    let section = section.max(1);
-    let odd_heads = heads % section;
-    let Some(index) = index.checked_sub(odd_heads * tiles) else {
-        return (index / odd_heads.max(1), index % odd_heads.max(1));
-    };
-    let per_section = (section * tiles).max(1);
-    (index % per_section / section, odd_heads + index / per_section * section + index % section)
-}
-
 /// How a column of `u32` says where the documents are.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -219,22 +204,6 @@ pub(crate) mod device {
         if thread() == THREADS - 1 {
             let (first, end) = args.used_tokens(|row| read(&args, row));
             store(args.tiles.address, 16, [(before + count).min(args.tokens()), first, end, 0]);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_head_of_every_tile_is_dealt_out_once() {
-        for (tiles, heads, section) in [(1, 1, 1), (5, 9, 6), (7, 8, 2), (3, 2, 5)] {
-            let mut items: Vec<_> =
-                (0..tiles * heads).map(|index| work_item(index, tiles, heads, section)).collect();
-            items.sort_unstable();
-            let all = (0..tiles).flat_map(|tile| (0..heads).map(move |head| (tile, head)));
-            assert_eq!(items, all.collect::<Vec<_>>());
         }
     }
 }

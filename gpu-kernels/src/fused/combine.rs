@@ -5,7 +5,7 @@
 
 use super::round::IDLE_DEPTH;
 use super::sending::{SENDS_CLAIMED, block_tile, claim_in_block, note_stored};
-use super::{ExpertArgs, TILE_COLS};
+use super::{EXPERT_TILE_COLS, ExpertArgs};
 use crate::deadline::{NO_PEER, reached};
 use crate::element::{Bf16, Scalar};
 use crate::gemm::schedule::{GroupCursor, Tile};
@@ -65,7 +65,7 @@ impl Combine {
         if member != NO_PEER && lane() == same.trailing_zeros() {
             let counter = args.counters + args.plan.ready(member, expert);
             let total =
-                self.count(member, args.me, expert) * (self.results().cols as u32).div_ceil(TILE_COLS);
+                self.count(member, args.me, expert) * (self.results().cols as u32).div_ceil(EXPERT_TILE_COLS);
             // Consumers whose wait has run out still store their tile, unfinished, and its owner must not be told of that.
             let failed = args.core.gemm.deadline.has_expired();
             fence_system();

@@ -7,7 +7,7 @@ use super::ExpertArgs;
 use super::round::{IDLE_DEPTH, PIECES_PULLED};
 use crate::deadline::NO_PEER;
 use crate::gemm::schedule::{GROUP_ALIGNMENT, GroupCursor, Tile};
-use crate::gemm::wgmma::{BlockTile, Link, WgmmaArgs};
+use crate::gemm::wgmma::{ALL_STEPS, BlockTile, Link, WgmmaArgs};
 use crate::ptx::*;
 
 /// About what a warp claims at once.
@@ -99,6 +99,7 @@ impl Dispatch {
 
 impl Link for Dispatch {
     const USES_IDLE_WARPS: bool = true;
+    const BRINGS_A: bool = true;
 
     #[inline(always)]
     unsafe fn core(self) -> KernelParam<WgmmaArgs> {
@@ -111,7 +112,7 @@ impl Link for Dispatch {
     }
 
     #[inline(always)]
-    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
+    unsafe fn wait_for_step(self, block_tile: &BlockTile, _step: u32) -> Option<u32> {
         let fused = self.0.fused();
         let index = block_tile.row / GROUP_ALIGNMENT + lane();
         let flag =
@@ -119,7 +120,7 @@ impl Link for Dispatch {
         let round = fused.round();
         let arrived = fused.wait(NO_PEER, flag, |flag| flag == round);
         fence_proxy_async_global();
-        arrived.then(|| (self.core().map(0), block_tile.row, block_tile.group))
+        arrived.then_some(ALL_STEPS)
     }
 
     #[inline(always)]

@@ -2,34 +2,33 @@
 //!
 //! Tiles start on this rank's own rows, read where the caller has them, and go on round the ring. Meanwhile idle
 //! warps claim pieces from two counters: they *publish* this rank's rows in its window, and *pull* the others'
-//! rows into A, in the order that tiles will need them. A tile starts once its own 128 rows have arrived.
+//! rows into A, in the order that tiles will need them. A tile goes as far along `k` as its own 128 rows have arrived.
 //! Rows that the others can pull in place are not published.
 
+use super::order::{PIECE, Slice, TileRing};
 use super::round::{IDLE_DEPTH, PIECES_PUBLISHED, PIECES_PULLED, copy_vectors};
-use super::{FusedArgs, RankRows, around};
+use super::{FusedArgs, RankRows};
 use crate::gemm::schedule::{GroupCursor, Tile};
-use crate::gemm::wgmma::{BlockTile, Link, TILE_ROWS, TensorMap, WgmmaArgs};
+use crate::gemm::wgmma::{ALL_STEPS, BOX, BlockTile, Link, TILE_ROWS, TensorMap, WgmmaArgs};
 use crate::ptx::*;
-
-/// What a warp claims at once.
-const PIECE_BYTES: u64 = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Gather(pub KernelParam<FusedArgs>);
 
 impl Gather {
+    /// The pieces across a slice.
     #[inline(always)]
-    unsafe fn row_bytes(self) -> u64 {
-        2 * self.0.read().core.gemm.a.cols
+    unsafe fn pieces_across(self) -> u32 {
+        (self.0.read().pull_order.slice_cols / PIECE[1]).max(1)
     }
 
-    /// Pieces in every 128 rows. In a rank's last rows, some are empty.
+    /// The pieces in a slice. Past a rank's last row and the last column, they are empty.
     #[inline(always)]
     unsafe fn pieces(self) -> u32 {
-        ((u64::from(TILE_ROWS) * self.row_bytes()).div_ceil(PIECE_BYTES) as u32).max(1)
+        (TILE_ROWS / PIECE[0] * self.pieces_across()).max(1)
     }
 
-    /// The next piece from a counter: which 128 rows, and which piece of them.
+    /// The next piece from a counter: the number of its slice, and which piece of that it is.
     #[inline(always)]
     unsafe fn claim(self, counter: u64) -> (u32, u32) {
         let claimed = self.0.claim(counter);
@@ -37,29 +36,37 @@ impl Gather {
     }
 
     /// Copies a piece of a member's `rows` rows from `from` into A and, if it is not 0, to `also`. Says whether that
-    /// completed its 128 rows.
+    /// completed its slice.
     #[inline(always)]
-    unsafe fn copy_piece(
-        self,
-        member: u32,
-        (index, piece): (u32, u32),
-        (from, rows): (u64, u32),
-        also: u64,
-    ) -> bool {
+    unsafe fn copy_piece(self, slice: Slice, piece: u32, (from, rows): (u64, u32), also: u64) -> bool {
         let args = self.0.read();
-        let first_row = self.0.member(member).first_row;
-        let start = u64::from(index * TILE_ROWS) * self.row_bytes() + u64::from(piece) * PIECE_BYTES;
-        let end = (u64::from(rows.min((index + 1) * TILE_ROWS)) * self.row_bytes()).min(start + PIECE_BYTES);
-        let offset = start + u64::from(16 * lane());
-        let count = if args.copies != 0 { end.saturating_sub(offset).div_ceil(512) as u32 } else { 0 };
-        let to = args.core.gemm.a.address + u64::from(first_row) * self.row_bytes();
+        let a = args.core.gemm.a;
+        let owner = self.0.member(slice.member);
+        let row = slice.block * TILE_ROWS + piece / self.pieces_across() * PIECE[0];
+        let col =
+            slice.slice * args.pull_order.slice_cols + piece % self.pieces_across() * PIECE[1] + 8 * lane();
+        let exists = col < a.cols as u32 && args.copies != 0;
+        let count = if exists { rows.min(owner.rows).saturating_sub(row).min(PIECE[0]) } else { 0 };
+        let row_bytes = 2 * a.cols;
+        let offset = u64::from(row) * row_bytes + 2 * u64::from(col);
+        let to = a.address + u64::from(owner.first_row) * row_bytes;
         copy_vectors::<IDLE_DEPTH>(
             from + offset,
             [to + offset, if also != 0 { also + offset } else { 0 }],
-            512,
+            row_bytes,
             count,
         );
-        warp_is_last(args.counters + args.plan.ready(member, index), self.pieces())
+        warp_is_last(
+            args.counters + args.plan.ready(slice.member, args.pull_order.flag(slice)),
+            self.pieces(),
+        )
+    }
+
+    /// The slices in this rank's rows.
+    #[inline(always)]
+    unsafe fn own_slices(self) -> u32 {
+        let args = self.0.read();
+        self.0.member(args.me).rows.div_ceil(TILE_ROWS) * args.pull_order.slices
     }
 
     /// Copies this rank's rows into A, and unless they are pulled in place also into its window.
@@ -68,48 +75,41 @@ impl Gather {
         let args = self.0.read();
         let rows = self.0.member(args.me).rows;
         let slot = if self.0.is_in_place() { 0 } else { self.0.window() + args.plan.slot(0) };
+        let slices = args.pull_order.slices.max(1);
         loop {
-            let piece @ (index, _) = self.claim(PIECES_PUBLISHED);
-            if index >= rows.div_ceil(TILE_ROWS) {
+            let (flag, piece) = self.claim(PIECES_PUBLISHED);
+            if flag >= self.own_slices() {
                 return;
             }
-            if self.copy_piece(args.me, piece, (args.own, rows), slot)
+            let slice = Slice { member: args.me, block: flag / slices, slice: flag % slices };
+            if self.copy_piece(slice, piece, (args.own, rows), slot)
                 && slot != 0
                 && let Some(peer) = self.0.peer_of_lane()
             {
-                store_release(self.0.member(peer).window + args.plan.ready(args.me, index), round);
+                store_release(self.0.member(peer).window + args.plan.ready(args.me, flag), round);
             }
         }
     }
 
     #[inline(always)]
     unsafe fn pull(self, round: u32) {
-        let args = self.0.read();
-        let mut distance = 1;
-        let mut passed = 0;
         loop {
-            let (claimed, piece) = self.claim(PIECES_PULLED);
-            let member = loop {
-                if distance >= args.plan.members {
-                    return;
-                }
-                let member = around(args.me, distance, args.plan.members);
-                let its = self.0.member(member).rows.div_ceil(TILE_ROWS);
-                if claimed - passed < its {
-                    break member;
-                }
-                distance += 1;
-                passed += its;
+            let args = self.0.reload().read();
+            let (nth, piece) = self.claim(PIECES_PULLED);
+            let group = (args.me, args.plan.members);
+            let Some(slice) = args.pull_order.pulled(nth, group, |member| self.0.member(member)) else {
+                return;
             };
-            let index = claimed - passed;
-            if !self.0.wait(member, Some(args.plan.ready(member, index)), |flag| flag == round) {
+            let member = slice.member;
+            let flag = args.pull_order.flag(slice);
+            if !self.0.wait(member, Some(args.plan.ready(member, flag)), |flag| flag == round) {
                 return;
             }
             let RankRows { window, rows, .. } = self.0.member(member);
             let source =
                 if self.0.is_in_place() { self.0.locate(member) } else { (window + args.plan.slot(0), rows) };
-            if self.copy_piece(member, (index, piece), source, 0) && lane() == 0 {
-                store_release_gpu(self.0.window() + args.plan.arrived(member, index), round);
+            if self.copy_piece(slice, piece, source, 0) && lane() == 0 {
+                store_release_gpu(self.0.window() + args.plan.arrived(member, flag), round);
             }
         }
     }
@@ -117,6 +117,7 @@ impl Gather {
 
 impl Link for Gather {
     const USES_IDLE_WARPS: bool = true;
+    const BRINGS_A: bool = true;
 
     #[inline(always)]
     unsafe fn core(self) -> KernelParam<WgmmaArgs> {
@@ -125,22 +126,42 @@ impl Link for Gather {
 
     #[inline(always)]
     unsafe fn tile(self, unit: u32, _: &mut GroupCursor) -> Option<Tile> {
-        self.0.tile_from(self.0.read().me, unit)
+        let args = self.0.read();
+        self.0.tile_in(TileRing { first: args.me, members: args.plan.members, turns: 0 }, unit)
     }
 
     #[inline(always)]
-    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
-        let args = self.0.read();
-        let RankRows { first_row, rows, .. } = self.0.member(block_tile.group);
-        let row = block_tile.row - first_row;
-        if block_tile.group == args.me {
-            return Some((self.0.element::<TensorMap>(0, 0).generic(), row, 0));
+    unsafe fn operands(self, block_tile: &BlockTile) -> (u64, u32, u32) {
+        let me = self.0.read().me;
+        if block_tile.group == me {
+            (self.0.element::<TensorMap>(0, 0).generic(), block_tile.row - self.0.member(me).first_row, 0)
+        } else {
+            (self.core().map(0), block_tile.row, 0)
         }
-        let flag = (row < rows).then(|| args.plan.arrived(block_tile.group, row / TILE_ROWS));
+    }
+
+    /// Each lane looks at one slice's flag, so a tile whose rows have all arrived asks only once.
+    #[inline(always)]
+    unsafe fn wait_for_step(self, block_tile: &BlockTile, step: u32) -> Option<u32> {
+        let args = self.0.reload().read();
+        let member = block_tile.group;
+        if member == args.me || block_tile.info.rows == 0 {
+            return Some(ALL_STEPS);
+        }
+        let order = args.pull_order;
+        let block = (block_tile.row - self.0.member(member).first_row) / TILE_ROWS;
+        let flag = |slice| args.plan.arrived(member, order.flag(Slice { member, block, slice }));
+        let steps_in_slice = (order.slice_cols / BOX).max(1);
+        let needed = step / steps_in_slice;
         let round = self.0.round();
-        let arrived = self.0.wait(block_tile.group, flag, |flag| flag == round);
+        let is_missing =
+            (needed..order.slices).contains(&lane()) && load_acquire(self.0.window() + flag(lane())) != round;
+        sync_warp();
+        let first_missing = order.slices - warp_max(if is_missing { order.slices - lane() } else { 0 });
+        let awaited = (first_missing == needed).then(|| flag(needed));
+        let arrived = self.0.wait(member, awaited, |flag| flag == round);
         fence_proxy_async_global();
-        arrived.then(|| (self.core().map(0), block_tile.row, 0))
+        arrived.then_some(first_missing.max(needed + 1) * steps_in_slice)
     }
 
     /// One warp of the three pulls from the start, so that the link is never idle.
@@ -150,11 +171,7 @@ impl Link for Gather {
         let round = self.0.round();
         let in_place = self.0.is_in_place();
         if in_place && self.0.is_announcer(idle_warp) {
-            self.0.announce(
-                round,
-                args.plan.ready(args.me, 0),
-                self.0.member(args.me).rows.div_ceil(TILE_ROWS),
-            );
+            self.0.announce(round, args.plan.ready(args.me, 0), self.own_slices());
         }
         if idle_warp < 2 && (!in_place || args.keeps_own_rows != 0) {
             if !in_place && !self.0.wait_for_windows(round) {

@@ -17,6 +17,7 @@ pub(crate) mod dispatch;
 pub(crate) mod gather;
 #[cfg(target_arch = "nvptx64")]
 mod in_place;
+pub mod order;
 pub mod pacer;
 #[cfg(target_arch = "nvptx64")]
 mod round;
@@ -25,12 +26,12 @@ pub(crate) mod scatter;
 #[cfg(target_arch = "nvptx64")]
 mod sending;
 
-use crate::gemm::schedule::{Tile, TileSchedule};
-use crate::gemm::wgmma::{FP8_TILE_COLUMNS, TILE_ROWS, TensorMap, WgmmaArgs};
+use crate::gemm::wgmma::{TensorMap, WgmmaArgs};
 use crate::peer::MAX_MEMBERS;
+use order::{PATCH, PullOrder, SendOrder};
 
-/// Columns in a tile of bf16 operands.
-pub const TILE_COLS: u32 = 256;
+/// Columns in a tile of the experts' kernels.
+pub const EXPERT_TILE_COLS: u32 = 256;
 
 /// The [`FusedArgs::copy_warps`] of a link that can serve every warp.
 pub const UNLIMITED: u32 = u32::MAX;
@@ -41,7 +42,7 @@ pub const UNLIMITED: u32 = u32::MAX;
 pub struct WindowLayout {
     /// Room for one rank's rows. A gather stages its own in slot 0, and a scatter receives member `m`'s in slot `m`.
     pub slot_bytes: u64,
-    /// Flags for each member: one for every 128 rows in a gather, one for every tile in a scatter, however narrow, and one
+    /// Flags for each member: one for every [slice](order::Slice) in a gather, one for every [`PATCH`] in a scatter, and one
     /// for each of a rank's experts.
     pub flags: u32,
     /// Ranks in the group.
@@ -55,7 +56,7 @@ impl WindowLayout {
     /// A window for up to `rows` rows of `cols` bf16 on each rank.
     pub const fn new(members: u32, rows: u32, cols: u32) -> Self {
         let slot_bytes = (2 * rows as u64 * cols as u64).next_multiple_of(1024);
-        Self { slot_bytes, flags: rows.div_ceil(TILE_ROWS) * cols.div_ceil(FP8_TILE_COLUMNS), members }
+        Self { slot_bytes, flags: rows.div_ceil(PATCH[0]).saturating_mul(cols.div_ceil(PATCH[1])), members }
     }
 
     /// The number of the last round that a member finished.
@@ -83,7 +84,7 @@ impl WindowLayout {
         1024 + 4 * (member as u64 * self.flags as u64 + index as u64)
     }
 
-    /// Raised by this rank when it has pulled 128 of a member's rows. A dispatch has one for every 64 rows of A instead, and
+    /// Raised by this rank when it has pulled a slice of a member's rows. A dispatch has one for every 64 rows of A instead, and
     /// numbers them all as member 0's.
     pub const fn arrived(&self, member: u32, index: u32) -> u64 {
         self.ready(self.members + member, index)
@@ -141,6 +142,10 @@ pub struct FusedArgs {
     pub memories: [u64; MAX_MEMBERS],
     /// 0 if nothing reads this rank's own rows from a gather's A, so that they need not be copied there.
     pub keeps_own_rows: u32,
+    /// For a gather.
+    pub pull_order: PullOrder,
+    /// For a scatter.
+    pub send_order: SendOrder,
 }
 
 /// The argument of the experts' kernels, which always use rows in place.
@@ -155,68 +160,4 @@ pub struct ExpertArgs {
     pub origins: u64,
     /// The address of a `u32` with the number of rows of all this rank's experts, padding included.
     pub padded_rows: u64,
-}
-
-/// The member that is `distance` places on from `first`, round a ring.
-#[inline(always)]
-pub const fn around(first: u32, distance: u32, members: u32) -> u32 {
-    if first + distance < members { first + distance } else { first + distance - members }
-}
-
-/// A unit of a schedule that takes each member's rows in turn, round the ring from `first`. Tiles start anew at each
-/// member's first row, and their `weight` is the member.
-#[inline(always)]
-pub fn ring_tile(
-    schedule: &TileSchedule,
-    mut unit: u32,
-    (first, members): (u32, u32),
-    member: impl Fn(u32) -> RankRows,
-) -> Option<Tile> {
-    for distance in 0..members {
-        let weight = around(first, distance, members);
-        let RankRows { first_row, rows, .. } = member(weight);
-        let down = rows.div_ceil(schedule.tile_rows.max(1));
-        if unit < down * schedule.columns {
-            let (row, column) = schedule.position(unit, down);
-            let rows = (rows - row * schedule.tile_rows).min(schedule.tile_rows);
-            let row = first_row + row * schedule.tile_rows;
-            return Some(Tile {
-                row,
-                out_row: row,
-                rows,
-                column,
-                weight,
-                k_start: 0,
-                k_end: schedule.k,
-                k_split: None,
-            });
-        }
-        unit -= down * schedule.columns;
-    }
-    None
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tiles_go_round_the_ring_and_stop_at_each_ranks_last_row() {
-        let members =
-            [(0, 300), (300, 0), (300, 1)].map(|(first_row, rows)| RankRows { window: 0, first_row, rows });
-        let schedule = TileSchedule { tile_rows: 256, columns: 2, band: 2, k: 64, ..TileSchedule::default() };
-        let tiles =
-            (0..).map_while(|unit| ring_tile(&schedule, unit, (1, 3), |member| members[member as usize]));
-        assert_eq!(
-            tiles.map(|tile| (tile.weight, tile.row, tile.rows, tile.column)).collect::<Vec<_>>(),
-            [
-                (2, 300, 1, 0),
-                (2, 300, 1, 1),
-                (0, 0, 256, 0),
-                (0, 256, 44, 0),
-                (0, 0, 256, 1),
-                (0, 256, 44, 1)
-            ]
-        );
-    }
 }

@@ -3,7 +3,7 @@
 use crate::deadline::Deadline;
 
 /// Threads in its one block.
-pub const THREADS: u32 = 256;
+pub const THREADS: u32 = 512;
 
 /// One flag to raise in every round.
 #[repr(C)]

@@ -1,6 +1,7 @@
 //! What the fused kernels share: the group, the round's number, and its beginning and end.
 
-use super::{FusedArgs, RankRows, WindowLayout, ring_tile};
+use super::order::TileRing;
+use super::{FusedArgs, RankRows, WindowLayout};
 use crate::deadline::reached;
 use crate::gemm::schedule::Tile;
 use crate::gemm::wgmma::WgmmaArgs;
@@ -36,9 +37,8 @@ impl KernelParam<FusedArgs> {
     }
 
     #[inline(always)]
-    pub(super) unsafe fn tile_from(self, first: u32, unit: u32) -> Option<Tile> {
-        let args = self.reload().read();
-        ring_tile(&args.core.gemm.schedule, unit, (first, args.plan.members), |index| self.member(index))
+    pub(super) unsafe fn tile_in(self, ring: TileRing, unit: u32) -> Option<Tile> {
+        ring.tile(&self.reload().read().core.gemm.schedule, unit, |index| self.member(index))
     }
 
     /// The next number from one of the private counters. The whole warp calls it.

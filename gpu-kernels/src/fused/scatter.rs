@@ -1,67 +1,96 @@
 //! Linear + reduce-scatter.
 //!
-//! Tiles start on the next rank's rows and go round the ring, so this rank's own come last. The block's idle warps
-//! *send* each finished tile to its owner. Then they *sum* the block's own tiles with the other ranks'. Consumers that have run out of tiles
-//! join in with both.
+//! The other ranks' tiles come first, and this rank's own last. The block's idle warps *send* each finished tile to its
+//! owner. Then they *sum* the block's own tiles with the other ranks'. Consumers that have run out of tiles join in.
 
+use super::FusedArgs;
+use super::order::{PATCH, TileRing, around, patch_flag};
 use super::round::{IDLE_DEPTH, copy_vectors};
-use super::sending::{SENDS_CLAIMED, SUMS_CLAIMED, block_tile, claim_in_block, note_stored};
-use super::{FusedArgs, around};
+use super::sending::{SENDS_CLAIMED, SUMS_CLAIMED, block_tile, claim_in_block, claimed_so_far, note_stored};
 use crate::element::{Bf16, Scalar, add};
 use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::gemm::wgmma::{BOX, BlockTile, Link, TILE_ROWS, WgmmaArgs};
+use crate::peer::MAX_MEMBERS;
 use crate::ptx::*;
 
 /// Rows that a warp claims to sum.
 const SUM_ROWS: u32 = 8;
+const SUMS_IN_TILE: u32 = TILE_ROWS / SUM_ROWS;
 
 /// For tiles `N` columns wide.
 #[derive(Clone, Copy)]
 pub struct Scatter<const N: u32>(pub KernelParam<FusedArgs>);
 
-/// One of this block's tiles, and this lane's 8 columns of it.
+/// Some rows of one of this block's tiles.
 #[derive(Clone, Copy)]
 struct Place {
     member: u32,
     /// Among that member's rows.
     row: u32,
     rows: u32,
-    col: u32,
-    /// Its index among that member's flags.
-    flag: u32,
+    first_col: u32,
 }
 
 impl<const N: u32> Scatter<N> {
+    /// Each lane has 8 columns, so a warp covers this many rows at once.
+    const WARP_ROWS: u32 = 32 * 8 / N;
+    const PATCHES_ACROSS: u32 = N / PATCH[1];
+
     #[inline(always)]
     unsafe fn cols(self) -> u32 {
         self.0.read().core.gemm.parts[0].output.out.cols as u32
     }
 
-    /// The block's `nth` tile.
+    /// At most `rows` rows of the block's `nth` tile, after its first `skipped`.
     #[inline(always)]
-    unsafe fn place(self, nth: u32) -> Option<Place> {
-        let block_tile = block_tile(self, nth, &mut GroupCursor::default())?;
-        let row = block_tile.row - self.0.member(block_tile.group).first_row;
-        let first_col = block_tile.info.first_slab * BOX;
-        let flag = row / TILE_ROWS * self.cols().div_ceil(N) + first_col / N;
-        let rows = if first_col < self.cols() { block_tile.info.rows } else { 0 };
-        // Lanes that lie past a narrow tile get no columns.
-        let col = if N == 8 * 32 || 8 * lane() < N { first_col + 8 * lane() } else { self.cols() };
-        Some(Place { member: block_tile.group, row, rows, col, flag })
+    unsafe fn place(self, nth: u32, skipped: u32, rows: u32) -> Option<Place> {
+        let BlockTile { info, row, group: member, .. } = block_tile(self, nth, &mut GroupCursor::default())?;
+        let first_col = info.first_slab * BOX;
+        let rows = if first_col < self.cols() { info.rows.saturating_sub(skipped).min(rows) } else { 0 };
+        Some(Place { member, row: row - self.0.member(member).first_row + skipped, rows, first_col })
+    }
+
+    /// The flag of the patch that is this far down and across a place, if there is one.
+    #[inline(always)]
+    unsafe fn flag(self, place: Place, down: u32, across: u32) -> Option<u32> {
+        let col = place.first_col + across * PATCH[1];
+        let exists = down * PATCH[0] < place.rows && across < Self::PATCHES_ACROSS && col < self.cols();
+        exists.then(|| patch_flag(place.row + down * PATCH[0], col, self.cols()))
+    }
+
+    /// Where this lane's part of a place starts in any of the dense matrices, and how many rows it has.
+    #[inline(always)]
+    unsafe fn of_lane(self, place: Place) -> (u64, u32) {
+        let down = 8 * lane() / N;
+        let col = place.first_col + 8 * lane() % N;
+        let rows =
+            if col < self.cols() { place.rows.saturating_sub(down).div_ceil(Self::WARP_ROWS) } else { 0 };
+        (2 * (u64::from(place.row + down) * u64::from(self.cols()) + u64::from(col)), rows)
+    }
+
+    /// The bytes from one of a lane's rows to its next.
+    #[inline(always)]
+    unsafe fn pitch(self) -> u64 {
+        2 * u64::from(Self::WARP_ROWS * self.cols())
+    }
+
+    /// How many of the block's tiles are those of the members that it takes first, which are this many.
+    #[inline(always)]
+    unsafe fn tiles_of_first(self, members: u32) -> u32 {
+        let args = self.0.read();
+        let schedule = args.core.gemm.schedule;
+        let pair_log2 = args.core.multicast.blocks() - 1;
+        let rows_of = |distance| self.0.member(around(args.me, distance, args.plan.members)).rows;
+        let down: u32 = (0..members).map(|nth| rows_of(nth + 1).div_ceil(schedule.tile_rows.max(1))).sum();
+        (down * schedule.columns)
+            .saturating_sub(block() >> pair_log2)
+            .div_ceil((blocks() >> pair_log2).max(1))
     }
 
     /// How many of the block's tiles are other ranks'.
     #[inline(always)]
     unsafe fn remote_tiles(self) -> u32 {
-        let args = self.0.read();
-        let schedule = args.core.gemm.schedule;
-        let pair_log2 = args.core.multicast.blocks() - 1;
-        let others = (0..args.plan.members).filter(|&member| member != args.me);
-        let down: u32 =
-            others.map(|member| self.0.member(member).rows.div_ceil(schedule.tile_rows.max(1))).sum();
-        (down * schedule.columns)
-            .saturating_sub(block() >> pair_log2)
-            .div_ceil((blocks() >> pair_log2).max(1))
+        self.tiles_of_first(self.0.read().plan.members - 1)
     }
 
     /// Where a member's rows are in this rank's partial result.
@@ -70,77 +99,74 @@ impl<const N: u32> Scatter<N> {
         Bf16::at(&self.0.read().core.gemm.parts[0].output.out, self.0.member(member).first_row.into(), 0)
     }
 
-    /// The offset of this lane's columns of a row, in any of the dense matrices.
-    #[inline(always)]
-    unsafe fn offset(self, row: u32, col: u32) -> u64 {
-        2 * (u64::from(row) * u64::from(self.cols()) + u64::from(col))
-    }
-
-    /// Claims the block's remote tiles until there are none, with `DEPTH` loads in flight.
+    /// Claims rows of the block's remote tiles until there are none, with `DEPTH` loads in flight.
     #[inline(always)]
     unsafe fn send<const DEPTH: usize>(self, round: u32) -> bool {
         let args = self.0.read();
-        let end = self.remote_tiles();
-        let mut nth = claim_in_block(SENDS_CLAIMED);
-        if nth < end && !self.0.wait_for_windows(round) {
+        let claimed_rows = args.send_order.claimed_rows;
+        // It counts through the rows of all those tiles.
+        let claim = || claim_in_block(SENDS_CLAIMED) * claimed_rows;
+        let end = self.remote_tiles() * TILE_ROWS;
+        let mut row = claim();
+        if row < end && !self.0.wait_for_windows(round) {
             return false;
         }
-        while nth < end {
-            let Some(Place { member, row, rows, col, flag }) = self.place(nth) else { break };
-            if !self.0.wait_until_stored(nth) || !self.0.wait_for_the_link() {
+        while row < end {
+            let Some(place) = self.place(row / TILE_ROWS, row % TILE_ROWS, claimed_rows) else { break };
+            if !self.0.wait_until_stored(row / TILE_ROWS) || !self.0.wait_for_the_link() {
                 return false;
             }
             // Consumers whose wait has run out still store their tile, unfinished, and its owner must not be told of
             // that. The status is read before the copy and used after it, which hides the load.
             let failed = args.core.gemm.deadline.has_expired();
-            let window = self.0.member(member).window;
-            let offset = self.offset(row, col);
-            let count = if col < self.cols() && args.copies != 0 { rows } else { 0 };
+            let window = self.0.member(place.member).window;
+            let flag = self.flag(place, lane() / 2, lane() % 2);
+            let (offset, rows) = self.of_lane(place);
             copy_vectors::<DEPTH>(
-                self.partials(member) + offset,
+                self.partials(place.member) + offset,
                 [window + args.plan.slot(args.me) + offset, 0],
-                self.offset(1, 0),
-                count,
+                self.pitch(),
+                if args.copies != 0 { rows } else { 0 },
             );
             sync_warp();
-            if rows > 0 && lane() == 0 && !failed {
+            if let Some(flag) = flag.filter(|_| !failed) {
                 store_release(window + args.plan.ready(args.me, flag), round);
             }
             self.0.leave_the_link();
-            nth = claim_in_block(SENDS_CLAIMED);
+            row = claim();
         }
         true
     }
 
-    /// Claims rows of the block's own tiles until there are none, with `DEPTH` loads in flight.
+    /// Claims rows of the block's own tiles before its `end`th tile, with `DEPTH` loads in flight.
     #[inline(always)]
-    unsafe fn sum<const DEPTH: usize>(self, round: u32) {
-        const CLAIMS: u32 = TILE_ROWS / SUM_ROWS;
+    unsafe fn sum<const DEPTH: usize>(self, round: u32, end: u32) {
+        const { assert!(MAX_MEMBERS as u32 * Self::PATCHES_ACROSS <= 32) };
         let args = self.0.read();
         let first = self.remote_tiles();
-        loop {
+        while first + claimed_so_far(SUMS_CLAIMED) / SUMS_IN_TILE < end {
             let claim = claim_in_block(SUMS_CLAIMED);
-            let nth = first + claim / CLAIMS;
-            let skipped = claim % CLAIMS * SUM_ROWS;
-            let Some(place) = self.place(nth) else { return };
-            let rows = place.rows.saturating_sub(skipped).min(SUM_ROWS);
-            let flag =
-                self.0.peer_of_lane().filter(|_| rows > 0).map(|peer| args.plan.ready(peer, place.flag));
-            if !self.0.wait_until_stored(nth) || !self.0.wait(lane(), flag, |flag| flag == round) {
+            let nth = first + claim / SUMS_IN_TILE;
+            let Some(place) = self.place(nth, claim % SUMS_IN_TILE * SUM_ROWS, SUM_ROWS) else { return };
+            let peer = lane() % MAX_MEMBERS as u32;
+            let flag = self.flag(place, 0, lane() / MAX_MEMBERS as u32);
+            let flag = flag.filter(|_| peer < args.plan.members && peer != args.me);
+            let flag = flag.map(|flag| args.plan.ready(peer, flag));
+            if !self.0.wait_until_stored(nth) || !self.0.wait(peer, flag, |flag| flag == round) {
                 return;
             }
-            if place.col < self.cols() {
-                self.add_rows::<DEPTH>(self.offset(place.row + skipped, place.col), rows);
-            }
+            let (offset, rows) = self.of_lane(place);
+            self.add_rows::<DEPTH>(offset, rows);
             sync_warp();
         }
     }
 
-    /// Adds the members' rows in rank order, in f32. The loads run through members first and rows second.
+    /// Adds `rows` of this lane's rows over the members, in rank order and in f32.
+    /// The loads run through members first and rows second.
     #[inline(always)]
     unsafe fn add_rows<const DEPTH: usize>(self, offset: u64, rows: u32) {
         let args = self.0.read();
-        let pitch = self.offset(1, 0);
+        let pitch = self.pitch();
         let members = args.plan.members;
         let own = self.partials(args.me);
         let inbox = self.0.window() + args.plan.slot(0);
@@ -186,12 +212,15 @@ impl<const N: u32> Link for Scatter<N> {
 
     #[inline(always)]
     unsafe fn tile(self, unit: u32, _: &mut GroupCursor) -> Option<Tile> {
-        self.0.tile_from(around(self.0.read().me, 1, self.0.read().plan.members), unit)
+        let args = self.0.read();
+        let members = args.plan.members;
+        let ring = TileRing { first: around(args.me, 1, members), members, turns: args.send_order.turns };
+        self.0.tile_in(ring, unit)
     }
 
     #[inline(always)]
-    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
-        Some((self.core().map(0), block_tile.row, 0))
+    unsafe fn operands(self, block_tile: &BlockTile) -> (u64, u32, u32) {
+        (self.core().map(0), block_tile.row, 0)
     }
 
     #[inline(always)]
@@ -199,20 +228,22 @@ impl<const N: u32> Link for Scatter<N> {
         note_stored(warp, tiles);
     }
 
+    /// The block's last tile is left to the consumers. They are free by then, and have the registers to sum it faster.
     #[inline(always)]
     unsafe fn idle_warp_work(self, _idle_warp: u32) {
         let round = self.0.round();
         if self.send::<IDLE_DEPTH>(round) {
-            self.sum::<4>(round);
+            self.sum::<4>(round, self.tiles_of_first(self.0.read().plan.members).saturating_sub(1));
         }
     }
 
+    /// Every other warp only sums, so that the sums do not wait behind sends that a busy link holds up.
     #[inline(always)]
     unsafe fn after_tiles(self) {
         let this = Self(self.0.reload());
         let round = self.0.round();
-        if this.send::<16>(round) {
-            this.sum::<16>(round);
+        if warp() % 2 == 1 || this.send::<16>(round) {
+            this.sum::<16>(round, u32::MAX);
         }
     }
 

@@ -25,6 +25,12 @@ pub unsafe fn claim_in_block(counter: u32) -> u32 {
     broadcast(if lane() == 0 { atomic_add_one_shared(word(counter)) } else { 0 })
 }
 
+/// What one of those counters stands at. The whole warp calls it.
+#[inline(always)]
+pub unsafe fn claimed_so_far(counter: u32) -> u32 {
+    broadcast(load_acquire_shared(word(counter)))
+}
+
 /// See [`Link::stored`].
 #[inline(always)]
 pub unsafe fn note_stored(warp: u32, tiles: u32) {

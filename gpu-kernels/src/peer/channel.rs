@@ -78,7 +78,7 @@ impl Channel {
     pub fn others(&self) -> impl Iterator<Item = u32> {
         let me = self.args.me;
         let members = self.args.channels.members;
-        (1..members).map(move |distance| crate::fused::around(me, distance, members))
+        (1..members).map(move |distance| crate::fused::order::around(me, distance, members))
     }
 
     /// Chunks sent to a member in earlier launches. A block barrier must lie between it and [`Self::open`].

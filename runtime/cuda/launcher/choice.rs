@@ -57,6 +57,7 @@ pub(super) fn square_wave(multiprocessors: u32) -> u32 {
 }
 
 /// What the choice depends on.
+#[derive(Clone)]
 pub(super) struct Problem {
     pub layout: Layout,
     pub dtype: DType,
@@ -79,7 +80,7 @@ pub(super) struct TilePlan {
     pub units: u64,
     /// The rows and columns of one block's tile.
     pub block_tile: [u32; 2],
-    cycles: f64,
+    pub cycles: f64,
 }
 
 /// One way to tile a problem. Costs are cycles of one worker.
@@ -163,9 +164,10 @@ impl Problem {
             let schedule = TileSchedule { split_tiles: last_wave as u32, k_splits, ..schedule };
             fits.then_some(TilePlan { schedule, units: tiles - last_wave + units, cycles, ..whole })
         };
-        let allowed =
-            if grouping == Grouping::None && last_wave > 0 { steps.min(c.most_k_splits) } else { 1 };
-        let plans = std::iter::once(whole).chain((2..=allowed).filter_map(split));
+        let most_k_splits = self.tuning.k_splits.unwrap_or(steps).min(steps).min(c.most_k_splits);
+        let allowed = if grouping == Grouping::None && last_wave > 0 { most_k_splits } else { 1 };
+        // Once the partial sums do not fit, no more of them will.
+        let plans = std::iter::once(whole).chain((2..=allowed).map_while(split));
         let distance = |plan: &TilePlan| {
             self.tuning
                 .k_splits

@@ -1,17 +1,16 @@
 //! Launches of the matrix GEMMs.
 
-use super::choice::{Problem, TilePlan, Tuning, l2_room, square_wave};
+use super::choice::{Problem, TilePlan, Tuning};
 use super::{Launch, Launcher};
 use crate::Result;
 use crate::cuda::driver::cu_get;
 use crate::program::kernels::{Quantized, require_fp8_kernels};
-use crate::program::{DType, Direction, Epilogue, Function, Fused, FusedRoutes, Gemm, Layout, Mat};
+use crate::program::{DType, Epilogue, Function, Gemm, Layout, Mat};
 use cudarc::driver::sys;
-use gpu_kernels::fused::{ExpertArgs, FusedArgs, TILE_COLS};
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
-    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs, TILE_ROWS, TensorMap,
-    WgmmaArgs, WithScales, stages,
+    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs, TensorMap, WgmmaArgs,
+    WithScales, stages,
 };
 use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::{self, Entry};
@@ -43,95 +42,17 @@ pub(super) fn prepare(
     Ok(launches)
 }
 
-impl Launcher {
-    /// A fused kernel's launch, for a validated op. `argument` is given the GEMM, and the map of a gather's input.
-    pub fn prepare_fused(
-        &self,
-        fused: &Fused<Mat>,
-        op: u32,
-        budget: u32,
-        slow_link: bool,
-        argument: impl FnOnce(WgmmaArgs, TensorMap) -> FusedArgs,
-    ) -> Result<Launch> {
-        let (_, all, counts) = fused.rows();
-        let parts = fused.gemm.parts.iter().collect::<Vec<_>>();
-        let budget = budget.clamp(1, self.multiprocessors);
-        if let Some(routes) = fused.routes {
-            let tuning = Tuning { width: Some(TILE_COLS), height: Some(TILE_ROWS), ..self.tuning };
-            let gemm = GemmLaunch::new(self, &fused.gemm, &parts, op, budget, tuning);
-            let launch = gemm.for_experts(routes, |core| argument(core, TensorMap::default()))?;
-            return Ok(self.within_budget(launch, budget));
-        }
-        let multicast =
-            if budget > 1 && fused.capacity()[0] > TILE_ROWS.into() { Multicast::B } else { Multicast::None };
-        // A band of rows is finished only after its last row has arrived, so bands are as low as L2 allows.
-        let b_bytes: u64 = parts.iter().map(|(b, _)| b.extent()).sum();
-        let band = self.tuning.band.unwrap_or(match fused.gathers() {
-            _ if b_bytes <= 2 * l2_room(budget) => 1,
-            true if slow_link => 1,
-            true => 2,
-            false => square_wave(budget) / 256,
-        });
-        let tuning = Tuning {
-            width: Some(fused.tile_columns()),
-            height: Some(TILE_ROWS),
-            multicast: Some(multicast),
-            k_splits: Some(1),
-            band: Some(band),
-            ..self.tuning
-        };
-        let gemm = GemmLaunch::new(self, &fused.gemm, &parts, op, budget, tuning);
-        let (_, mut plan) = gemm.problem.for_hopper()?;
-        plan.units = counts
-            .iter()
-            .map(|rows| rows.div_ceil(plan.schedule.tile_rows.into()) * u64::from(plan.schedule.columns))
-            .sum();
-
-        let mut core = gemm.for_hopper(&plan, multicast)?;
-        let mut own_map = TensorMap::default();
-        let mut scales = gemm.scales();
-        if fused.gathers() {
-            let own = fused.own_gemm();
-            own_map = tensor_map(&as_bf16(own.a), [1, own.a.rows], core.a_box_bytes / (2 * BOX))?;
-            // The kernel copies whole rows of this, which in FP8 hold the scales too.
-            core.gemm.a = as_bf16(all);
-            if let Some(scales) = &mut scales {
-                let first = counts[..fused.collective.group.me].iter().sum();
-                scales.own_rows = [first, first + own.a.rows].map(|row| row as u32);
-                scales.own_offset = own.scales[0].address.wrapping_sub(scales.a.scales.at(first, 0));
-            }
-        }
-        let args = argument(core, own_map);
-        let launch = match scales {
-            Some(scales) => {
-                let entry = if fused.gathers() { table::all_gather_fp8 } else { table::fp8_reduce_scatter };
-                gemm.on_clusters(entry, &plan, multicast, WithScales { args, scales })?
-            }
-            None => {
-                let entry = match (fused.gathers(), fused.gemm.layout) {
-                    (true, Layout::Forward) => table::all_gather_forward,
-                    (true, _) => table::all_gather_dgrad,
-                    (false, Layout::Forward) => table::forward_reduce_scatter,
-                    (false, _) => table::dgrad_reduce_scatter,
-                };
-                gemm.on_clusters(entry, &plan, multicast, args)?
-            }
-        };
-        Ok(self.within_budget(launch, budget))
-    }
-}
-
 /// What one launch multiplies.
-struct GemmLaunch<'a> {
+pub(super) struct GemmLaunch<'a> {
     launcher: &'a Launcher,
     gemm: &'a Gemm<Mat>,
     parts: &'a Parts<'a>,
     op: u32,
-    problem: Problem,
+    pub(super) problem: Problem,
 }
 
 impl<'a> GemmLaunch<'a> {
-    fn new(
+    pub(super) fn new(
         launcher: &'a Launcher,
         gemm: &'a Gemm<Mat>,
         parts: &'a Parts<'a>,
@@ -192,30 +113,8 @@ impl<'a> GemmLaunch<'a> {
         Ok(vec![Launch { tiling: Some((None, plan.schedule)), ..launch }])
     }
 
-    /// The launch of a grouped GEMM that is fused with a dispatch or a combine. It has the tiles of the plain one.
-    fn for_experts(
-        &self,
-        routes: FusedRoutes<Mat>,
-        argument: impl FnOnce(WgmmaArgs) -> FusedArgs,
-    ) -> Result<Launch> {
-        let ((_, multicast), plan) = self.problem.for_hopper()?;
-        let entry = match (routes.direction, self.gemm.layout) {
-            (Direction::ToExperts, Layout::Forward) => table::dispatch_forward,
-            (Direction::ToExperts, _) => table::dispatch_dgrad,
-            (Direction::ToTokens, Layout::Forward) => table::forward_combine,
-            (Direction::ToTokens, _) => table::dgrad_combine,
-        };
-        let args = ExpertArgs {
-            fused: argument(self.for_hopper(&plan, multicast)?),
-            all_counts: routes.all_counts.address,
-            origins: routes.origins.address,
-            padded_rows: routes.lengths.slice_cols(1, 1).address,
-        };
-        self.on_clusters(entry, &plan, multicast, args)
-    }
-
     /// The scales of an FP8 GEMM.
-    fn scales(&self) -> Option<GemmScales> {
+    pub(super) fn scales(&self) -> Option<GemmScales> {
         let Gemm { a, parts: all_parts, scales, .. } = self.gemm;
         let (&of_a, of_parts) = scales.split_first()?;
         let part = |index: usize| {
@@ -245,7 +144,7 @@ impl<'a> GemmLaunch<'a> {
         }
     }
 
-    fn for_hopper(&self, plan: &TilePlan, multicast: Multicast) -> Result<WgmmaArgs> {
+    pub(super) fn for_hopper(&self, plan: &TilePlan, multicast: Multicast) -> Result<WgmmaArgs> {
         let gemm = self.core(plan);
         let TileSchedule { m, grouping, groups, .. } = plan.schedule;
         let mut b_maps = [TensorMap::default(); MAX_PARTS];
@@ -309,7 +208,7 @@ impl<'a> GemmLaunch<'a> {
         })
     }
 
-    fn on_clusters<A: 'static>(
+    pub(super) fn on_clusters<A: 'static>(
         &self,
         entry: Entry<A>,
         plan: &TilePlan,
@@ -328,7 +227,7 @@ impl<'a> GemmLaunch<'a> {
 }
 
 /// The same bytes as bf16, which is how TMA and the schedule see every operand of the Hopper loop.
-fn as_bf16(mat: Mat) -> Mat {
+pub(super) fn as_bf16(mat: Mat) -> Mat {
     let [cols, stride] = [mat.cols, mat.stride].map(|elements| elements * mat.dtype.bytes() / 2);
     Mat { cols, stride, dtype: DType::Bf16, ..mat }
 }

@@ -1,10 +1,12 @@
 //! From checked operands to a launch: which kernel, on what grid, with what argument.
 
 mod choice;
+mod fused;
 mod gemm;
 mod thin;
 
 pub use choice::Tuning;
+pub use fused::{FusedGemm, LinkSpeed};
 
 use super::Gpu;
 use super::driver::{cu, cu_get};
@@ -43,6 +45,11 @@ impl Launch {
     /// The same launch without programmatic dependent launch: it starts only when all that it depends on has ended.
     pub fn without_pdl(self) -> Self {
         Self { uses_pdl: false, ..self }
+    }
+
+    /// Its kernel's argument, if that is an `A`.
+    pub fn argument<A: 'static>(&self) -> Option<&A> {
+        self.argument.downcast_ref()
     }
 
     /// # Safety

@@ -3,9 +3,10 @@
 use super::load::ExpertLoad;
 use super::{FusedCase, FusedStep, SetUp};
 use crate::cuda::fused::FusedWindows;
-use gpu_kernels::fused::{RankRows, TILE_COLS, ring_tile};
-use gpu_kernels::gemm::schedule::TileSchedule;
-use gpu_kernels::gemm::wgmma::TILE_ROWS;
+use crate::cuda::launcher::Launch;
+use gpu_kernels::fused::order::{PATCH, TileRing, patch_flag};
+use gpu_kernels::fused::{FusedArgs, RankRows};
+use gpu_kernels::gemm::wgmma::Multicast;
 
 /// The bus bandwidth that NCCL's maintainers report for a ring of eight H100s.
 pub const MODELLED_BYTES_PER_SECOND: f64 = 370e9;
@@ -13,7 +14,7 @@ pub const MODELLED_BYTES_PER_SECOND: f64 = 370e9;
 pub const MODELLED_LATENCY_NANOSECONDS: u32 = 2000;
 
 /// The most items in a round.
-pub const MAX_ITEMS: u64 = 1 << 16;
+pub const MAX_ITEMS: u64 = 1 << 18;
 /// The size of the items that experts' rows cross in, where that makes neither too few nor too many.
 const EXPERT_ITEM_BYTES: u64 = 64 << 10;
 
@@ -37,14 +38,19 @@ impl Pacing<'_> {
         self.stream_flags + 4 * member as u64
     }
 
-    /// `schedule` is that of the fused kernel.
-    pub fn items(&self, schedule: &TileSchedule) -> PacedItems {
-        let (flags, cols) = match (ExpertLoad::of(&self.case), self.case.step) {
+    /// The items for a launch of the case's fused kernel.
+    pub fn items(&self, launch: &Launch) -> PacedItems {
+        let flags = match (ExpertLoad::of(&self.case), launch.argument()) {
             (Some(load), _) => return self.of_experts(&load),
-            (None, FusedStep::Ag) => (self.of_gather(), self.case.k),
-            (None, _) => (self.of_scatter(schedule), TILE_COLS.into()),
+            (None, Some(args)) if self.case.step == FusedStep::Ag => self.of_gather(args),
+            (None, args) => args.map_or(Vec::new(), |args| self.of_scatter(args)),
         };
-        PacedItems { flags, bytes_each: (2 * u64::from(TILE_ROWS) * cols) as f64 }
+        PacedItems { bytes_each: self.case.bytes() as f64 / flags.len().max(1) as f64, flags }
+    }
+
+    /// Every rank has equally many rows, and here they are counted from each one's first.
+    fn rows(&self) -> RankRows {
+        RankRows { window: 0, first_row: 0, rows: self.case.rows as u32 }
     }
 
     /// A flag that a member raises in another's window.
@@ -72,23 +78,31 @@ impl Pacing<'_> {
         ]
     }
 
-    fn of_gather(&self) -> Vec<[u64; 2]> {
-        let flags = (self.case.rows as u32).div_ceil(TILE_ROWS);
-        let of_peer = |peer| (0..flags).map(move |index| [self.started(), self.ready(peer, 0, index)]);
-        (1..self.case.world).flat_map(of_peer).collect()
+    fn of_gather(&self, args: &FusedArgs) -> Vec<[u64; 2]> {
+        let order = args.pull_order;
+        let slices = (0..).map_while(|nth| order.pulled(nth, (0, args.plan.members), |_| self.rows()));
+        slices
+            .map(|slice| [self.started(), self.ready(slice.member as usize, 0, order.flag(slice))])
+            .collect()
     }
 
-    fn of_scatter(&self, schedule: &TileSchedule) -> Vec<[u64; 2]> {
-        let member = |_| RankRows { window: 0, first_row: 0, rows: self.case.rows as u32 };
-        let tiles = (0..).map_while(|unit| ring_tile(schedule, unit, (1, self.case.world as u32), member));
-        let items = tiles.take_while(|tile| tile.weight != 0).flat_map(|tile| {
+    fn of_scatter(&self, args: &FusedArgs) -> Vec<[u64; 2]> {
+        let ring = TileRing { first: 1, members: args.plan.members, turns: args.send_order.turns };
+        let tiles = (0..).map_while(|unit| ring.tile(&args.core.gemm.schedule, unit, |_| self.rows()));
+        let cols = self.case.cols() as u32;
+        let width = args.core.tile_columns * if args.core.multicast == Multicast::A { 2 } else { 1 };
+        let mut items = Vec::new();
+        for tile in tiles.take_while(|tile| tile.weight != 0) {
             let ahead = tile.weight as usize;
-            (tile.row..tile.row + tile.rows).step_by(TILE_ROWS as usize).map(move |row| {
-                let index = row / TILE_ROWS * schedule.columns + tile.column;
-                self.answer(ahead, self.ready(0, ahead, index), index)
-            })
-        });
-        items.collect()
+            let first_col = tile.column * width;
+            for row in (tile.row..tile.row + tile.rows).step_by(PATCH[0] as usize) {
+                for col in (first_col..cols.min(first_col + width)).step_by(PATCH[1] as usize) {
+                    let flag = patch_flag(row, col, cols);
+                    items.push(self.answer(ahead, self.ready(0, ahead, flag), flag));
+                }
+            }
+        }
+        items
     }
 
     /// A peer's rows of one expert have one flag. They are cut into items, of which the last raises it.

@@ -15,6 +15,7 @@ use crate::cuda::stream::{Event, Stream};
 use crate::error::require;
 use crate::program::kernels::{Pointwise, SumRanks};
 use crate::program::{Collective, DType, Epilogue, Fused, Kernel, Mat, StreamKind, Transfer, WorkspaceSize};
+use gpu_kernels::fused::order::MAX_SLICES;
 use gpu_kernels::fused::pacer::Pacer;
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::table;
@@ -48,14 +49,14 @@ impl StandIn {
         let cols = case.cols();
         let plan = FusedWindows::plan(world, WorkspaceSize::dense([rows, cols]))?;
         let flags_of_peer = match step {
-            FusedStep::Ag => rows.div_ceil(TILE_ROWS.into()),
+            FusedStep::Ag => rows.div_ceil(TILE_ROWS.into()) * u64::from(MAX_SLICES),
             FusedStep::Rs => plan.flags.into(),
             FusedStep::Dispatch | FusedStep::Combine => return Ok(()),
         };
         let items = (world as u64 - 1) * flags_of_peer;
         require!(
             items <= MAX_ITEMS,
-            "the simulated peers would send {items} tiles, and the limit is {MAX_ITEMS}: use fewer tokens, or --set-up ranks"
+            "the simulated peers would raise {items} flags, and the limit is {MAX_ITEMS}: use fewer tokens, or --set-up ranks"
         );
         // `Self::inbox` takes the slots for one matrix, so they must have no padding between them.
         require!(
@@ -102,9 +103,9 @@ impl StandIn {
 
         let table = DeviceMemory::filled(gpu, stream, 16 * MAX_ITEMS + 4 * (case.world as u64 + 1), 0)?;
         let budget = budget.min(rank.partition.multiprocessors - 2);
-        let tiling = windows.launch(&rank.launcher, op, 0, budget, Omit::Nothing)?.tiling;
+        let launch = windows.launch(&rank.launcher, op, 0, budget, Omit::Nothing)?;
         let pacing = Pacing { case, windows: &windows, stream_flags: table.address + 16 * MAX_ITEMS };
-        let items = pacing.items(&tiling.map(|(_, schedule)| schedule).unwrap_or_default());
+        let items = pacing.items(&launch);
         table.write(stream, table.address, bytemuck::cast_slice(&items.flags))?;
         let (picoseconds, latency) = match case.set_up {
             SetUp::Modelled => (

@@ -168,10 +168,13 @@ fn a_rank_whose_wait_has_run_out_tells_no_peer_that_its_rows_are_ready() {
 fn fused_kernels_are_exact_on_uneven_rows() {
     let mut gpu = Allocations::open();
     for op in DENSE {
-        for counts in [[129, 0, 300], [1, 63, 7]] {
+        for counts in [[129, 0, 300], [1, 63, 7], [257, 520, 300]] {
             for layout in [Layout::Forward, Layout::InputGradient] {
-                let parts = dense_parts(&mut gpu, op, layout, counts);
-                three_rounds(&mut gpu, op, parts);
+                for width in [128, 256] {
+                    gpu.device.launcher.tuning.width = Some(width);
+                    let parts = dense_parts(&mut gpu, op, layout, counts);
+                    three_rounds(&mut gpu, op, parts);
+                }
             }
         }
     }

@@ -7,10 +7,11 @@ use crate::attention::softmax::{
     transposed_score_gradients,
 };
 use crate::attention::tiles::device::zero_row;
-use crate::attention::tiles::{DocumentTile, TILE_TOKENS, work_item};
+use crate::attention::tiles::{DocumentTile, TILE_TOKENS};
 use crate::attention::{AttentionArgs, AttentionBackwardArgs};
 use crate::element::Scalar;
 use crate::ptx::*;
+use crate::sections::in_sections;
 use core::f32::consts::LOG2_E;
 use core::ops::Range;
 
@@ -48,7 +49,7 @@ unsafe fn for_each_own(
     let tiles = args.tile_count();
     let mut item = block();
     while item < tiles * heads {
-        let (tile, head) = work_item(item, tiles, heads, section);
+        let (tile, head) = in_sections(item, tiles, heads, section);
         let document = args.tile(tile);
         visit(OwnTokens { document, first: first_of(&document), head });
         sync_block();

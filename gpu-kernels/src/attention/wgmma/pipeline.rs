@@ -2,10 +2,11 @@
 
 use super::WithMaps;
 use crate::attention::AttentionArgs;
-use crate::attention::tiles::{DocumentTile, work_item};
+use crate::attention::tiles::DocumentTile;
 use crate::deadline::{Deadline, NO_PEER};
 use crate::gemm::wgmma::{CONSUMER_WARPS, TensorMap};
 use crate::ptx::*;
+use crate::sections::in_sections;
 
 /// The barriers of a ring of `STAGES` buffers. The ring's `turn`th use, counted from 0, is of stage `turn % STAGES`.
 #[derive(Clone, Copy)]
@@ -124,7 +125,7 @@ pub unsafe fn claim(args: &AttentionArgs, heads: u32, section: u32) -> Option<(D
     if warp_any(index >= tiles * heads) {
         return None;
     }
-    let (tile, head) = work_item(index, tiles, heads, section);
+    let (tile, head) = in_sections(index, tiles, heads, section);
     let DocumentTile { start, length, work } = args.tile(tile);
     let [start, length, work, head] = [start, length, work, head].map(|word| broadcast(word));
     Some((DocumentTile { start, length, work }, head))

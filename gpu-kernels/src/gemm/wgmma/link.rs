@@ -5,22 +5,34 @@ use super::tiles::BlockTile;
 use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::ptx::KernelParam;
 
+/// See [`Link::wait_for_step`].
+pub const ALL_STEPS: u32 = u32::MAX;
+
 /// What a kernel adds to the plain GEMM. Every method is called by a whole warp.
 pub trait Link: Copy {
     /// Whether the producer's three idle warps have work, and so need registers.
     const USES_IDLE_WARPS: bool = false;
     /// Whether the epilogue is always a plain store, which spares the kernel the code and registers of the others.
     const ONLY_STORES: bool = false;
+    /// Whether A arrives while the kernel runs, so that the producer must call [`Self::wait_for_step`].
+    const BRINGS_A: bool = false;
 
     unsafe fn core(self) -> KernelParam<WgmmaArgs>;
 
     /// A unit of the schedule.
     unsafe fn tile(self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile>;
 
-    /// Waits until a tile's rows of A may be loaded. Returns their map, their first row in it, and which B to take.
+    /// The map of a tile's rows of A, their first row in it, and which B to take.
     #[inline(always)]
-    unsafe fn operands(self, block_tile: &BlockTile) -> Option<(u64, u32, u32)> {
-        Some((self.core().map(0), block_tile.row, block_tile.group))
+    unsafe fn operands(self, block_tile: &BlockTile) -> (u64, u32, u32) {
+        (self.core().map(0), block_tile.row, block_tile.group)
+    }
+
+    /// Waits until A may be loaded for a step of a tile. Returns the next step to ask about, which may be [`ALL_STEPS`], or
+    /// `None` after a timeout.
+    #[inline(always)]
+    unsafe fn wait_for_step(self, _block_tile: &BlockTile, _step: u32) -> Option<u32> {
+        Some(ALL_STEPS)
     }
 
     /// A consumer warp has stored its part of the block's first `tiles` tiles.

@@ -26,7 +26,7 @@ mod tiles;
 use super::{GemmArgs, MAX_PARTS};
 use crate::fp8::Quantized;
 #[cfg(target_arch = "nvptx64")]
-pub(crate) use {link::Link, tiles::BlockTile};
+pub(crate) use {link::ALL_STEPS, link::Link, tiles::BlockTile};
 
 /// Threads in a block.
 pub const THREADS: u32 = 384;
@@ -280,9 +280,9 @@ pub(crate) mod device {
                 setmaxnreg_dec::<40>()
             }
             if warp == 0 && L::USES_IDLE_WARPS {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(link, Dealt::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Dealt::default());
             } else if warp == 0 {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED>(link, Claimed::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Claimed::default());
             } else {
                 cluster_wait();
                 if L::USES_IDLE_WARPS {

@@ -6,8 +6,8 @@ use super::{BOX, BOX_BYTES, Link, Multicast};
 use crate::ptx::*;
 
 #[inline(always)]
-pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool>(
-    link: impl Link,
+pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(
+    link: L,
     mut tiles: impl TileSource,
 ) {
     let parameter = link.core();
@@ -38,8 +38,13 @@ pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         let a_boxes = rows.div_ceil(BOX);
         griddep_wait();
         let block_tile = BlockTile { info: TileInfo { rows, ..info }, row, group, k };
-        let Some((a_map, row, weight)) = link.operands(&block_tile) else { return };
+        let (a_map, row, weight) = link.operands(&block_tile);
+        let mut arrived_steps = 0;
         for step in 0..steps {
+            if L::BRINGS_A && step == arrived_steps {
+                let Some(arrived) = link.wait_for_step(&block_tile, step) else { return };
+                arrived_steps = broadcast(arrived);
+            }
             if warp_any(!ring.wait_until_empty(&args.gemm.deadline)) {
                 return;
             }
