@@ -4,8 +4,8 @@ use crate::{GemmLayout, Matrix, ScaledMatrix, guarded};
 use pyo3::prelude::*;
 use warpweave::Result;
 use warpweave::foreign::{
-    Epilogue, ForeignAttention, ForeignDevice, ForeignExperts, ForeignHead, ForeignLinear, ForeignStream,
-    Gemm, Kernel, Mat, Temporaries,
+    Epilogue, ForeignAttention, ForeignDevice, ForeignDocuments, ForeignExperts, ForeignHead, ForeignLinear,
+    ForeignStream, Gemm, Kernel, Mat, Temporaries,
 };
 
 /// The CPU, or one stream of a GPU.
@@ -47,13 +47,15 @@ impl NativeDevice {
     }
 }
 
-/// Q, K, V, the documents' bounds, the heads' width, the scale, the output and the log-sums.
+/// Q, K, V, the documents' bounds, the number of equal documents if there are no bounds, the heads' width, the scale, the
+/// output and the log-sums.
 #[derive(FromPyObject)]
 struct AttentionOperands<'py>(
     Matrix<'py>,
     Matrix<'py>,
     Matrix<'py>,
-    Matrix<'py>,
+    Option<Matrix<'py>>,
+    u64,
     u64,
     f32,
     Matrix<'py>,
@@ -62,10 +64,10 @@ struct AttentionOperands<'py>(
 
 impl AttentionOperands<'_> {
     fn bind(&self) -> ForeignAttention {
-        let Self(q, k, v, bounds, head_width, scale, out, log_sums) = self;
+        let Self(q, k, v, bounds, batch, head_width, scale, out, log_sums) = self;
         ForeignAttention {
             qkv: [q, k, v].map(Matrix::mat),
-            bounds: bounds.mat(),
+            documents: optional(bounds).map_or(ForeignDocuments::Even(*batch), ForeignDocuments::Bounds),
             head_width: *head_width,
             scale: *scale,
             out: out.mat(),

@@ -42,24 +42,22 @@ def _check(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> None:
             )
 
 
-def _bounds(q: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    if cu_seqlens is None:
-        length = q.shape[-3]
-        tokens = length * q.shape[0] if q.dim() == 4 else length
-        return torch.arange(0, tokens + 1, max(length, 1), dtype=torch.int32, device=q.device)
+def _bounds(q: Tensor, cu_seqlens: Tensor) -> Matrix:
     # To check them on a GPU would be to wait for it. The kernels stay inside their tensors whatever the bounds are.
     if not q.is_cuda and (cu_seqlens[0] < 0 or cu_seqlens[-1] > q.shape[0] or (cu_seqlens.diff() < 0).any()):
         raise ValueError(f"cu_seqlens must rise from 0 or more to at most {q.shape[0]}, but is {cu_seqlens.tolist()}")
-    return cu_seqlens.int()
+    return column(cu_seqlens.int())
 
 
 def _operands(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, scale: float | None, out: Tensor, log_sums: Tensor
-) -> tuple[Matrix, Matrix, Matrix, Matrix, int, float, Matrix, Matrix]:
-    width = q.shape[-1]
+) -> tuple[Matrix, Matrix, Matrix, Matrix | None, int, int, float, Matrix, Matrix]:
+    shape = q.shape
+    width = shape[-1]
+    batch = shape[0] if len(shape) == 4 else 1
     scale = width**-0.5 if scale is None else scale
-    bounds = column(_bounds(q, cu_seqlens))
-    return matrix(q, 2), matrix(k, 2), matrix(v, 2), bounds, width, scale, matrix(out, 2), column(log_sums)
+    bounds = None if cu_seqlens is None else _bounds(q, cu_seqlens)
+    return matrix(q, 2), matrix(k, 2), matrix(v, 2), bounds, batch, width, scale, matrix(out, 2), column(log_sums)
 
 
 def _allocate(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, scale: float | None) -> tuple[Tensor, Tensor]:

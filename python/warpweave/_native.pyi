@@ -24,8 +24,9 @@ class GemmLayout:
 _Matrix: TypeAlias = tuple[int, int, int, int, ElementType, Tensor]
 # An FP8 matrix's values and scales.
 _ScaledMatrix: TypeAlias = tuple[_Matrix, _Matrix]
-# Q, K, V, the documents' bounds, the heads' width, the scale, the output and the log-sums.
-_AttentionOperands: TypeAlias = tuple[_Matrix, _Matrix, _Matrix, _Matrix, int, float, _Matrix, _Matrix]
+# Q, K, V, the documents' bounds, the number of equal documents if there are no bounds, the heads' width, the scale, the
+# output and the log-sums.
+_AttentionOperands: TypeAlias = tuple[_Matrix, _Matrix, _Matrix, _Matrix | None, int, int, float, _Matrix, _Matrix]
 # The timeout in seconds, whether to wait for other ranks, and whether to move data.
 _FusedOptions: TypeAlias = tuple[float, bool, bool]
 

@@ -293,6 +293,14 @@ fn positions_and_bounds_describe_the_same_documents(rig: &mut Rig) {
         tiles.sort_unstable();
         assert!(tiles == expected, "{packing:?}");
     }
+
+    let documents = rig.dense(DType::U32, [2, 0], 0.0);
+    let tiles = rig.dense(DType::U32, AttentionTiles::shape(258), 0.0);
+    rig.run(AttentionTiles { documents, tiles, packing: Packing::Even }.into());
+    let mut rows =
+        Vec::from_iter(rig.read(tiles.rows(0, 5)).chunks(4).map(|row| [0, 1, 2].map(|col| row[col] as u64)));
+    rows[1..].sort_unstable();
+    assert_eq!(rows, [[4, 0, 258], [0, 129, 1], [0, 129, 2], [129, 129, 1], [129, 129, 2]]);
 }
 
 fn gradients_of_any_size_and_outliers_keep_their_accuracy(rig: &mut Rig) {

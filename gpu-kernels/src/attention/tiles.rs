@@ -46,6 +46,8 @@ pub enum Packing {
     /// Each document's first token, and then the end of the last: FlashAttention's `cu_seqlens`. Tokens before the
     /// first and from the last on are in no document.
     Bounds,
+    /// The documents are equally long. The column has a row for each, and no numbers: its width is 0.
+    Even,
 }
 
 /// The argument of `attention_tiles`.
@@ -82,13 +84,17 @@ impl AttentionTilesArgs {
                 let start = read(row.saturating_sub(1)).min(end);
                 (start, end - start)
             }
+            Packing::Even => {
+                let length = self.tokens() / (self.documents.rows as u32).max(1);
+                (row * length, length)
+            }
         }
     }
 
     /// The first token that is in a document, and the end of those that are.
     #[inline(always)]
     pub fn used_tokens(&self, read: impl Fn(u32) -> u32) -> (u32, u32) {
-        if self.packing == Packing::Positions {
+        if self.packing != Packing::Bounds {
             return (0, self.tokens());
         }
         let end = read(self.documents.rows as u32 - 1).min(self.tokens());

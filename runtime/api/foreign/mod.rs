@@ -10,7 +10,9 @@ pub use crate::cuda::fused::Omit;
 pub use crate::program::kernels::{Fp8Scaling, Fp8Shape, Quantized};
 pub use crate::program::{DType, Epilogue, Gemm, Kernel, Layout, Mat};
 pub use group::{ForeignGroup, FusedCall};
-pub use operations::{ForeignAttention, ForeignExperts, ForeignHead, ForeignLinear, Temporaries};
+pub use operations::{
+    ForeignAttention, ForeignDocuments, ForeignExperts, ForeignHead, ForeignLinear, Temporaries,
+};
 
 use crate::Result;
 use crate::cuda::Gpu;

@@ -108,11 +108,19 @@ impl ForeignExperts {
     }
 }
 
+/// Where the documents lie among the tokens.
+#[derive(Clone, Copy)]
+pub enum ForeignDocuments {
+    /// A column with each one's first token, and then the end of the last.
+    Bounds(Mat),
+    /// This many are equally long.
+    Even(u64),
+}
+
 /// The operands of [`crate::Kernels::attention`].
 pub struct ForeignAttention {
     pub qkv: [Mat; 3],
-    /// A column with each document's first token, and then the end of the last.
-    pub bounds: Mat,
+    pub documents: ForeignDocuments,
     pub head_width: u64,
     pub scale: f32,
     pub out: Mat,
@@ -121,11 +129,15 @@ pub struct ForeignAttention {
 
 impl ForeignAttention {
     fn tiles_and_forward(&self, temporaries: &mut Temporaries) -> (Kernel<Mat>, Attention) {
-        let Self { qkv: [q, k, v], bounds, head_width: width, scale, out, log_sums } = *self;
+        let Self { qkv: [q, k, v], documents, head_width: width, scale, out, log_sums } = *self;
+        let (documents, packing) = match documents {
+            ForeignDocuments::Bounds(bounds) => (bounds, Packing::Bounds),
+            ForeignDocuments::Even(count) => (temporaries.matrix(DType::U32, count, 0), Packing::Even),
+        };
         let [rows, cols] = AttentionTiles::shape(q.rows);
         let tiles = temporaries.matrix(DType::U32, rows, cols);
         (
-            AttentionTiles { documents: bounds, tiles, packing: Packing::Bounds }.into(),
+            AttentionTiles { documents, tiles, packing }.into(),
             Attention { q, k, v, tiles, out, log_sums, width, scale, sequence_length: q.rows },
         )
     }

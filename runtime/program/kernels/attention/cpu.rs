@@ -16,7 +16,7 @@ const BLOCK: usize = 64;
 pub fn list_tiles(args: &AttentionTilesArgs, memory: &mut HostMemory) {
     let rows = memory.indices(&args.documents);
     let read = |row: u32| rows[row as usize] as u32;
-    let documents = (0..rows.len() as u32).map(|row| args.document_ending_at(row, read));
+    let documents = (0..args.documents.rows as u32).map(|row| args.document_ending_at(row, read));
     let tiles_of = |(start, length): (u32, u32)| {
         (1..=length.div_ceil(TILE_TOKENS)).map(move |work| [start, length, work, 0])
     };

@@ -69,6 +69,11 @@ impl KernelOp for AttentionTiles {
             Packing::Bounds => {
                 expect_column("list of bounds", &self.documents, DType::U32, self.documents.rows.max(1))
             }
+            Packing::Even => {
+                let count = self.documents.rows;
+                require!(tokens.is_multiple_of(count), "{tokens} tokens are not {count} equal documents");
+                expect("list of equal documents", &self.documents, DType::U32, count, 0)
+            }
         }
     }
 
