@@ -42,11 +42,11 @@ impl Combine {
         let results = self.results();
         let col = first_col + 8 * lane();
         let exists = col < results.cols as u32;
+        let safe_col = u64::from(if exists { col } else { first_col });
         for first in (0..opaque(CLAIMED_ROWS)).step_by(DEPTH) {
             let rows: [u32; DEPTH] = core::array::from_fn(|turn| first + turn as u32);
-            let fetched = rows.map(|row| {
-                load_streaming_if(exists, Bf16::at(&results, (first_row + row).into(), col.into()))
-            });
+            let fetched =
+                rows.map(|row| load_streaming(Bf16::at(&results, (first_row + row).into(), safe_col)));
             for turn in 0..DEPTH {
                 let to = shuffle_u64(rows[turn], destination);
                 store_if(exists && to != 0, to + 2 * u64::from(col), fetched[turn]);

@@ -10,33 +10,14 @@ use crate::gemm::schedule::{GROUP_ALIGNMENT, GroupCursor, Tile};
 use crate::gemm::wgmma::{ALL_STEPS, BlockTile, Link, WgmmaArgs};
 use crate::ptx::*;
 
-/// About what a warp claims at once.
-const PIECE_BYTES: u32 = 32 << 10;
+/// What a warp claims at once: it has a load in flight from each of these rows, and goes through this many of their bytes.
+const PIECE_ROWS: u32 = IDLE_DEPTH as u32;
+const PIECE_ROW_BYTES: u32 = 4 << 10;
 /// What a warp moves with one instruction.
 const WARP_BYTES: u32 = 32 * 16;
 
 #[derive(Clone, Copy)]
 pub struct Dispatch(pub KernelParam<ExpertArgs>);
-
-/// How far a warp has got in copying some rows.
-#[derive(Clone, Copy, Default)]
-struct CopyCursor {
-    row: u32,
-    offset: u32,
-}
-
-impl CopyCursor {
-    /// Returns this lane's row and offset, and moves on.
-    #[inline(always)]
-    fn advance(&mut self, row_bytes: u32) -> (u32, u32) {
-        let place = (self.row, self.offset + 16 * lane());
-        self.offset += WARP_BYTES;
-        if self.offset >= row_bytes {
-            *self = Self { row: self.row + 1, offset: 0 };
-        }
-        place
-    }
-}
 
 impl Dispatch {
     #[inline(always)]
@@ -44,29 +25,28 @@ impl Dispatch {
         2 * self.core().read().gemm.a.cols as u32
     }
 
-    /// The rows in a piece: a power of two, with at most one for each lane.
+    /// Fills a piece of A, from this byte of each row on. Each of the first lanes has the address that one of the rows
+    /// comes from, or 0 for zeros.
     #[inline(always)]
-    unsafe fn piece_rows(self) -> u32 {
-        1 << (PIECE_BYTES / self.row_bytes().max(1)).clamp(1, 32).ilog2()
-    }
-
-    /// Fills `rows` rows of A. Each lane has the address that one of them comes from, or 0 for zeros.
-    #[inline(always)]
-    unsafe fn copy_rows(self, first_row: u32, rows: u32, source: u64) {
+    unsafe fn copy_piece(self, first_row: u32, first_byte: u32, source: u64) {
         let row_bytes = self.row_bytes();
         let to = self.core().read().gemm.a.address + u64::from(first_row) * u64::from(row_bytes);
-        let mut loading = CopyCursor::default();
-        while loading.row < rows {
-            let mut storing = loading;
-            let fetched: [Raw; IDLE_DEPTH] = core::array::from_fn(|_| {
-                let (row, offset) = loading.advance(row_bytes);
-                let from = shuffle_u64(row, source);
-                load_streaming_if(row < rows && offset < row_bytes && from != 0, from + u64::from(offset))
+        // ptxas waits for each load that has a condition before it starts the next. So every lane loads something, and
+        // only the stores have conditions.
+        let safe_source = if source == 0 { to } else { source };
+        let mut start = first_byte;
+        while start < row_bytes.min(first_byte + PIECE_ROW_BYTES) {
+            let offset = start + 16 * lane();
+            let safe_offset = u64::from(offset.min(row_bytes - 16));
+            let fetched: [Raw; IDLE_DEPTH] = core::array::from_fn(|row| {
+                load_streaming(shuffle_u64(row as u32, safe_source) + safe_offset)
             });
-            for vector in fetched {
-                let (row, offset) = storing.advance(row_bytes);
-                store_if(row < rows && offset < row_bytes, to + u64::from(row * row_bytes + offset), vector);
+            for row in 0..PIECE_ROWS {
+                let kept = shuffle(row, if source == 0 { 0 } else { u32::MAX });
+                let vector = fetched[row as usize].map(|word| word & kept);
+                store_if(offset < row_bytes, to + u64::from(row * row_bytes + offset), vector);
             }
+            start += WARP_BYTES;
         }
     }
 
@@ -74,23 +54,25 @@ impl Dispatch {
     unsafe fn pull(self, round: u32) {
         let fused = self.0.fused();
         let args = fused.read();
-        let rows = self.piece_rows();
+        let across = self.row_bytes().div_ceil(PIECE_ROW_BYTES).max(1);
         let end = load_u32(self.0.read().padded_rows).min(args.core.gemm.schedule.m);
         loop {
-            let first_row = fused.claim(PIECES_PULLED) * rows;
+            let piece = fused.claim(PIECES_PULLED);
+            let first_row = piece / across * PIECE_ROWS;
             if first_row >= end {
                 return;
             }
-            let origin = self.0.origin_of_lane(first_row, rows);
+            let origin = self.0.origin_of_lane(first_row, PIECE_ROWS);
             let remote = origin.filter(|origin| origin.member != args.me);
             let flag = remote.map(|origin| args.plan.ready(origin.member, origin.expert));
             if !fused.wait(remote.map_or(NO_PEER, |origin| origin.member), flag, |flag| flag == round) {
                 return;
             }
-            self.copy_rows(first_row, rows, self.0.address_of(origin, self.row_bytes()));
+            let source = self.0.address_of(origin, self.row_bytes());
+            self.copy_piece(first_row, piece % across * PIECE_ROW_BYTES, source);
             let index = first_row / GROUP_ALIGNMENT;
-            if warp_is_last(args.counters + args.plan.ready(0, index), GROUP_ALIGNMENT / rows) && lane() == 0
-            {
+            let pieces = GROUP_ALIGNMENT / PIECE_ROWS * across;
+            if warp_is_last(args.counters + args.plan.ready(0, index), pieces) && lane() == 0 {
                 store_release_gpu(fused.window() + args.plan.arrived(0, index), round);
             }
         }

@@ -81,8 +81,32 @@ impl PullOrder {
 pub struct SendOrder {
     /// See [`TileRing::turns`].
     pub turns: u32,
-    /// The rows of a tile that a warp claims to send: a whole number of patches, which divides the tile's.
-    pub claimed_rows: u32,
+    /// How many of a block's first tiles are shared among its warps, a row of patches to each. That takes more fences than
+    /// sending a tile whole, but its bytes leave sooner.
+    pub shared_tiles: u32,
+}
+
+/// The rows that a warp has claimed to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClaimedRows {
+    /// Which of the block's tiles they are in.
+    pub tile: u32,
+    /// The rows of that tile before them.
+    pub skipped: u32,
+    /// How many there are, unless the tile ends first.
+    pub rows: u32,
+}
+
+impl SendOrder {
+    /// A block's `nth` claim.
+    #[inline(always)]
+    pub fn claimed(&self, nth: u32) -> ClaimedRows {
+        const SHARES: u32 = TILE_ROWS / PATCH[0];
+        match nth.checked_sub(SHARES * self.shared_tiles) {
+            None => ClaimedRows { tile: nth / SHARES, skipped: nth % SHARES * PATCH[0], rows: PATCH[0] },
+            Some(whole) => ClaimedRows { tile: self.shared_tiles + whole, skipped: 0, rows: TILE_ROWS },
+        }
+    }
 }
 
 /// The index among a member's flags of the patch with this row and column, in a result of `cols` columns.
@@ -189,6 +213,15 @@ mod tests {
         assert_eq!(members, [1, 2, 1, 2, 1, 1, 0, 0]);
         in_turns.sort_by_key(|tile| (tile[0] + 2) % 3);
         assert_eq!(in_turns, tiles(rows, 1, 0));
+    }
+
+    #[test]
+    fn whole_tiles_are_claimed_after_the_shared_ones() {
+        let claims = (0..6).map(|nth| SendOrder { turns: 0, shared_tiles: 1 }.claimed(nth));
+        assert_eq!(
+            Vec::from_iter(claims.map(|ClaimedRows { tile, skipped, rows }| [tile, skipped, rows])),
+            [[0, 0, 32], [0, 32, 32], [0, 64, 32], [0, 96, 32], [1, 0, 128], [2, 0, 128]]
+        );
     }
 
     #[test]

@@ -12,10 +12,10 @@ use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::gemm::wgmma::{BOX, BlockTile, Link, TILE_ROWS, WgmmaArgs};
 use crate::peer::MAX_MEMBERS;
 use crate::ptx::*;
+use core::array::from_fn;
 
-/// Rows that a warp claims to sum.
-const SUM_ROWS: u32 = 8;
-const SUMS_IN_TILE: u32 = TILE_ROWS / SUM_ROWS;
+/// The rows that each lane gets when its warp claims some to sum.
+const LANE_ROWS: u32 = 8;
 
 /// For tiles `N` columns wide.
 #[derive(Clone, Copy)]
@@ -31,23 +31,33 @@ struct Place {
     first_col: u32,
 }
 
+impl Place {
+    /// At most `rows` of its rows, after the first `skipped`.
+    #[inline(always)]
+    fn part(self, skipped: u32, rows: u32) -> Self {
+        Self { row: self.row + skipped, rows: self.rows.saturating_sub(skipped).min(rows), ..self }
+    }
+}
+
 impl<const N: u32> Scatter<N> {
     /// Each lane has 8 columns, so a warp covers this many rows at once.
     const WARP_ROWS: u32 = 32 * 8 / N;
     const PATCHES_ACROSS: u32 = N / PATCH[1];
+    const SUM_ROWS: u32 = LANE_ROWS * Self::WARP_ROWS;
+    const SUMS_IN_TILE: u32 = TILE_ROWS / Self::SUM_ROWS;
 
     #[inline(always)]
     unsafe fn cols(self) -> u32 {
         self.0.read().core.gemm.parts[0].output.out.cols as u32
     }
 
-    /// At most `rows` rows of the block's `nth` tile, after its first `skipped`.
+    /// The block's `nth` tile.
     #[inline(always)]
-    unsafe fn place(self, nth: u32, skipped: u32, rows: u32) -> Option<Place> {
+    unsafe fn place(self, nth: u32) -> Option<Place> {
         let BlockTile { info, row, group: member, .. } = block_tile(self, nth, &mut GroupCursor::default())?;
         let first_col = info.first_slab * BOX;
-        let rows = if first_col < self.cols() { info.rows.saturating_sub(skipped).min(rows) } else { 0 };
-        Some(Place { member, row: row - self.0.member(member).first_row + skipped, rows, first_col })
+        let rows = if first_col < self.cols() { info.rows } else { 0 };
+        Some(Place { member, row: row - self.0.member(member).first_row, rows, first_col })
     }
 
     /// The flag of the patch that is this far down and across a place, if there is one.
@@ -70,8 +80,8 @@ impl<const N: u32> Scatter<N> {
 
     /// The bytes from one of a lane's rows to its next.
     #[inline(always)]
-    unsafe fn pitch(self) -> u64 {
-        2 * u64::from(Self::WARP_ROWS * self.cols())
+    unsafe fn pitch(self) -> u32 {
+        2 * Self::WARP_ROWS * self.cols()
     }
 
     /// How many of the block's tiles are those of the members that it takes first, which are this many.
@@ -103,17 +113,16 @@ impl<const N: u32> Scatter<N> {
     #[inline(always)]
     unsafe fn send<const DEPTH: usize>(self, round: u32) -> bool {
         let args = self.0.read();
-        let claimed_rows = args.send_order.claimed_rows;
-        // It counts through the rows of all those tiles.
-        let claim = || claim_in_block(SENDS_CLAIMED) * claimed_rows;
-        let end = self.remote_tiles() * TILE_ROWS;
-        let mut row = claim();
-        if row < end && !self.0.wait_for_windows(round) {
+        let claim = || args.send_order.claimed(claim_in_block(SENDS_CLAIMED));
+        let end = self.remote_tiles();
+        let mut claimed = claim();
+        if claimed.tile < end && !self.0.wait_for_windows(round) {
             return false;
         }
-        while row < end {
-            let Some(place) = self.place(row / TILE_ROWS, row % TILE_ROWS, claimed_rows) else { break };
-            if !self.0.wait_until_stored(row / TILE_ROWS) || !self.0.wait_for_the_link() {
+        while claimed.tile < end {
+            let Some(tile) = self.place(claimed.tile) else { break };
+            let place = tile.part(claimed.skipped, claimed.rows);
+            if !self.0.wait_until_stored(claimed.tile) || !self.0.wait_for_the_link() {
                 return false;
             }
             // Consumers whose wait has run out still store their tile, unfinished, and its owner must not be told of
@@ -125,7 +134,7 @@ impl<const N: u32> Scatter<N> {
             copy_vectors::<DEPTH>(
                 self.partials(place.member) + offset,
                 [window + args.plan.slot(args.me) + offset, 0],
-                self.pitch(),
+                self.pitch().into(),
                 if args.copies != 0 { rows } else { 0 },
             );
             sync_warp();
@@ -133,21 +142,22 @@ impl<const N: u32> Scatter<N> {
                 store_release(window + args.plan.ready(args.me, flag), round);
             }
             self.0.leave_the_link();
-            row = claim();
+            claimed = claim();
         }
         true
     }
 
-    /// Claims rows of the block's own tiles before its `end`th tile, with `DEPTH` loads in flight.
+    /// Claims rows of the block's own tiles before its `end`th tile, with `SIDE` x `SIDE` loads in flight.
     #[inline(always)]
-    unsafe fn sum<const DEPTH: usize>(self, round: u32, end: u32) {
+    unsafe fn sum<const SIDE: usize>(self, round: u32, end: u32) {
         const { assert!(MAX_MEMBERS as u32 * Self::PATCHES_ACROSS <= 32) };
         let args = self.0.read();
         let first = self.remote_tiles();
-        while first + claimed_so_far(SUMS_CLAIMED) / SUMS_IN_TILE < end {
+        while first + claimed_so_far(SUMS_CLAIMED) / Self::SUMS_IN_TILE < end {
             let claim = claim_in_block(SUMS_CLAIMED);
-            let nth = first + claim / SUMS_IN_TILE;
-            let Some(place) = self.place(nth, claim % SUMS_IN_TILE * SUM_ROWS, SUM_ROWS) else { return };
+            let nth = first + claim / Self::SUMS_IN_TILE;
+            let Some(tile) = self.place(nth) else { return };
+            let place = tile.part(claim % Self::SUMS_IN_TILE * Self::SUM_ROWS, Self::SUM_ROWS);
             let peer = lane() % MAX_MEMBERS as u32;
             let flag = self.flag(place, 0, lane() / MAX_MEMBERS as u32);
             let flag = flag.filter(|_| peer < args.plan.members && peer != args.me);
@@ -155,48 +165,40 @@ impl<const N: u32> Scatter<N> {
             if !self.0.wait_until_stored(nth) || !self.0.wait(peer, flag, |flag| flag == round) {
                 return;
             }
-            let (offset, rows) = self.of_lane(place);
-            self.add_rows::<DEPTH>(offset, rows);
+            let (mut offset, mut rows) = self.of_lane(place);
+            while rows > 0 {
+                self.add_rows::<SIDE>(offset, rows);
+                offset += u64::from(SIDE as u32 * self.pitch());
+                rows = rows.saturating_sub(SIDE as u32);
+            }
             sync_warp();
         }
     }
 
-    /// Adds `rows` of this lane's rows over the members, in rank order and in f32.
-    /// The loads run through members first and rows second.
+    /// Adds up the first `SIDE` of this lane's `rows` rows over the members, in rank order and in f32. It loads them from
+    /// `SIDE` members at once. In place of a row or a member that does not exist, it loads the last one again.
     #[inline(always)]
-    unsafe fn add_rows<const DEPTH: usize>(self, offset: u64, rows: u32) {
-        let args = self.0.read();
-        let pitch = self.pitch();
+    unsafe fn add_rows<const SIDE: usize>(self, offset: u64, rows: u32) {
+        let args = self.0.reload().read();
         let members = args.plan.members;
-        let own = self.partials(args.me);
-        let inbox = self.0.window() + args.plan.slot(0);
-        let mut loading = 0;
-        let mut load_offset = offset;
-        let mut adding = 0;
-        let mut to = args.own + offset;
-        let mut sums = [0.0; 8];
-        let mut left = rows * members;
-        while left > 0 {
-            let mut fetched = [[0; 4]; DEPTH];
-            for turn in 0..DEPTH {
-                let from =
-                    if loading == args.me { own } else { inbox + u64::from(loading) * args.plan.slot_bytes };
-                if (turn as u32) < left {
-                    fetched[turn] = load_streaming(from + load_offset);
-                }
-                loading = around(loading, 1, members);
-                load_offset += if loading == 0 { pitch } else { 0 };
+        let down = |row: usize| u64::from((row as u32).min(rows - 1) * self.pitch());
+        let mut sums = [[0.0; 8]; SIDE];
+        let mut first = 0;
+        while first < members {
+            let fetched: [[Raw; SIDE]; SIDE] = from_fn(|nth| {
+                let member = (first + nth as u32).min(members - 1);
+                let inbox = self.0.window() + args.plan.slot(member);
+                let from = offset + if member == args.me { self.partials(member) } else { inbox };
+                from_fn(|row| load_streaming(from + down(row)))
+            });
+            for nth in 0..SIDE {
+                let kept = if first + (nth as u32) < members { u32::MAX } else { 0 };
+                sums = from_fn(|row| add(sums[row], Bf16::widen(fetched[nth][row].map(|word| word & kept))));
             }
-            for turn in 0..DEPTH {
-                sums = add(sums, Bf16::widen(fetched[turn]));
-                adding = around(adding, 1, members);
-                if adding == 0 {
-                    store_if((turn as u32) < left, to, Bf16::narrow(sums));
-                    sums = [0.0; 8];
-                    to += pitch;
-                }
-            }
-            left = left.saturating_sub(DEPTH as u32);
+            first += SIDE as u32;
+        }
+        for row in 0..SIDE {
+            store_if((row as u32) < rows, args.own + offset + down(row), Bf16::narrow(sums[row]));
         }
     }
 }
@@ -233,7 +235,7 @@ impl<const N: u32> Link for Scatter<N> {
     unsafe fn idle_warp_work(self, _idle_warp: u32) {
         let round = self.0.round();
         if self.send::<IDLE_DEPTH>(round) {
-            self.sum::<4>(round, self.tiles_of_first(self.0.read().plan.members).saturating_sub(1));
+            self.sum::<2>(round, self.tiles_of_first(self.0.read().plan.members).saturating_sub(1));
         }
     }
 
@@ -243,7 +245,7 @@ impl<const N: u32> Link for Scatter<N> {
         let this = Self(self.0.reload());
         let round = self.0.round();
         if warp() % 2 == 1 || this.send::<16>(round) {
-            this.sum::<16>(round, u32::MAX);
+            this.sum::<4>(round, u32::MAX);
         }
     }
 

@@ -22,7 +22,7 @@ pub const K_MAJOR: bool = false;
 pub const MN_MAJOR: bool = true;
 
 /// How the operands of `C[m, n] = sum over k of A B` are stored. Weights are `[out, in]`, as in PyTorch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Layout {
     /// `A[m, k]` and `B[n, k]`: an input by a weight.
     Forward,

@@ -8,7 +8,7 @@ pub const GROUP_ALIGNMENT: u32 = 64;
 
 /// What the counts on the device divide.
 #[repr(u32)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Grouping {
     /// There are no counts.
     #[default]
@@ -21,7 +21,7 @@ pub enum Grouping {
 
 /// The units of one launch.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct TileSchedule {
     /// The address of a `u32` for each group.
     pub counts: u64,

@@ -147,16 +147,6 @@ pub unsafe fn load_streaming(address: u64) -> Raw {
     r
 }
 
-/// [`load_streaming`] if it is `wanted`, and zeros otherwise, with no branch.
-#[inline(always)]
-pub unsafe fn load_streaming_if(wanted: bool, address: u64) -> Raw {
-    let mut r = [0; 4];
-    asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p ld.global.L1::no_allocate.L2::256B.v4.b32 {{{}, {}, {}, {}}}, [{}]; }}",
-        in(reg32) u32::from(wanted), inout(reg32) r[0], inout(reg32) r[1], inout(reg32) r[2], inout(reg32) r[3],
-        in(reg64) address);
-    r
-}
-
 /// Loads up to 16 `bytes` an element at a time, for addresses and lengths that a vector load does not suit. The rest
 /// is zeros.
 #[inline(always)]

@@ -13,11 +13,13 @@ use gpu_kernels::gemm::wgmma::{
 };
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
+use std::cell::RefCell;
+use std::collections::HashMap;
 
 const MAX_K_SPLITS: u32 = 64;
 
 /// Overrides of the choice, for tests and benchmarks. One that does not apply to a GEMM is ignored.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tuning {
     /// Run the sm_80 build, and so the `mma.sync` loop, even on Hopper.
     pub force_mma: bool,
@@ -57,7 +59,7 @@ pub(super) fn square_wave(multiprocessors: u32) -> u32 {
 }
 
 /// What the choice depends on.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub layout: Layout,
     pub dtype: DType,
@@ -82,6 +84,8 @@ pub(super) struct TilePlan {
     pub block_tile: [u32; 2],
     pub cycles: f64,
 }
+
+type HopperChoice = ((Entry<WgmmaArgs>, Multicast), TilePlan);
 
 /// One way to tile a problem. Costs are cycles of one worker.
 struct Candidate {
@@ -186,7 +190,28 @@ impl Problem {
     }
 
     /// A `wgmma` kernel and its cluster. The FP8 kernel takes the place of the bf16 one of its width.
-    pub fn for_hopper(&self) -> Result<((Entry<WgmmaArgs>, Multicast), TilePlan)> {
+    ///
+    /// The search costs up to ten launches' time, and a library's calls bring the same shapes again and again. So each thread
+    /// remembers its answers.
+    pub fn for_hopper(&self) -> Result<HopperChoice> {
+        const MOST_REMEMBERED: usize = 4096;
+        thread_local!(static CHOICES: RefCell<HashMap<Problem, HopperChoice>> = RefCell::default());
+        // The counts' address changes from call to call, and the choice does not depend on it.
+        let problem = Self { base: TileSchedule { counts: 0, ..self.base }, ..self.clone() };
+        let (kernel, mut plan) = CHOICES.with_borrow_mut(|choices| match choices.get(&problem) {
+            Some(&choice) => Ok(choice),
+            None => problem.search_for_hopper().inspect(|&choice| {
+                if choices.len() == MOST_REMEMBERED {
+                    choices.clear();
+                }
+                choices.insert(problem, choice);
+            }),
+        })?;
+        plan.schedule.counts = self.base.counts;
+        Ok((kernel, plan))
+    }
+
+    fn search_for_hopper(&self) -> Result<HopperChoice> {
         let slabs: u32 = self.widths.iter().map(|width| width.div_ceil(BOX)).sum();
         let option = |[height, width]: [u32; 2], entry: Entry<WgmmaArgs>, multicast: Multicast| {
             // A step takes as long as its `wgmma`, or as its operands take to reach shared memory. With few rows all

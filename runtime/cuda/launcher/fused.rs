@@ -6,7 +6,7 @@ use super::{Launch, Launcher};
 use crate::Result;
 use crate::error::error;
 use crate::program::{Direction, Fused, FusedRoutes, Layout, Mat};
-use gpu_kernels::fused::order::{MAX_SLICES, PATCH, PullOrder, SendOrder};
+use gpu_kernels::fused::order::{MAX_SLICES, PullOrder, SendOrder};
 use gpu_kernels::fused::{EXPERT_TILE_COLS, ExpertArgs, FusedArgs};
 use gpu_kernels::gemm::schedule::TileSchedule;
 use gpu_kernels::gemm::wgmma::{
@@ -14,9 +14,12 @@ use gpu_kernels::gemm::wgmma::{
 };
 use gpu_kernels::table::{self, Entry};
 
-/// A reduce-scatter of at most this many waves has several warps send each tile. That costs more fences, but its first
-/// bytes leave sooner.
+/// In a reduce-scatter of at most this many waves, a block's warps share every tile's sending. Otherwise they share only
+/// the first tile's, which starts the link.
 const FEW_WAVES: u64 = 8;
+
+/// A wave finishes all its tiles at once, so with fewer waves than this a reduce-scatter hides little of their sending.
+const OVERLAPPING_WAVES: u64 = 3;
 
 /// Whether the link between the ranks can serve all idle warps, as NVLink can and PCIe cannot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,9 +161,8 @@ impl Tiling {
         let cost = |option: &Self| {
             let is_overridden = problem.tuning.width.is_some_and(|width| width != option.plan.block_tile[1])
                 || problem.tuning.multicast.is_some_and(|multicast| multicast != option.multicast);
-            // A single wave finishes all its tiles at once, so a reduce-scatter would hide none of their sending.
-            let hides_nothing = !fused.gathers() && option.waves() == 1;
-            (is_overridden, hides_nothing, option.plan.cycles as u64)
+            let lacking = if fused.gathers() { 0 } else { OVERLAPPING_WAVES.saturating_sub(option.waves()) };
+            (is_overridden, lacking, option.plan.cycles as u64)
         };
         options.into_iter().min_by_key(cost).ok_or_else(|| error!(Input, "no fused kernel has this layout"))
     }
@@ -186,10 +188,10 @@ impl Tiling {
         let takes_turns = band == 1 && link == LinkSpeed::Fast;
         SendOrder {
             turns: if takes_turns { (fewest_rows as u32).div_ceil(tile_rows) } else { 0 },
-            claimed_rows: if link == LinkSpeed::Fast && self.waves() <= FEW_WAVES {
-                PATCH[0]
-            } else {
-                TILE_ROWS
+            shared_tiles: match link {
+                LinkSpeed::Slow => 0,
+                LinkSpeed::Fast if self.waves() <= FEW_WAVES => FEW_WAVES as u32,
+                LinkSpeed::Fast => 1,
             },
         }
     }

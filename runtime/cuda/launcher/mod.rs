@@ -47,6 +47,10 @@ impl Launch {
         Self { uses_pdl: false, ..self }
     }
 
+    pub fn clusters(&self) -> u32 {
+        self.blocks / self.cluster
+    }
+
     /// Its kernel's argument, if that is an `A`.
     pub fn argument<A: 'static>(&self) -> Option<&A> {
         self.argument.downcast_ref()

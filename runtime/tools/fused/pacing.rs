@@ -6,7 +6,7 @@ use crate::cuda::fused::FusedWindows;
 use crate::cuda::launcher::Launch;
 use gpu_kernels::fused::order::{PATCH, TileRing, patch_flag};
 use gpu_kernels::fused::{FusedArgs, RankRows};
-use gpu_kernels::gemm::wgmma::Multicast;
+use gpu_kernels::gemm::wgmma::{Multicast, TILE_ROWS};
 
 /// The bus bandwidth that NCCL's maintainers report for a ring of eight H100s.
 pub const MODELLED_BYTES_PER_SECOND: f64 = 370e9;
@@ -43,7 +43,7 @@ impl Pacing<'_> {
         let flags = match (ExpertLoad::of(&self.case), launch.argument()) {
             (Some(load), _) => return self.of_experts(&load),
             (None, Some(args)) if self.case.step == FusedStep::Ag => self.of_gather(args),
-            (None, args) => args.map_or(Vec::new(), |args| self.of_scatter(args)),
+            (None, args) => args.map_or(Vec::new(), |args| self.of_scatter(args, launch.clusters())),
         };
         PacedItems { bytes_each: self.case.bytes() as f64 / flags.len().max(1) as f64, flags }
     }
@@ -86,23 +86,27 @@ impl Pacing<'_> {
             .collect()
     }
 
-    fn of_scatter(&self, args: &FusedArgs) -> Vec<[u64; 2]> {
+    /// Patches cross in the order that they are sent: wave by wave, and where warps share a wave's tiles, share by share.
+    fn of_scatter(&self, args: &FusedArgs, clusters: u32) -> Vec<[u64; 2]> {
         let ring = TileRing { first: 1, members: args.plan.members, turns: args.send_order.turns };
         let tiles = (0..).map_while(|unit| ring.tile(&args.core.gemm.schedule, unit, |_| self.rows()));
         let cols = self.case.cols() as u32;
         let width = args.core.tile_columns * if args.core.multicast == Multicast::A { 2 } else { 1 };
         let mut items = Vec::new();
-        for tile in tiles.take_while(|tile| tile.weight != 0) {
+        for (unit, tile) in (0..).zip(tiles.take_while(|tile| tile.weight != 0)) {
+            let wave = unit / clusters;
             let ahead = tile.weight as usize;
             let first_col = tile.column * width;
             for row in (tile.row..tile.row + tile.rows).step_by(PATCH[0] as usize) {
+                let share = if wave < args.send_order.shared_tiles { row % TILE_ROWS } else { 0 };
                 for col in (first_col..cols.min(first_col + width)).step_by(PATCH[1] as usize) {
                     let flag = patch_flag(row, col, cols);
-                    items.push(self.answer(ahead, self.ready(0, ahead, flag), flag));
+                    items.push(((wave, share), self.answer(ahead, self.ready(0, ahead, flag), flag)));
                 }
             }
         }
-        items
+        items.sort_by_key(|&(order, _)| order);
+        items.into_iter().map(|(_, flags)| flags).collect()
     }
 
     /// A peer's rows of one expert have one flag. They are cut into items, of which the last raises it.

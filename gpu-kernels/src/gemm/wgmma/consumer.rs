@@ -38,12 +38,12 @@ pub unsafe fn consume<const N: u32, L: Link>(
             }
             sync_warp();
         } else if steps > 0 {
-            product.begin(&args, &info, warp, &mut sums);
+            product.begin(&mut sums);
             let mut previous = ring;
             for step in 0..steps {
                 ring.wait_until_full(&deadline);
-                product.start_step(ring, warp, step, &mut sums);
-                previous.empty().arrive_in_cluster(if step > 0 { blocks } else { 0 });
+                let release = || previous.empty().arrive_in_cluster(if step > 0 { blocks } else { 0 });
+                product.start_step(ring, warp, step, &mut sums, release);
                 previous = ring;
                 ring.advance(args.stages);
                 if step == steps.saturating_sub(EXPECT_STEPS) {

@@ -4,7 +4,8 @@
 //! while a second finds the next tile. The other two warpgroups are *consumers*, each with 64 of the tile's 128 rows. A finished
 //! tile goes to the warp's `EpilogueStage`, and its epilogue runs piece by piece while the tensor cores work on the next.
 //!
-//! Only the consumers' `Product` knows of FP8. To TMA and to the schedule, two FP8 elements are one of bf16.
+//! Only the consumers' `Product` and the producer's `StageExtras` know of FP8.
+//! To TMA and to the schedule, two FP8 elements are one of bf16.
 
 #[cfg(target_arch = "nvptx64")]
 mod consumer;
@@ -18,6 +19,8 @@ mod producer;
 mod product;
 #[cfg(target_arch = "nvptx64")]
 mod ring;
+#[cfg(target_arch = "nvptx64")]
+mod scales;
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod split_k;
 #[cfg(target_arch = "nvptx64")]
@@ -61,6 +64,9 @@ pub const fn stages(width: u32, inputs: EpilogueInputs) -> u32 {
     (BOXES - areas * CONSUMER_WARPS * AREA_BYTES / BOX_BYTES) / ((TILE_ROWS + width) / BOX)
 }
 
+/// Stages in an FP8 ring. Their scales take the room of one more.
+pub const FP8_STAGES: u32 = stages(FP8_TILE_COLUMNS, EpilogueInputs::Loaded) - 1;
+
 /// A tile that is split along `k` into at most this many parts is finished by the GEMM itself. With more parts, one warp
 /// would take too long to add them, so `wgmma_sum_k_splits` follows the GEMM and adds them on all multiprocessors.
 pub const K_SPLITS_IN_KERNEL: u32 = 2;
@@ -75,7 +81,7 @@ pub struct TensorMap(pub [u64; 16]);
 
 /// Which operand, if any, a cluster of two blocks loads once for both (TMA multicast).
 #[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Multicast {
     /// Each block works alone.
     None,
@@ -213,6 +219,7 @@ pub struct WithScales<A> {
 pub(crate) mod device {
     use super::epilogue::{Bf16Stage, F32Stage};
     use super::product::{Bf16Product, Fp8Product, Product};
+    use super::scales::StageExtras;
     use super::tiles::{Claimed, Dealt, Mailbox};
     use super::*;
     use crate::gemm::K_MAJOR;
@@ -235,7 +242,7 @@ pub(crate) mod device {
     /// The bf16 kernel, for tiles `N` columns wide.
     #[inline(always)]
     pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(link: L) {
-        run::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Bf16Product::<A_TRANSPOSED, B_TRANSPOSED>);
+        run::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Bf16Product::<A_TRANSPOSED, B_TRANSPOSED>, ());
     }
 
     /// The FP8 kernel. `link` makes the link of its argument.
@@ -244,14 +251,19 @@ pub(crate) mod device {
         parameter: KernelParam<WithScales<A>>,
         link: impl Fn(KernelParam<A>) -> L,
     ) {
-        let product = Fp8Product::new(parameter.element(core::mem::offset_of!(WithScales<A>, scales), 0));
-        run::<FP8_TILE_COLUMNS, K_MAJOR, K_MAJOR, L>(link(parameter.element(0, 0)), product);
+        let scales = parameter.element::<GemmScales>(core::mem::offset_of!(WithScales<A>, scales), 0);
+        run::<FP8_TILE_COLUMNS, K_MAJOR, K_MAJOR, L>(
+            link(parameter.element(0, 0)),
+            Fp8Product::EMPTY,
+            scales,
+        );
     }
 
     #[inline(always)]
     unsafe fn run<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(
         link: L,
         product: impl Product<N>,
+        extras: impl StageExtras<N>,
     ) {
         let args = link.core().read();
         // The first warp is spared the set-up, so that it can work out its first tile meanwhile.
@@ -280,9 +292,9 @@ pub(crate) mod device {
                 setmaxnreg_dec::<40>()
             }
             if warp == 0 && L::USES_IDLE_WARPS {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Dealt::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, extras, Dealt::default());
             } else if warp == 0 {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Claimed::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, extras, Claimed::default());
             } else {
                 cluster_wait();
                 if L::USES_IDLE_WARPS {
