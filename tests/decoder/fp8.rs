@@ -25,18 +25,25 @@ fn runs(backend: Backend, layouts: [&str; 3]) -> Vec<Recipe> {
 
 const FOUR_RANKS: [&str; 3] = ["tp=2 sp dp=2 sharded", "tp=2 pp=2 microbatches=2", "tp=2 sp dp=2 ep=2"];
 
+/// Where each block's output is as large as its input, the blocks magnify each other's rounding until some gradients prove
+/// little. So their outputs are made smaller.
+fn with_small_blocks(run: Recipe) -> TestStep {
+    let mut case = TestStep::random(Recipe { purpose: Purpose::Train, ..run });
+    let ends_a_block = |name: &str| name.contains("o_proj") || name.contains("down_proj");
+    for (_, weight) in case.weights.iter_mut().filter(|(name, _)| ends_a_block(name)) {
+        weight.values.iter_mut().for_each(|value| *value /= 8.0);
+    }
+    case
+}
+
 fn steps_agree_with_float64(backend: Backend) {
     let layouts = [FOUR_RANKS, ["", "microbatches=2", ""]];
     for layouts in layouts.into_iter().take(most_runs(backend)) {
-        let case = |run| TestStep::random(Recipe { purpose: Purpose::Train, ..run });
-        let cases = Vec::from_iter(runs(backend, layouts).into_iter().map(case));
+        let cases = Vec::from_iter(runs(backend, layouts).into_iter().map(with_small_blocks));
         for (case, observed) in cases.iter().zip(observe(backend, &cases)) {
             let report = case.compare(&observed);
             assert_eq!(report.mismatches(), [""; 0], "{:?}", case.recipe);
-            // In the model with experts, FP8's rounding alone moves a few gradients by more than a quarter.
-            let has_experts = case.recipe.architecture().sizes().experts > 1;
-            let most_unproved = if has_experts { report.gradients.len() / 4 } else { 0 };
-            assert!(report.unproved() <= most_unproved, "{}: {:?}", report.unproved(), case.recipe);
+            assert_eq!(report.unproved(), 0, "{:?}", case.recipe);
         }
     }
 }
