@@ -64,7 +64,7 @@ pub mod table {
     #[cfg(target_arch = "nvptx64")]
     use crate::{
         gemm::mma::device::gemm as mma_gemm,
-        gemm::wgmma::FP8_TILE_COLUMNS,
+        gemm::wgmma::FUSED_FP8_COLUMNS,
         gemm::wgmma::device::{fp8_gemm, gemm as wgmma_gemm},
         gemm::{K_MAJOR, MN_MAJOR},
         operands::device::{per_thread, per_warp},
@@ -102,9 +102,10 @@ pub mod table {
 
             quantize(fp8::QuantizeArgs), QUANTIZING, fp8::device::quantize::<false>;
             quantize_from_fp8(fp8::QuantizeArgs), QUANTIZING, fp8::device::quantize::<true>;
-            wgmma_fp8_128x128(WithScales<WgmmaArgs>), HOPPER, |args| fp8_gemm(args, |plain| plain);
-            all_gather_fp8(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm(args, Gather);
-            fp8_reduce_scatter(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm(args, Scatter::<FP8_TILE_COLUMNS>);
+            wgmma_fp8_128x128(WithScales<WgmmaArgs>), HOPPER, |args| fp8_gemm::<128, _, _>(args, |plain| plain);
+            wgmma_fp8_128x256(WithScales<WgmmaArgs>), HOPPER, |args| fp8_gemm::<256, _, _>(args, |plain| plain);
+            all_gather_fp8(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm::<FUSED_FP8_COLUMNS, _, _>(args, Gather);
+            fp8_reduce_scatter(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm::<FUSED_FP8_COLUMNS, _, _>(args, Scatter::<FUSED_FP8_COLUMNS>);
 
             attention_forward_64(WithMaps<AttentionArgs>), ATTENTION, attention::wgmma::forward::forward::<64>;
             attention_key_bounds_64(AttentionBackwardArgs), REDUCING, attention::wgmma::fixed_point::key_bounds::<64>;

@@ -67,7 +67,13 @@ impl FusedWindows {
 
     /// On a link slower than NVLink, enough warps to fill it and no more.
     fn copy_warps(&self, fused: &Fused<Mat>) -> Option<u32> {
-        let each = if fused.gathers() { 1.0 } else { 1.8 }; // GB/s that one warp moves
+        // The GB/s that one warp moves. The experts' warps spend much of their time on looking up their rows.
+        let each = match (fused.routes.is_some(), fused.gathers()) {
+            (false, true) => 1.0,
+            (false, false) => 1.8,
+            (true, true) => 0.4,
+            (true, false) => 0.6,
+        };
         (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 

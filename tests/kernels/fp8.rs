@@ -174,13 +174,16 @@ impl Operand {
 fn tunings(rig: &Rig) -> Vec<Tuning> {
     let mut all = vec![Tuning::default()];
     for k_splits in (1..=3).filter(|_| rig.device.is_some()) {
-        all.extend([Multicast::None, Multicast::B, Multicast::A].map(|multicast| Tuning {
-            height: Some([128, 128, 64][(multicast as usize + k_splits as usize) % 3]),
-            multicast: Some(multicast),
-            k_splits: Some(k_splits),
-            piece_interval_mask: Some([0, 1, 3][multicast as usize]),
-            ..Tuning::default()
-        }));
+        for width in [128, 256] {
+            all.extend([Multicast::None, Multicast::B, Multicast::A].map(|multicast| Tuning {
+                width: Some(width),
+                height: Some([128, 128, 64][(multicast as usize + k_splits as usize) % 3]),
+                multicast: Some(multicast),
+                k_splits: Some(k_splits),
+                piece_interval_mask: Some([0, 1, 3][multicast as usize]),
+                ..Tuning::default()
+            }));
+        }
     }
     all
 }

@@ -63,12 +63,6 @@ impl MBarrier {
         asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(reg32) self.0);
     }
 
-    /// Makes the phase also wait until this thread's earlier `cp.async` copies have landed. It is no arrival.
-    #[inline(always)]
-    pub unsafe fn expect_cp_async(self) {
-        asm!("cp.async.mbarrier.arrive.shared::cta.b64 [{}];", in(reg32) self.0);
-    }
-
     /// Lanes below `blocks` each arrive at this barrier in the cluster's block of their own index.
     #[inline(always)]
     pub unsafe fn arrive_in_cluster(self, blocks: u32) {

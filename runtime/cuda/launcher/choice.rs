@@ -8,9 +8,7 @@ use crate::program::{DType, Layout};
 use gpu_kernels::gemm::GemmArgs;
 use gpu_kernels::gemm::mma::TILINGS;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
-use gpu_kernels::gemm::wgmma::{
-    BOX, CONSUMER_WARPS, FP8_TILE_COLUMNS, K_SPLITS_IN_KERNEL, Multicast, TILE_ROWS, WgmmaArgs,
-};
+use gpu_kernels::gemm::wgmma::{BOX, CONSUMER_WARPS, K_SPLITS_IN_KERNEL, Multicast, TILE_ROWS, WgmmaArgs};
 use gpu_kernels::scratch::Scratch;
 use gpu_kernels::table::{Entry, HOPPER_GEMMS, MMA_GEMMS};
 use std::cell::RefCell;
@@ -259,7 +257,7 @@ impl Problem {
         });
         // A gate and its other half must be in one tile.
         let kernels = HOPPER_GEMMS.into_iter().filter(|&(layout, width, _)| {
-            let exists = self.dtype != DType::Fp8 || width == FP8_TILE_COLUMNS;
+            let exists = self.dtype != DType::Fp8 || matches!(width, 128 | 256);
             exists && layout == self.layout && (width.is_multiple_of(2 * BOX) || !self.swiglu_pair)
         });
         self.best(kernels.flat_map(|(_, width, entry)| {

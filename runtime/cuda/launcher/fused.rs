@@ -10,7 +10,7 @@ use gpu_kernels::fused::order::{MAX_SLICES, PullOrder, SendOrder};
 use gpu_kernels::fused::{EXPERT_TILE_COLS, ExpertArgs, FusedArgs};
 use gpu_kernels::gemm::schedule::TileSchedule;
 use gpu_kernels::gemm::wgmma::{
-    BOX, FP8_TILE_COLUMNS, Multicast, TILE_ROWS, TensorMap, WgmmaArgs, WithScales,
+    BOX, FUSED_FP8_COLUMNS, Multicast, TILE_ROWS, TensorMap, WgmmaArgs, WithScales,
 };
 use gpu_kernels::table::{self, Entry};
 
@@ -145,7 +145,7 @@ impl Tiling {
         };
         let mut options = Vec::new();
         for (layout, width, entries) in table::FUSED_GEMMS {
-            if layout == problem.layout && (width == FP8_TILE_COLUMNS || !fused.gemm.is_fp8()) {
+            if layout == problem.layout && (width == FUSED_FP8_COLUMNS || !fused.gemm.is_fp8()) {
                 for &multicast in multicasts {
                     let plan = plan(problem, fused, link, width, multicast)?;
                     let entry = entries[usize::from(!fused.gathers())];

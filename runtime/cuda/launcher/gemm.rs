@@ -9,8 +9,8 @@ use crate::program::{DType, Epilogue, Function, Gemm, Layout, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
-    BOX, EpilogueInputs, FP8_STAGES, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs,
-    TensorMap, WgmmaArgs, WithScales, stages,
+    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs, TensorMap, WgmmaArgs,
+    WithScales, stages,
 };
 use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::{self, Entry};
@@ -95,7 +95,9 @@ impl<'a> GemmLaunch<'a> {
             let args = self.for_hopper(&plan, multicast)?;
             let mut launches = vec![match self.scales() {
                 Some(scales) => {
-                    self.on_clusters(table::wgmma_fp8_128x128, &plan, multicast, WithScales { args, scales })?
+                    let is_wide = args.tile_columns == 256;
+                    let entry = if is_wide { table::wgmma_fp8_128x256 } else { table::wgmma_fp8_128x128 };
+                    self.on_clusters(entry, &plan, multicast, WithScales { args, scales })?
                 }
                 None => self.on_clusters(entry, &plan, multicast, args)?,
             }];
@@ -172,7 +174,7 @@ impl<'a> GemmLaunch<'a> {
             slabs,
             multicast,
             a_box_bytes: a_rows * BOX * 2,
-            stages: if self.gemm.is_fp8() { FP8_STAGES } else { stages(tile_columns, inputs) },
+            stages: stages(tile_columns, inputs),
             piece_interval_mask: self.piece_interval_mask(),
             tile_rows,
             tile_columns,

@@ -12,10 +12,10 @@ use crate::ptx::*;
 const EXPECT_STEPS: u32 = 2;
 
 #[inline(always)]
-pub unsafe fn consume<const N: u32, L: Link>(
+pub unsafe fn consume<const N: u32, L: Link, P: Product<N>>(
     link: L,
     warp: u32,
-    mut product: impl Product<N>,
+    mut product: P,
     mut epilogue: impl EpilogueStage,
 ) {
     let args = link.core().read();
@@ -38,7 +38,7 @@ pub unsafe fn consume<const N: u32, L: Link>(
             }
             sync_warp();
         } else if steps > 0 {
-            product.begin(&mut sums);
+            product.begin(&args, &info, warp, &mut sums);
             let mut previous = ring;
             for step in 0..steps {
                 ring.wait_until_full(&deadline);
@@ -51,7 +51,7 @@ pub unsafe fn consume<const N: u32, L: Link>(
                 }
                 let mask = args.piece_interval_mask;
                 // The second warpgroup's pieces fall half an interval after the first's.
-                if !epilogue.is_empty() && step & mask == warp / 4 * mask.div_ceil(2) {
+                if P::DEFERS_EPILOGUE && !epilogue.is_empty() && step & mask == warp / 4 * mask.div_ceil(2) {
                     epilogue.store_piece();
                     if epilogue.is_empty() {
                         link.stored(warp, tiles);
@@ -61,8 +61,8 @@ pub unsafe fn consume<const N: u32, L: Link>(
             product.finish(&mut sums);
             previous.empty().arrive_in_cluster(blocks);
         }
-        while !epilogue.is_empty() {
-            epilogue.store_piece();
+        if P::DEFERS_EPILOGUE {
+            epilogue.store_rest();
         }
         link.stored(warp, tiles);
         if steps == 0 {
@@ -74,5 +74,8 @@ pub unsafe fn consume<const N: u32, L: Link>(
         let complete =
             warp_rows.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
         epilogue.fill(warp_rows, &sums, complete);
+        if !P::DEFERS_EPILOGUE {
+            epilogue.store_rest();
+        }
     }
 }

@@ -4,13 +4,14 @@
 //! while a second finds the next tile. The other two warpgroups are *consumers*, each with 64 of the tile's 128 rows. A finished
 //! tile goes to the warp's `EpilogueStage`, and its epilogue runs piece by piece while the tensor cores work on the next.
 //!
-//! Only the consumers' `Product` and the producer's `StageExtras` know of FP8.
-//! To TMA and to the schedule, two FP8 elements are one of bf16.
+//! Only the consumers' `Product` knows of FP8. To TMA and to the schedule, two FP8 elements are one of bf16.
 
 #[cfg(target_arch = "nvptx64")]
 mod consumer;
 #[cfg(target_arch = "nvptx64")]
 mod epilogue;
+#[cfg(target_arch = "nvptx64")]
+mod fp8_product;
 #[cfg(target_arch = "nvptx64")]
 mod link;
 #[cfg(target_arch = "nvptx64")]
@@ -19,8 +20,6 @@ mod producer;
 mod product;
 #[cfg(target_arch = "nvptx64")]
 mod ring;
-#[cfg(target_arch = "nvptx64")]
-mod scales;
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod split_k;
 #[cfg(target_arch = "nvptx64")]
@@ -39,8 +38,9 @@ pub const TILE_ROWS: u32 = 128;
 pub const BOX: u32 = 64;
 /// The size of a box.
 pub const BOX_BYTES: u32 = BOX * BOX * 2;
-/// The columns of an FP8 tile. It has two sets of accumulators, so a wider one would not fit in the registers.
-pub const FP8_TILE_COLUMNS: u32 = 128;
+/// The columns of a fused FP8 kernel's tile. FP8 has two sets of accumulators, and beside a link's warps a wider tile would
+/// not fit in the registers.
+pub const FUSED_FP8_COLUMNS: u32 = 128;
 /// Warps that hold accumulators.
 pub const CONSUMER_WARPS: u32 = 8;
 
@@ -53,9 +53,11 @@ const CONTROL_OFFSET: u32 = BOXES * BOX_BYTES;
 pub const LINK_OFFSET: u32 = CONTROL_OFFSET + 512;
 /// Where the producer finds its next tile.
 pub const MAILBOX_OFFSET: u32 = LINK_OFFSET + 128;
-/// Shared memory: the ring, the epilogue's areas, each stage's barriers and tile info, the link's words and the mailbox.
-pub const SHARED_BYTES: u32 = CONTROL_OFFSET + 1024;
-const _: () = assert!(SHARED_BYTES <= 227 << 10);
+/// Where FP8's scales arrive.
+pub const SCALES_OFFSET: u32 = MAILBOX_OFFSET + 128;
+/// All the shared memory that a block can have: the ring, the epilogue's areas, each stage's barriers and tile info, the
+/// link's words, the mailbox and the scales.
+pub const SHARED_BYTES: u32 = 227 << 10;
 
 /// Stages in the ring, for tiles `width` columns wide. An epilogue with no `inputs` leaves its second areas unused, which
 /// at 192 columns makes room for a fifth stage.
@@ -63,9 +65,6 @@ pub const fn stages(width: u32, inputs: EpilogueInputs) -> u32 {
     let areas = if width == 192 && matches!(inputs, EpilogueInputs::None) { 1 } else { 2 };
     (BOXES - areas * CONSUMER_WARPS * AREA_BYTES / BOX_BYTES) / ((TILE_ROWS + width) / BOX)
 }
-
-/// Stages in an FP8 ring. Their scales take the room of one more.
-pub const FP8_STAGES: u32 = stages(FP8_TILE_COLUMNS, EpilogueInputs::Loaded) - 1;
 
 /// A tile that is split along `k` into at most this many parts is finished by the GEMM itself. With more parts, one warp
 /// would take too long to add them, so `wgmma_sum_k_splits` follows the GEMM and adds them on all multiprocessors.
@@ -218,8 +217,8 @@ pub struct WithScales<A> {
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
     use super::epilogue::{Bf16Stage, F32Stage};
-    use super::product::{Bf16Product, Fp8Product, Product};
-    use super::scales::StageExtras;
+    use super::fp8_product::Fp8Product;
+    use super::product::{Bf16Product, Product};
     use super::tiles::{Claimed, Dealt, Mailbox};
     use super::*;
     use crate::gemm::K_MAJOR;
@@ -242,28 +241,23 @@ pub(crate) mod device {
     /// The bf16 kernel, for tiles `N` columns wide.
     #[inline(always)]
     pub unsafe fn gemm<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(link: L) {
-        run::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Bf16Product::<A_TRANSPOSED, B_TRANSPOSED>, ());
+        run::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Bf16Product::<A_TRANSPOSED, B_TRANSPOSED>);
     }
 
     /// The FP8 kernel. `link` makes the link of its argument.
     #[inline(always)]
-    pub unsafe fn fp8_gemm<A, L: Link>(
+    pub unsafe fn fp8_gemm<const N: u32, A, L: Link>(
         parameter: KernelParam<WithScales<A>>,
         link: impl Fn(KernelParam<A>) -> L,
     ) {
-        let scales = parameter.element::<GemmScales>(core::mem::offset_of!(WithScales<A>, scales), 0);
-        run::<FP8_TILE_COLUMNS, K_MAJOR, K_MAJOR, L>(
-            link(parameter.element(0, 0)),
-            Fp8Product::EMPTY,
-            scales,
-        );
+        let product = Fp8Product::new(parameter.element(core::mem::offset_of!(WithScales<A>, scales), 0));
+        run::<N, K_MAJOR, K_MAJOR, L>(link(parameter.element(0, 0)), product);
     }
 
     #[inline(always)]
     unsafe fn run<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(
         link: L,
         product: impl Product<N>,
-        extras: impl StageExtras<N>,
     ) {
         let args = link.core().read();
         // The first warp is spared the set-up, so that it can work out its first tile meanwhile.
@@ -292,9 +286,9 @@ pub(crate) mod device {
                 setmaxnreg_dec::<40>()
             }
             if warp == 0 && L::USES_IDLE_WARPS {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, extras, Dealt::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Dealt::default());
             } else if warp == 0 {
-                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, extras, Claimed::default());
+                producer::produce::<N, A_TRANSPOSED, B_TRANSPOSED, L>(link, Claimed::default());
             } else {
                 cluster_wait();
                 if L::USES_IDLE_WARPS {

@@ -1,7 +1,6 @@
 //! The warp that loads operands.
 
 use super::ring::{Ring, TileInfo};
-use super::scales::StageExtras;
 use super::tiles::{BlockTile, TileSource, Worker};
 use super::{BOX, BOX_BYTES, Link, Multicast};
 use crate::ptx::*;
@@ -9,7 +8,6 @@ use crate::ptx::*;
 #[inline(always)]
 pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool, L: Link>(
     link: L,
-    extras: impl StageExtras<N>,
     mut tiles: impl TileSource,
 ) {
     let parameter = link.core();
@@ -39,7 +37,7 @@ pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
         let b_boxes = args.slabs.count.saturating_sub(first_slab).min(N / BOX);
         let a_boxes = rows.div_ceil(BOX);
         griddep_wait();
-        let block_tile = BlockTile { info: TileInfo { rows, first_slab, ..info }, row, group, k };
+        let block_tile = BlockTile { info: TileInfo { rows, ..info }, row, group, k };
         let (a_map, row, weight) = link.operands(&block_tile);
         let mut arrived_steps = 0;
         for step in 0..steps {
@@ -50,7 +48,6 @@ pub unsafe fn produce<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED
             if warp_any(!ring.wait_until_empty(&args.gemm.deadline)) {
                 return;
             }
-            extras.load(&args, &block_tile, step, ring);
             let at = |transposed, outer, group| {
                 if transposed { [outer, k + step * BOX, group] } else { [k + step * BOX, outer, group] }
             };

@@ -34,11 +34,6 @@ impl<const N: u32> Ring<N> {
         shared() + CONTROL_OFFSET + 64 * self.stage
     }
 
-    #[inline(always)]
-    pub fn index(self) -> u32 {
-        self.stage
-    }
-
     /// Completes when the stage's boxes have landed.
     #[inline(always)]
     pub fn full(self) -> MBarrier {

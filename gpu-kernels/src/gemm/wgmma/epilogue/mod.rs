@@ -27,11 +27,19 @@ pub trait EpilogueStage {
 
     /// Finishes and stores the next piece.
     unsafe fn store_piece(&mut self);
+
+    /// Stores all the pieces that are left.
+    #[inline(always)]
+    unsafe fn store_rest(&mut self) {
+        while !self.is_empty() {
+            self.store_piece();
+        }
+    }
 }
 
 /// A warp's area 0 or 1. All first areas lie above all second ones, so a ring can take the place of the second.
 #[inline(always)]
-fn area(warp: u32, nth: u32) -> u32 {
+pub fn area(warp: u32, nth: u32) -> u32 {
     shared() + CONTROL_OFFSET - ((nth + 1) * CONSUMER_WARPS - warp) * AREA_BYTES
 }
 
