@@ -129,7 +129,7 @@ impl Combine {
 
 impl Link for Combine {
     const USES_IDLE_WARPS: bool = true;
-    const ONLY_STORES: bool = true;
+    const SENDS_RESULTS: bool = true;
 
     #[inline(always)]
     unsafe fn core(self) -> KernelParam<WgmmaArgs> {

@@ -205,7 +205,7 @@ impl<const N: u32> Scatter<N> {
 
 impl<const N: u32> Link for Scatter<N> {
     const USES_IDLE_WARPS: bool = true;
-    const ONLY_STORES: bool = true;
+    const SENDS_RESULTS: bool = true;
 
     #[inline(always)]
     unsafe fn core(self) -> KernelParam<WgmmaArgs> {

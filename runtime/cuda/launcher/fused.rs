@@ -14,9 +14,8 @@ use gpu_kernels::gemm::wgmma::{
 };
 use gpu_kernels::table::{self, Entry};
 
-/// In a reduce-scatter of at most this many waves, a block's warps share every tile's sending. Otherwise they share only
-/// the first tile's, which starts the link.
-const FEW_WAVES: u64 = 8;
+/// See [`SendOrder::shared_tiles`]. After this many waves, enough bytes are waiting to keep a fast link busy.
+const SHARED_TILES: u32 = 8;
 
 /// A wave finishes all its tiles at once, so with fewer waves than this a reduce-scatter hides little of their sending.
 const OVERLAPPING_WAVES: u64 = 3;
@@ -188,11 +187,7 @@ impl Tiling {
         let takes_turns = band == 1 && link == LinkSpeed::Fast;
         SendOrder {
             turns: if takes_turns { (fewest_rows as u32).div_ceil(tile_rows) } else { 0 },
-            shared_tiles: match link {
-                LinkSpeed::Slow => 0,
-                LinkSpeed::Fast if self.waves() <= FEW_WAVES => FEW_WAVES as u32,
-                LinkSpeed::Fast => 1,
-            },
+            shared_tiles: if link == LinkSpeed::Fast { SHARED_TILES } else { 0 },
         }
     }
 }

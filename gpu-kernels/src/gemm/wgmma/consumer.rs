@@ -74,8 +74,10 @@ pub unsafe fn consume<const N: u32, L: Link, P: Product<N>>(
         let complete =
             warp_rows.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
         epilogue.fill(warp_rows, &sums, complete);
-        if !P::DEFERS_EPILOGUE {
+        // A link that sends the results is idle until the first tile has been stored.
+        if !P::DEFERS_EPILOGUE || (L::SENDS_RESULTS && tiles == 0) {
             epilogue.store_rest();
+            link.stored(warp, tiles + 1);
         }
     }
 }

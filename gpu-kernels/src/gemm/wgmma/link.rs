@@ -12,8 +12,9 @@ pub const ALL_STEPS: u32 = u32::MAX;
 pub trait Link: Copy {
     /// Whether the producer's three idle warps have work, and so need registers.
     const USES_IDLE_WARPS: bool = false;
-    /// Whether the epilogue is always a plain store, which spares the kernel the code and registers of the others.
-    const ONLY_STORES: bool = false;
+    /// Whether it sends the results to other ranks. The epilogue is then always a plain store, which spares the kernel the
+    /// code and registers of the others.
+    const SENDS_RESULTS: bool = false;
     /// Whether A arrives while the kernel runs, so that the producer must call [`Self::wait_for_step`].
     const BRINGS_A: bool = false;
 

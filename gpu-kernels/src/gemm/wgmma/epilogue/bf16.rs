@@ -37,7 +37,7 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
 
     #[inline(always)]
     unsafe fn inputs(&self) -> EpilogueInputs {
-        if L::ONLY_STORES { EpilogueInputs::None } else { self.link.core().reload().read().inputs }
+        if L::SENDS_RESULTS { EpilogueInputs::None } else { self.link.core().reload().read().inputs }
     }
 
     #[inline(always)]
@@ -125,7 +125,7 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
         let place = Place::new(&self.warp_rows, row, first_col, &output.out);
         let plain =
             output.function == Function::Store && !output.bias.is_present() && !output.second.is_present();
-        if L::ONLY_STORES || plain {
+        if L::SENDS_RESULTS || plain {
             let values = [staged(0), staged(1)];
             return (0..2).for_each(|nth| place.store(nth, &output.out, values[nth]));
         }
