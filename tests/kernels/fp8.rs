@@ -193,6 +193,8 @@ fn gemms_are_exact_in_every_variant_and_form_of_scales(rig: &mut Rig) {
         ([1, 8, 8], ROWS, BLOCKS),
         ([65, 200, 136], ROWS, BLOCKS),
         ([300, 264, 1416], ROWS, BLOCKS),
+        // The scales come in chunks of 16 steps, and this has three.
+        ([136, 264, 4232], ROWS, BLOCKS),
         ([264, 136, 584], BLOCKS, BLOCKS),
         ([140, 136, 272], WHOLE_ROWS, WHOLE),
         ([140, 136, 272], WHOLE, BLOCKS),

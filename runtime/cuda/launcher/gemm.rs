@@ -10,7 +10,7 @@ use cudarc::driver::sys;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
     BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs, TensorMap, WgmmaArgs,
-    WithScales, stages,
+    WithScales, fp8_stages, stages,
 };
 use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::{self, Entry};
@@ -174,7 +174,7 @@ impl<'a> GemmLaunch<'a> {
             slabs,
             multicast,
             a_box_bytes: a_rows * BOX * 2,
-            stages: stages(tile_columns, inputs),
+            stages: if self.gemm.is_fp8() { fp8_stages(tile_columns) } else { stages(tile_columns, inputs) },
             piece_interval_mask: self.piece_interval_mask(),
             tile_rows,
             tile_columns,

@@ -43,7 +43,7 @@ pub unsafe fn consume<const N: u32, L: Link, P: Product<N>>(
             for step in 0..steps {
                 ring.wait_until_full(&deadline);
                 let release = || previous.empty().arrive_in_cluster(if step > 0 { blocks } else { 0 });
-                product.start_step(ring, warp, step, &mut sums, release);
+                product.start_step(&args, ring, warp, step, &mut sums, release);
                 previous = ring;
                 ring.advance(args.stages);
                 if step == steps.saturating_sub(EXPECT_STEPS) {

@@ -13,6 +13,8 @@ mod epilogue;
 #[cfg(target_arch = "nvptx64")]
 mod fp8_product;
 #[cfg(target_arch = "nvptx64")]
+mod fp8_scales;
+#[cfg(target_arch = "nvptx64")]
 mod link;
 #[cfg(target_arch = "nvptx64")]
 mod producer;
@@ -53,17 +55,20 @@ const CONTROL_OFFSET: u32 = BOXES * BOX_BYTES;
 pub const LINK_OFFSET: u32 = CONTROL_OFFSET + 512;
 /// Where the producer finds its next tile.
 pub const MAILBOX_OFFSET: u32 = LINK_OFFSET + 128;
-/// Where FP8's scales arrive.
-pub const SCALES_OFFSET: u32 = MAILBOX_OFFSET + 128;
-/// All the shared memory that a block can have: the ring, the epilogue's areas, each stage's barriers and tile info, the
-/// link's words, the mailbox and the scales.
-pub const SHARED_BYTES: u32 = 227 << 10;
+/// Shared memory: the ring, the epilogue's areas, each stage's barriers and tile info, the link's words and the mailbox.
+pub const SHARED_BYTES: u32 = CONTROL_OFFSET + 1024;
+const _: () = assert!(SHARED_BYTES <= 227 << 10);
 
 /// Stages in the ring, for tiles `width` columns wide. An epilogue with no `inputs` leaves its second areas unused, which
 /// at 192 columns makes room for a fifth stage.
 pub const fn stages(width: u32, inputs: EpilogueInputs) -> u32 {
     let areas = if width == 192 && matches!(inputs, EpilogueInputs::None) { 1 } else { 2 };
     (BOXES - areas * CONSUMER_WARPS * AREA_BYTES / BOX_BYTES) / ((TILE_ROWS + width) / BOX)
+}
+
+/// The same in FP8, where a narrow tile's scales take the room of one stage.
+pub const fn fp8_stages(width: u32) -> u32 {
+    stages(width, EpilogueInputs::Loaded) - if width == 256 { 0 } else { 1 }
 }
 
 /// A tile that is split along `k` into at most this many parts is finished by the GEMM itself. With more parts, one warp
@@ -250,7 +255,8 @@ pub(crate) mod device {
         parameter: KernelParam<WithScales<A>>,
         link: impl Fn(KernelParam<A>) -> L,
     ) {
-        let product = Fp8Product::new(parameter.element(core::mem::offset_of!(WithScales<A>, scales), 0));
+        let product =
+            Fp8Product::<N>::new(parameter.element(core::mem::offset_of!(WithScales<A>, scales), 0));
         run::<N, K_MAJOR, K_MAJOR, L>(link(parameter.element(0, 0)), product);
     }
 

@@ -16,6 +16,7 @@ pub trait Product<const N: u32> {
     /// Starts multiplying a stage. It calls `release` as soon as the step before is done with its stage.
     unsafe fn start_step(
         &mut self,
+        args: &WgmmaArgs,
         stage: Ring<N>,
         warp: u32,
         step: u32,
@@ -46,6 +47,7 @@ impl<const N: u32, const A_TRANSPOSED: bool, const B_TRANSPOSED: bool> Product<N
     #[inline(always)]
     unsafe fn start_step(
         &mut self,
+        _args: &WgmmaArgs,
         stage: Ring<N>,
         warp: u32,
         step: u32,
