@@ -18,6 +18,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
+use std::sync::{Mutex, PoisonError};
 
 /// What the other ranks are, and the [`Bootstrap`] that reaches them.
 pub enum Peers {
@@ -104,8 +105,15 @@ impl CudaRank {
 
     /// Readies a new stream, while no rank waits for another. In a shared context the driver may hold a stream's
     /// first launch behind other ranks' kernels, so that launch is made here.
+    ///
+    /// The ranks take turns. Where eight woke their streams at once, about one start in a hundred was still held.
     pub fn wake(&self, stream: &Stream) -> Result<()> {
-        if self.shares_context() { self.launcher.wake(stream) } else { Ok(()) }
+        static TURN: Mutex<()> = Mutex::new(());
+        if !self.shares_context() {
+            return Ok(());
+        }
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        self.launcher.wake(stream)
     }
 
     /// The SMs that a GEMM may take while a collective runs. A partition of a GPU is too small to divide.
