@@ -17,6 +17,9 @@ use gpu_kernels::table::{self, Entry};
 /// See [`SendOrder::shared_tiles`]. After this many waves, enough bytes are waiting to keep a fast link busy.
 const SHARED_TILES: u32 = 8;
 
+/// With sums up to this long, tiles are finished faster than even NVLink carries them, so every tile is shared.
+const LINK_BOUND_K: u32 = 1536;
+
 /// A wave finishes all its tiles at once, so with fewer waves than this a reduce-scatter hides little of their sending.
 const OVERLAPPING_WAVES: u64 = 3;
 
@@ -179,7 +182,7 @@ impl Tiling {
     }
 
     fn send_order(&self, fused: &Fused<Mat>, link: LinkSpeed) -> SendOrder {
-        let TileSchedule { tile_rows, band, .. } = self.plan.schedule;
+        let TileSchedule { tile_rows, band, k, .. } = self.plan.schedule;
         let (_, _, counts) = fused.rows();
         let me = fused.collective.group.me;
         let fewest_rows = counts[..me].iter().chain(&counts[me + 1..]).min().copied().unwrap_or(0);
@@ -187,7 +190,11 @@ impl Tiling {
         let takes_turns = band == 1 && link == LinkSpeed::Fast;
         SendOrder {
             turns: if takes_turns { (fewest_rows as u32).div_ceil(tile_rows) } else { 0 },
-            shared_tiles: if link == LinkSpeed::Fast { SHARED_TILES } else { 0 },
+            shared_tiles: match link {
+                LinkSpeed::Slow => 0,
+                LinkSpeed::Fast if k <= LINK_BOUND_K => self.waves() as u32,
+                LinkSpeed::Fast => SHARED_TILES,
+            },
         }
     }
 }
