@@ -1,8 +1,8 @@
 """Train one model from random weights in FP8, and in bf16 with two seeds, and compare the held-out losses.
 
 It writes fp8_curves.csv and fp8_curves.svg. It exits with 1 unless FP8's last loss is within 1% of that of bf16 with
-the same seed, or within the difference between the two bf16 seeds. A run that the folder already holds is not repeated.
-It needs matplotlib.
+the same seed, or within the difference between the two bf16 seeds. A run that has finished in the folder is not
+repeated. It needs matplotlib.
 """
 
 import argparse
@@ -55,15 +55,19 @@ class Curve:
 def train(arguments: argparse.Namespace, name: str, dtype: str, seed: int) -> Curve:
     folder: Path = arguments.folder / name
     steps: int = arguments.steps
-    if not (folder / "eval.csv").exists() or steps not in Curve.read(folder).held_out_loss:
-        flags = (
-            f"--dtype {dtype} --seed {seed} --seq-len {arguments.seq_len} --batch {arguments.batch} --steps {steps} "
-            f"--lr 6e-4 --lr-warmup {steps // 10} --eval-every {max(steps // 7, 1)}"
-        )
-        files = ["--model", arguments.folder / "config.json", "--data", arguments.data, "--output-dir", folder]
-        command = [arguments.runtime, "train", *files, "--eval-data", arguments.eval_data, *flags.split()]
-        if status := subprocess.run(command).returncode:
+    flags = (
+        f"--dtype {dtype} --seed {seed} --seq-len {arguments.seq_len} --batch {arguments.batch} --steps {steps} "
+        f"--lr 6e-4 --lr-warmup {steps // 10} --eval-every {max(steps // 7, 1)}"
+    )
+    settings = ["--data", arguments.data, "--eval-data", arguments.eval_data, *flags.split()]
+    finished = folder / "finished.json"
+    if not finished.exists():
+        files = ["--model", arguments.folder / "config.json", "--output-dir", folder]
+        if status := subprocess.run([arguments.runtime, "train", *files, *settings]).returncode:
             sys.exit(status)
+        finished.write_text(json.dumps(settings))
+    elif json.loads(finished.read_text()) != settings:
+        sys.exit(f"{folder} holds a run with other settings, which are in {finished.name}: use another folder")
     return Curve.read(folder)
 
 

@@ -106,7 +106,8 @@ impl CudaRank {
     /// Readies a new stream, while no rank waits for another. In a shared context the driver may hold a stream's
     /// first launch behind other ranks' kernels, so that launch is made here.
     ///
-    /// The ranks take turns. Where eight woke their streams at once, about one start in a hundred was still held.
+    /// The ranks take turns. If eight wake their streams at once, the driver still holds a later launch back in
+    /// about one start of a hundred, and the ranks time out.
     pub fn wake(&self, stream: &Stream) -> Result<()> {
         static TURN: Mutex<()> = Mutex::new(());
         if !self.shares_context() {

@@ -42,7 +42,7 @@ impl Gather {
         let args = self.0.read();
         let a = args.core.gemm.a;
         let owner = self.0.member(slice.member);
-        let row = slice.block * TILE_ROWS + piece / self.pieces_across() * PIECE[0];
+        let row = slice.row_block * TILE_ROWS + piece / self.pieces_across() * PIECE[0];
         let col =
             slice.slice * args.pull_order.slice_cols + piece % self.pieces_across() * PIECE[1] + 8 * lane();
         let exists = col < a.cols as u32 && args.copies != 0;
@@ -81,7 +81,7 @@ impl Gather {
             if flag >= self.own_slices() {
                 return;
             }
-            let slice = Slice { member: args.me, block: flag / slices, slice: flag % slices };
+            let slice = Slice { member: args.me, row_block: flag / slices, slice: flag % slices };
             if self.copy_piece(slice, piece, (args.own, rows), slot)
                 && slot != 0
                 && let Some(peer) = self.0.peer_of_lane()
@@ -149,8 +149,8 @@ impl Link for Gather {
             return Some(ALL_STEPS);
         }
         let order = args.pull_order;
-        let block = (block_tile.row - self.0.member(member).first_row) / TILE_ROWS;
-        let flag = |slice| args.plan.arrived(member, order.flag(Slice { member, block, slice }));
+        let row_block = (block_tile.row - self.0.member(member).first_row) / TILE_ROWS;
+        let flag = |slice| args.plan.arrived(member, order.flag(Slice { member, row_block, slice }));
         let steps_in_slice = (order.slice_cols / BOX).max(1);
         let needed = step / steps_in_slice;
         let round = self.0.round();

@@ -15,29 +15,29 @@ pub const MAX_SLICES: u32 = 8;
 /// rank can choose its tiles for itself.
 pub const PATCH: [u32; 2] = [32, 128];
 
-/// How a gather's rows cross. They are cut into *blocks* of 128, and each block along `k` into *slices*.
+/// How a gather's rows cross. They are cut into *row blocks* of 128, and each of those along `k` into *slices*.
 ///
-/// The blocks of one wave of tiles cross together, slice by slice. So the tiles follow the link through their sums, and
+/// The row blocks of one wave of tiles cross together, slice by slice. So the tiles follow the link through their sums, and
 /// have only a slice left to multiply when the last byte arrives.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PullOrder {
     /// The width of a slice, which is a whole number of pieces. All ranks must have the same.
     pub slice_cols: u32,
-    /// The slices in a block.
+    /// The slices in a row block.
     pub slices: u32,
-    /// The blocks that cross together.
+    /// How many row blocks cross together. The first such section has the remainder, so that the last is whole.
     pub section: u32,
 }
 
-/// A slice of a block of a member's rows.
+/// A slice of a row block of a member's rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {
     /// Whose rows they are.
     pub member: u32,
-    /// The block among that member's.
-    pub block: u32,
-    /// The slice in that block.
+    /// The row block among that member's.
+    pub row_block: u32,
+    /// The slice in it.
     pub slice: u32,
 }
 
@@ -51,10 +51,10 @@ impl PullOrder {
     /// A slice's index among its member's flags.
     #[inline(always)]
     pub fn flag(&self, slice: Slice) -> u32 {
-        slice.block * self.slices + slice.slice
+        slice.row_block * self.slices + slice.slice
     }
 
-    /// The `nth` slice that member `me` pulls, or `None` past the last. Blocks go round the ring.
+    /// The `nth` slice that member `me` pulls, or `None` past the last. Row blocks go round the ring.
     #[inline(always)]
     pub fn pulled(
         &self,
@@ -62,14 +62,14 @@ impl PullOrder {
         (me, members): (u32, u32),
         member: impl Fn(u32) -> RankRows,
     ) -> Option<Slice> {
-        let blocks_of = |distance| member(around(me, distance, members)).rows.div_ceil(TILE_ROWS);
-        let (slice, mut block) =
-            in_sections(nth, self.slices, (1..members).map(blocks_of).sum(), self.section);
+        let row_blocks_of = |distance| member(around(me, distance, members)).rows.div_ceil(TILE_ROWS);
+        let (slice, mut row_block) =
+            in_sections(nth, self.slices, (1..members).map(row_blocks_of).sum(), self.section);
         for distance in 1..members {
-            if block < blocks_of(distance) {
-                return Some(Slice { member: around(me, distance, members), block, slice });
+            if row_block < row_blocks_of(distance) {
+                return Some(Slice { member: around(me, distance, members), row_block, slice });
             }
-            block -= blocks_of(distance);
+            row_block -= row_blocks_of(distance);
         }
         None
     }
@@ -81,9 +81,9 @@ impl PullOrder {
 pub struct SendOrder {
     /// See [`TileRing::turns`].
     pub turns: u32,
-    /// How many of a block's first tiles are shared among its warps, a row of patches to each. That takes more fences than
-    /// sending a tile whole, but its bytes leave sooner.
-    pub shared_tiles: u32,
+    /// How many of a block's first tiles are sent in *strips*, each a row of patches for one warp. That takes more fences
+    /// than sending a tile whole, but its bytes leave sooner.
+    pub tiles_in_strips: u32,
 }
 
 /// The rows that a warp has claimed to send.
@@ -101,10 +101,10 @@ impl SendOrder {
     /// A block's `nth` claim.
     #[inline(always)]
     pub fn claimed(&self, nth: u32) -> ClaimedRows {
-        const SHARES: u32 = TILE_ROWS / PATCH[0];
-        match nth.checked_sub(SHARES * self.shared_tiles) {
-            None => ClaimedRows { tile: nth / SHARES, skipped: nth % SHARES * PATCH[0], rows: PATCH[0] },
-            Some(whole) => ClaimedRows { tile: self.shared_tiles + whole, skipped: 0, rows: TILE_ROWS },
+        const STRIPS: u32 = TILE_ROWS / PATCH[0];
+        match nth.checked_sub(STRIPS * self.tiles_in_strips) {
+            None => ClaimedRows { tile: nth / STRIPS, skipped: nth % STRIPS * PATCH[0], rows: PATCH[0] },
+            Some(whole) => ClaimedRows { tile: self.tiles_in_strips + whole, skipped: 0, rows: TILE_ROWS },
         }
     }
 }
@@ -216,8 +216,8 @@ mod tests {
     }
 
     #[test]
-    fn whole_tiles_are_claimed_after_the_shared_ones() {
-        let claims = (0..6).map(|nth| SendOrder { turns: 0, shared_tiles: 1 }.claimed(nth));
+    fn whole_tiles_are_claimed_after_those_in_strips() {
+        let claims = (0..6).map(|nth| SendOrder { turns: 0, tiles_in_strips: 1 }.claimed(nth));
         assert_eq!(
             Vec::from_iter(claims.map(|ClaimedRows { tile, skipped, rows }| [tile, skipped, rows])),
             [[0, 0, 32], [0, 32, 32], [0, 64, 32], [0, 96, 32], [1, 0, 128], [2, 0, 128]]
@@ -225,11 +225,11 @@ mod tests {
     }
 
     #[test]
-    fn a_section_of_blocks_crosses_slice_by_slice() {
+    fn a_section_of_row_blocks_crosses_slice_by_slice() {
         let order = PullOrder::new(300, MAX_SLICES, 2);
         let pulled = |rows| {
             let slices = (0..).map_while(|nth| order.pulled(nth, (1, 3), group(rows)));
-            Vec::from_iter(slices.map(|Slice { member, block, slice }| [member, block, slice]))
+            Vec::from_iter(slices.map(|Slice { member, row_block, slice }| [member, row_block, slice]))
         };
         assert_eq!(pulled([1, 500, 129]), [[2, 0, 0], [2, 0, 1], [2, 1, 0], [0, 0, 0], [2, 1, 1], [0, 0, 1]]);
         assert!(pulled([0, 500, 0]).is_empty());

@@ -84,9 +84,9 @@ impl<const N: u32> Scatter<N> {
         2 * Self::WARP_ROWS * self.cols()
     }
 
-    /// How many of the block's tiles are those of the members that it takes first, which are this many.
+    /// How many of the block's tiles belong to the next `members` ranks round the ring.
     #[inline(always)]
-    unsafe fn tiles_of_first(self, members: u32) -> u32 {
+    unsafe fn tiles_of_next(self, members: u32) -> u32 {
         let args = self.0.read();
         let schedule = args.core.gemm.schedule;
         let pair_log2 = args.core.multicast.blocks() - 1;
@@ -100,7 +100,7 @@ impl<const N: u32> Scatter<N> {
     /// How many of the block's tiles are other ranks'.
     #[inline(always)]
     unsafe fn remote_tiles(self) -> u32 {
-        self.tiles_of_first(self.0.read().plan.members - 1)
+        self.tiles_of_next(self.0.read().plan.members - 1)
     }
 
     /// Where a member's rows are in this rank's partial result.
@@ -147,9 +147,9 @@ impl<const N: u32> Scatter<N> {
         true
     }
 
-    /// Claims rows of the block's own tiles before its `end`th tile, with `SIDE` x `SIDE` loads in flight.
+    /// Claims rows of the block's own tiles before its `end`th tile, and loads `BATCH` rows of `BATCH` members at once.
     #[inline(always)]
-    unsafe fn sum<const SIDE: usize>(self, round: u32, end: u32) {
+    unsafe fn sum<const BATCH: usize>(self, round: u32, end: u32) {
         const { assert!(MAX_MEMBERS as u32 * Self::PATCHES_ACROSS <= 32) };
         let args = self.0.read();
         let first = self.remote_tiles();
@@ -167,37 +167,37 @@ impl<const N: u32> Scatter<N> {
             }
             let (mut offset, mut rows) = self.of_lane(place);
             while rows > 0 {
-                self.add_rows::<SIDE>(offset, rows);
-                offset += u64::from(SIDE as u32 * self.pitch());
-                rows = rows.saturating_sub(SIDE as u32);
+                self.add_rows::<BATCH>(offset, rows);
+                offset += u64::from(BATCH as u32 * self.pitch());
+                rows = rows.saturating_sub(BATCH as u32);
             }
             sync_warp();
         }
     }
 
-    /// Adds up the first `SIDE` of this lane's `rows` rows over the members, in rank order and in f32. It loads them from
-    /// `SIDE` members at once. In place of a row or a member that does not exist, it loads the last one again.
+    /// Adds up the first `BATCH` of this lane's `rows` rows over the members, in rank order and in f32. It loads them from
+    /// `BATCH` members at once. In place of a row or a member that does not exist, it loads the last one again.
     #[inline(always)]
-    unsafe fn add_rows<const SIDE: usize>(self, offset: u64, rows: u32) {
+    unsafe fn add_rows<const BATCH: usize>(self, offset: u64, rows: u32) {
         let args = self.0.reload().read();
         let members = args.plan.members;
         let down = |row: usize| u64::from((row as u32).min(rows - 1) * self.pitch());
-        let mut sums = [[0.0; 8]; SIDE];
+        let mut sums = [[0.0; 8]; BATCH];
         let mut first = 0;
         while first < members {
-            let fetched: [[Raw; SIDE]; SIDE] = from_fn(|nth| {
+            let fetched: [[Raw; BATCH]; BATCH] = from_fn(|nth| {
                 let member = (first + nth as u32).min(members - 1);
                 let inbox = self.0.window() + args.plan.slot(member);
                 let from = offset + if member == args.me { self.partials(member) } else { inbox };
                 from_fn(|row| load_streaming(from + down(row)))
             });
-            for nth in 0..SIDE {
+            for nth in 0..BATCH {
                 let kept = if first + (nth as u32) < members { u32::MAX } else { 0 };
                 sums = from_fn(|row| add(sums[row], Bf16::widen(fetched[nth][row].map(|word| word & kept))));
             }
-            first += SIDE as u32;
+            first += BATCH as u32;
         }
-        for row in 0..SIDE {
+        for row in 0..BATCH {
             store_if((row as u32) < rows, args.own + offset + down(row), Bf16::narrow(sums[row]));
         }
     }
@@ -235,7 +235,7 @@ impl<const N: u32> Link for Scatter<N> {
     unsafe fn idle_warp_work(self, _idle_warp: u32) {
         let round = self.0.round();
         if self.send::<IDLE_DEPTH>(round) {
-            self.sum::<2>(round, self.tiles_of_first(self.0.read().plan.members).saturating_sub(1));
+            self.sum::<2>(round, self.tiles_of_next(self.0.read().plan.members).saturating_sub(1));
         }
     }
 

@@ -14,10 +14,10 @@ use gpu_kernels::gemm::wgmma::{
 };
 use gpu_kernels::table::{self, Entry};
 
-/// See [`SendOrder::shared_tiles`]. After this many waves, enough bytes are waiting to keep a fast link busy.
-const SHARED_TILES: u32 = 8;
+/// See [`SendOrder::tiles_in_strips`]. After this many waves, enough bytes are waiting to keep a fast link busy.
+const TILES_IN_STRIPS: u32 = 8;
 
-/// With sums up to this long, tiles are finished faster than even NVLink carries them, so every tile is shared.
+/// With a schedule's `k` up to this, tiles are finished faster than even NVLink carries them, so all are sent in strips.
 const LINK_BOUND_K: u32 = 1536;
 
 /// A wave finishes all its tiles at once, so with fewer waves than this a reduce-scatter hides little of their sending.
@@ -163,8 +163,10 @@ impl Tiling {
         let cost = |option: &Self| {
             let is_overridden = problem.tuning.width.is_some_and(|width| width != option.plan.block_tile[1])
                 || problem.tuning.multicast.is_some_and(|multicast| multicast != option.multicast);
-            let lacking = if fused.gathers() { 0 } else { OVERLAPPING_WAVES.saturating_sub(option.waves()) };
-            (is_overridden, lacking, option.plan.cycles as u64)
+            // This counts before the modelled cycles, so a reduce-scatter of few tokens takes narrow tiles.
+            let waves_short_of_overlap =
+                if fused.gathers() { 0 } else { OVERLAPPING_WAVES.saturating_sub(option.waves()) };
+            (is_overridden, waves_short_of_overlap, option.plan.cycles as u64)
         };
         options.into_iter().min_by_key(cost).ok_or_else(|| error!(Input, "no fused kernel has this layout"))
     }
@@ -190,10 +192,10 @@ impl Tiling {
         let takes_turns = band == 1 && link == LinkSpeed::Fast;
         SendOrder {
             turns: if takes_turns { (fewest_rows as u32).div_ceil(tile_rows) } else { 0 },
-            shared_tiles: match link {
+            tiles_in_strips: match link {
                 LinkSpeed::Slow => 0,
                 LinkSpeed::Fast if k <= LINK_BOUND_K => self.waves() as u32,
-                LinkSpeed::Fast => SHARED_TILES,
+                LinkSpeed::Fast => TILES_IN_STRIPS,
             },
         }
     }

@@ -86,7 +86,7 @@ impl Pacing<'_> {
             .collect()
     }
 
-    /// Patches cross in the order that they are sent: wave by wave, and where warps share a wave's tiles, share by share.
+    /// Patches cross in the order that they are sent: wave by wave, and strip by strip in a wave that has strips.
     fn of_scatter(&self, args: &FusedArgs, clusters: u32) -> Vec<[u64; 2]> {
         let ring = TileRing { first: 1, members: args.plan.members, turns: args.send_order.turns };
         let tiles = (0..).map_while(|unit| ring.tile(&args.core.gemm.schedule, unit, |_| self.rows()));
@@ -98,10 +98,10 @@ impl Pacing<'_> {
             let ahead = tile.weight as usize;
             let first_col = tile.column * width;
             for row in (tile.row..tile.row + tile.rows).step_by(PATCH[0] as usize) {
-                let share = if wave < args.send_order.shared_tiles { row % TILE_ROWS } else { 0 };
+                let strip = if wave < args.send_order.tiles_in_strips { row % TILE_ROWS } else { 0 };
                 for col in (first_col..cols.min(first_col + width)).step_by(PATCH[1] as usize) {
                     let flag = patch_flag(row, col, cols);
-                    items.push(((wave, share), self.answer(ahead, self.ready(0, ahead, flag), flag)));
+                    items.push(((wave, strip), self.answer(ahead, self.ready(0, ahead, flag), flag)));
                 }
             }
         }

@@ -15,7 +15,7 @@ use crate::cuda::stream::{Event, Stream};
 use crate::error::require;
 use crate::program::kernels::{Pointwise, SumRanks};
 use crate::program::{Collective, DType, Epilogue, Fused, Kernel, Mat, StreamKind, Transfer, WorkspaceSize};
-use gpu_kernels::fused::order::MAX_SLICES;
+use gpu_kernels::fused::order::{MAX_SLICES, PullOrder};
 use gpu_kernels::fused::pacer::Pacer;
 use gpu_kernels::gemm::wgmma::TILE_ROWS;
 use gpu_kernels::table;
@@ -49,7 +49,9 @@ impl StandIn {
         let cols = case.cols();
         let plan = FusedWindows::plan(world, WorkspaceSize::dense([rows, cols]))?;
         let flags_of_peer = match step {
-            FusedStep::Ag => rows.div_ceil(TILE_ROWS.into()) * u64::from(MAX_SLICES),
+            FusedStep::Ag => {
+                rows.div_ceil(TILE_ROWS.into()) * u64::from(PullOrder::new(cols as u32, MAX_SLICES, 1).slices)
+            }
             FusedStep::Rs => plan.flags.into(),
             FusedStep::Dispatch | FusedStep::Combine => return Ok(()),
         };

@@ -3,6 +3,7 @@
 //! A block has three warpgroups. One warp of the first is the *producer*: it loads operands, in boxes of 64 x 64,
 //! while a second finds the next tile. The other two warpgroups are *consumers*, each with 64 of the tile's 128 rows. A finished
 //! tile goes to the warp's `EpilogueStage`, and its epilogue runs piece by piece while the tensor cores work on the next.
+//! It runs at once only for a wide FP8 tile, and for the first tile of a link that sends its results.
 //!
 //! Only the consumers' `Product` knows of FP8. To TMA and to the schedule, two FP8 elements are one of bf16.
 
