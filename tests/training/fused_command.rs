@@ -234,7 +234,10 @@ fn shapes_that_cannot_run_and_flags_that_would_be_ignored_are_refused_with_their
         (format!("linear ag --tokens 8 {widths} --weights 0"), "1 to 4 weights, and not 0"),
         (format!("linear rs --tokens 8 {widths} --weights 2"), "takes 1 weight, and not 2"),
         (format!("linear rs --tokens 8 {widths} --set-up pcie"), "a multiple of 512"),
-        (format!("linear ag --tokens 16777216 {widths} --set-up modelled"), "114688 tiles"),
+        (
+            "linear ag --tokens 16777216 --in-features 768 --out-features 8 --set-up modelled".into(),
+            "344064 flags",
+        ),
         (format!("linear ag --tokens 8 {widths} --batch 2"), "--batch is only for `attention` and `mlp`"),
         (format!("llama_07B_MHA ag {model}"), "--model is only for `attention` and `mlp`"),
         ("llama_07B_MHA ag --tokens 8".into(), "--tokens is only for `linear`"),
