@@ -31,7 +31,7 @@ use std::time::Duration;
 pub struct Launch {
     pub variant: KernelInfo,
     /// For a GEMM, the tiling that was chosen.
-    pub tiling: Option<(Option<Multicast>, TileSchedule)>,
+    tiling: Option<(Option<Multicast>, TileSchedule)>,
     function: sys::CUfunction,
     blocks: u32,
     /// Blocks in a cluster.
