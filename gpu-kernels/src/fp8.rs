@@ -71,17 +71,25 @@ impl Quantized {
     }
 }
 
+/// The FP8 copies of a matrix.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Copies {
+    /// If present, it gets the matrix.
+    pub out: Quantized,
+    /// If present, it gets the transpose, with a scale for each square block. Its columns are the matrix's rows, and then
+    /// zeros up to a multiple of [`PATCH`].
+    pub transposed: Quantized,
+}
+
 /// The argument of the `quantize` kernels. A block of threads takes [`BLOCK`] x [`BLOCK`] elements.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct QuantizeArgs {
     /// Either bf16 with no scales, or FP8 with a scale for each row's blocks.
     pub input: Quantized,
-    /// If present, it gets the input.
-    pub out: Quantized,
-    /// If present, it gets the input's transpose, with a scale for each square block. Its columns are the input's rows,
-    /// and then zeros up to a multiple of [`PATCH`].
-    pub transposed: Quantized,
+    /// What is made of it.
+    pub copies: Copies,
 }
 
 #[cfg(target_arch = "nvptx64")]
@@ -94,23 +102,30 @@ pub(crate) mod device {
     /// Threads along each side of a block. Those that share rows are half a warp.
     const SIDE: u32 = BLOCK / PATCH;
 
+    /// The threads of a [`Team`], and the named barrier at which they meet.
+    pub const TEAM_THREADS: u32 = SIDE * SIDE;
+    pub const TEAM_BARRIER: u32 = 1;
+
     /// A thread's elements: a vector of bf16 for each row.
-    type Patch = [Raw; PATCH as usize];
+    pub type Patch = [Raw; PATCH as usize];
 
     /// A place in the grid of square blocks.
     #[derive(Clone, Copy)]
-    struct BlockPlace {
-        down: u32,
-        across: u32,
+    pub struct BlockPlace {
+        pub down: u32,
+        pub across: u32,
     }
 
-    impl BlockPlace {
-        /// The first row and column of this thread's patch.
-        #[inline(always)]
-        fn corner(self) -> [u64; 2] {
-            [self.down * BLOCK + thread() / SIDE * PATCH, self.across * BLOCK + thread() % SIDE * PATCH]
-                .map(u64::from)
-        }
+    /// The eight warps that round a square block together. Each has 16 of its rows.
+    #[derive(Clone, Copy)]
+    pub struct Team {
+        /// This thread's number in the team.
+        pub thread: u32,
+        /// Shared memory for a transposed block. A warp reads only its own eighth, and no warp writes before all have
+        /// entered [`Self::round_block`].
+        pub transposed: u32,
+        /// Shared memory for a word of each warp.
+        pub of_warps: u32,
     }
 
     #[inline(always)]
@@ -118,18 +133,24 @@ pub(crate) mod device {
         values.address + row * values.stride + col
     }
 
+    /// A vector of bf16 over its scale, which is exact.
+    #[inline(always)]
+    fn divide(vector: Raw, scale: Scale) -> Raw {
+        let reciprocals = pack_bf16(scale.reciprocal, scale.reciprocal);
+        vector.map(|word| mul_bf16x2(word, reciprocals))
+    }
+
     /// Eight elements as E4M3, in the first two words.
     #[inline(always)]
-    fn round(elements: [f32; 8], scale: Scale) -> Raw {
-        let [a, b, c, d, e, f, g, h] = elements.map(|element| element * scale.reciprocal);
+    fn round([a, b, c, d, e, f, g, h]: [f32; 8]) -> Raw {
         [pack_e4m3(a, b, c, d), pack_e4m3(e, f, g, h), 0, 0]
     }
 
     /// What lies outside the input is zeros.
     #[inline(always)]
-    unsafe fn load_patch<const FROM_FP8: bool>(input: &Quantized, place: BlockPlace) -> Patch {
+    unsafe fn load_patch<const FROM_FP8: bool>(team: Team, input: &Quantized, place: BlockPlace) -> Patch {
         let Quantized { values, scales } = input;
-        let [first_row, col] = place.corner();
+        let [first_row, col] = team.corner(place).map(u64::from);
         let rows: [u64; 8] = from_fn(|nth| first_row + nth as u64);
         let exists = |row| row < values.rows && col < values.cols;
         if !FROM_FP8 {
@@ -149,85 +170,126 @@ pub(crate) mod device {
         })
     }
 
-    /// The largest magnitude in the block's part of one row. The whole warp calls it.
+    /// The largest [`magnitude`] in the block's part of each of the patch's rows. The whole warp calls it.
     #[inline(always)]
-    unsafe fn largest_in_row(vector: Raw) -> u32 {
-        let own = Bf16::widen::<8>(vector).map(magnitude).into_iter().fold(0, u32::max);
-        [8, 4, 2, 1]
-            .into_iter()
-            .fold(own, |largest, mask| largest.max(shuffle_xor(f32::from_bits(largest), mask).to_bits()))
+    unsafe fn largest_in_rows(patch: &Patch) -> [u32; 8] {
+        let larger = larger_magnitudes_bf16x2;
+        let of_rows = patch.map(|[a, b, c, d]| larger(larger(a, b), larger(c, d)));
+        // Two rows share a word, which halves the shuffles.
+        let of_pairs: [u32; 4] = from_fn(|pair| {
+            let [upper, lower] = [of_rows[2 * pair], of_rows[2 * pair + 1]];
+            let own = larger(low_halves(upper, lower), high_halves(upper, lower));
+            [8, 4, 2, 1]
+                .into_iter()
+                .fold(own, |own, mask| larger(own, shuffle_xor(f32::from_bits(own), mask).to_bits()))
+        });
+        Bf16::widen::<8>(of_pairs).map(magnitude)
     }
 
-    /// The whole block calls it.
-    #[inline(always)]
-    unsafe fn largest_in_block(own: u32) -> u32 {
-        let of_warps = shared() + BLOCK * BLOCK;
-        let of_warp = warp_max(own);
-        if lane() == 0 {
-            store_shared(of_warps + thread() / 32 * 4, 4, [of_warp; 4]);
+    impl Team {
+        /// The first row and column of this thread's patch.
+        #[inline(always)]
+        pub fn corner(self, place: BlockPlace) -> [u32; 2] {
+            [
+                place.down * BLOCK + self.thread / SIDE * PATCH,
+                place.across * BLOCK + self.thread % SIDE * PATCH,
+            ]
         }
-        sync_block();
-        warp_max(load_shared_u32(of_warps + lane() % 8 * 4))
-    }
 
-    #[inline(always)]
-    unsafe fn store_rows(out: &Quantized, place: BlockPlace, patch: &Patch, largest: [u32; 8]) {
-        let [first_row, col] = place.corner();
-        for nth in 0..8 {
-            let row = first_row + nth as u64;
-            let scale = Scale::covering(largest[nth]);
-            if row < out.values.rows && col < out.values.cols {
-                store(address(&out.values, row, col), 8, round(Bf16::widen(patch[nth]), scale));
-                let starts_block = row == out.scale_row(row) << out.shared_rows_log2();
-                if starts_block && thread().is_multiple_of(SIDE) {
-                    store_f32(F32::at(&out.scales, out.scale_row(row), place.across.into()), scale.scale);
-                }
+        #[inline(always)]
+        unsafe fn sync(self) {
+            sync_named_if::<TEAM_BARRIER, TEAM_THREADS>(true);
+        }
+
+        /// The largest of the threads' values.
+        #[inline(always)]
+        unsafe fn largest(self, own: u32) -> u32 {
+            let of_warp = warp_max(own);
+            if lane() == 0 {
+                store_shared(self.of_warps + self.thread / 32 * 4, 4, [of_warp; 4]);
+            }
+            self.sync();
+            warp_max(load_shared_u32(self.of_warps + lane() % 8 * 4))
+        }
+
+        /// Stores this thread's patch of a matrix of E4M3, where it exists.
+        #[inline(always)]
+        unsafe fn store_patch(self, values: &Mat, place: BlockPlace, rounded: [Raw; 8]) {
+            let [first_row, col] = self.corner(place);
+            let first = address(values, first_row.into(), col.into());
+            for nth in 0..PATCH {
+                let exists = first_row + nth < values.rows as u32 && col < values.cols as u32;
+                let [low, high, ..] = rounded[nth as usize];
+                store_pair_if(exists, first + u64::from(nth) * values.stride, [low, high]);
             }
         }
-    }
 
-    /// The patches change places in shared memory, so that half a warp stores a whole row. The whole block calls it.
-    #[inline(always)]
-    unsafe fn store_transposed(out: &Quantized, place: BlockPlace, patch: &Patch, scale: Scale) {
-        // Row `nth` of a patch of the result, swizzled so that neither side has bank conflicts.
-        let at = |down: u32, across: u32, nth: usize| {
-            shared() + (down * PATCH + nth as u32) * BLOCK + (across ^ down) * PATCH
-        };
-        for nth in 0..8 {
-            let column = patch.map(|row| Bf16::get(&row.map(computed_here), nth));
-            store_shared(at(thread() % SIDE, thread() / SIDE, nth), 8, round(column, scale));
-        }
-        sync_block();
-        let mirrored = BlockPlace { down: place.across, across: place.down };
-        let [first_row, col] = mirrored.corner();
-        for nth in 0..8 {
-            let [low, high] = load_shared_pair(at(thread() / SIDE, thread() % SIDE, nth));
-            let row = first_row + nth as u64;
-            if row < out.values.rows && col < out.values.cols {
-                store(address(&out.values, row, col), 8, [low, high, 0, 0]);
+        #[inline(always)]
+        unsafe fn store_rows(self, out: &Quantized, place: BlockPlace, patch: &Patch, largest: [u32; 8]) {
+            let scales = largest.map(Scale::covering);
+            let rounded = from_fn(|nth| round(Bf16::widen(divide(patch[nth], scales[nth]))));
+            self.store_patch(&out.values, place, rounded);
+
+            // Of the threads that share eight rows, each of the first eight stores one row's scale.
+            let own = self.thread % SIDE;
+            let scale = (0..PATCH)
+                .fold(0.0, |other, nth| if nth == own { scales[nth as usize].scale } else { other });
+            let row = self.corner(place)[0] + own;
+            let scale_row = row >> out.shared_rows_log2();
+            if own < PATCH && row < out.values.rows as u32 && row == scale_row << out.shared_rows_log2() {
+                store_f32(F32::at(&out.scales, scale_row.into(), place.across.into()), scale);
             }
         }
-        if thread() == 0 {
-            store_f32(F32::at(&out.scales, mirrored.down.into(), mirrored.across.into()), scale.scale);
+
+        /// The patches change places in shared memory, so that half a warp stores a whole row.
+        #[inline(always)]
+        unsafe fn store_transposed(self, out: &Quantized, place: BlockPlace, patch: &Patch, scale: Scale) {
+            // Row `nth` of a patch of the result, swizzled so that neither side has bank conflicts.
+            let at = |down: u32, across: u32, nth: usize| {
+                self.transposed + (down * PATCH + nth as u32) * BLOCK + (across ^ down) * PATCH
+            };
+            let down = self.thread / SIDE;
+            let across = self.thread % SIDE;
+            let divided = patch.map(|row| divide(row, scale));
+            for nth in 0..8 {
+                store_shared(at(across, down, nth), 8, round(divided.map(|row| Bf16::get(&row, nth))));
+            }
+            self.sync();
+            let mirrored = BlockPlace { down: place.across, across: place.down };
+            let rounded =
+                from_fn(|nth| load_shared_pair(at(down, across, nth))).map(|[low, high]| [low, high, 0, 0]);
+            self.store_patch(&out.values, mirrored, rounded);
+            if self.thread == 0 {
+                store_f32(F32::at(&out.scales, mirrored.down.into(), mirrored.across.into()), scale.scale);
+            }
+        }
+
+        /// Makes the copies of one block, whose patches are zeros outside the matrix. The whole team calls it. It may
+        /// go straight on to another block, unless `copies` has only an `out` that is scaled by blocks.
+        #[inline(always)]
+        pub unsafe fn round_block(self, copies: &Copies, place: BlockPlace, patch: &Patch) {
+            let Copies { out, transposed } = copies;
+            let of_rows = largest_in_rows(patch);
+            let by_rows = out.shared_rows_log2() == 0;
+            let needs_block = transposed.values.is_present() || !by_rows;
+            let of_block = if needs_block { self.largest(of_rows.into_iter().fold(0, u32::max)) } else { 0 };
+            if out.values.is_present() {
+                self.store_rows(out, place, patch, if by_rows { of_rows } else { [of_block; 8] });
+            }
+            if transposed.values.is_present() {
+                self.store_transposed(transposed, place, patch, Scale::covering(of_block));
+            }
         }
     }
 
     #[inline(always)]
     pub unsafe fn quantize<const FROM_FP8: bool>(args: KernelParam<QuantizeArgs>) {
-        const { assert!(SIDE * SIDE == crate::sweep::THREADS) };
-        let QuantizeArgs { input, out, transposed } = args.read();
+        const { assert!(TEAM_THREADS == crate::sweep::THREADS) };
+        let QuantizeArgs { input, copies } = args.read();
+        let team = Team { thread: thread(), transposed: shared(), of_warps: shared() + BLOCK * BLOCK };
         let blocks_across = (input.values.cols as u32).div_ceil(BLOCK).max(1);
         let place = BlockPlace { down: block() / blocks_across, across: block() % blocks_across };
-        let patch = load_patch::<FROM_FP8>(&input, place);
-        let of_rows = patch.map(|row| largest_in_row(row));
-        let of_block = largest_in_block(of_rows.into_iter().fold(0, u32::max));
-        if out.values.is_present() {
-            let largest = if out.shared_rows_log2() == 0 { of_rows } else { [of_block; 8] };
-            store_rows(&out, place, &patch.map(|row| row.map(computed_here)), largest);
-        }
-        if transposed.values.is_present() {
-            store_transposed(&transposed, place, &patch, Scale::covering(of_block));
-        }
+        team.round_block(&copies, place, &load_patch::<FROM_FP8>(team, &input, place));
     }
 }
 

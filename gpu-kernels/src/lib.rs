@@ -55,7 +55,7 @@ pub mod table {
     use crate::fused::{ExpertArgs, FusedArgs, pacer};
     #[cfg(target_arch = "nvptx64")]
     use crate::fused::{combine::Combine, dispatch::Dispatch, gather::Gather, scatter::Scatter};
-    use crate::gemm::wgmma::{WgmmaArgs, WithScales};
+    use crate::gemm::wgmma::{QuantizingArgs, WgmmaArgs, WithScales};
     use crate::gemm::{GemmArgs, Layout, thin};
     use crate::routing::{choose, regroup, sort, spread};
     use crate::rows::ByRow;
@@ -65,7 +65,7 @@ pub mod table {
     use crate::{
         gemm::mma::device::gemm as mma_gemm,
         gemm::wgmma::FUSED_FP8_COLUMNS,
-        gemm::wgmma::device::{fp8_gemm, gemm as wgmma_gemm},
+        gemm::wgmma::device::{fp8_gemm, gemm as wgmma_gemm, quantizing_gemm},
         gemm::{K_MAJOR, MN_MAJOR},
         operands::device::{per_thread, per_warp},
         pointwise::Function,
@@ -104,6 +104,8 @@ pub mod table {
             quantize_from_fp8(fp8::QuantizeArgs), QUANTIZING, fp8::device::quantize::<true>;
             wgmma_fp8_128x128(WithScales<WgmmaArgs>), HOPPER, |args| fp8_gemm::<128, _, _>(args, |plain| plain);
             wgmma_fp8_128x256(WithScales<WgmmaArgs>), HOPPER, |args| fp8_gemm::<256, _, _>(args, |plain| plain);
+            wgmma_fp8_swiglu(QuantizingArgs), HOPPER, quantizing_gemm::<false>;
+            wgmma_fp8_swiglu_backward(QuantizingArgs), HOPPER, quantizing_gemm::<true>;
             all_gather_fp8(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm::<FUSED_FP8_COLUMNS, _, _>(args, Gather);
             fp8_reduce_scatter(WithScales<FusedArgs>), HOPPER, |args| fp8_gemm::<FUSED_FP8_COLUMNS, _, _>(args, Scatter::<FUSED_FP8_COLUMNS>);
 

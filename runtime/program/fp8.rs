@@ -4,7 +4,7 @@
 //! gradients' GEMMs get transposed copies. An activation is read once, to make both of its copies. A weight is rounded
 //! anew for each use, so its copies are never stale and take no memory between steps.
 
-use super::kernels::{Fp8Scaling, Fp8Shape, Quantize, Quantized};
+use super::kernels::{Fp8Scaling, Fp8Shape, Quantize, Quantized, QuantizingGemm};
 use super::{Access, Buffer, Collective, Gemm, Kernel, Layout, Op, Operation, Program, View, Work};
 use std::collections::HashMap;
 
@@ -23,6 +23,24 @@ impl Program {
         }
         self
     }
+}
+
+/// Has the GEMM in `op` make the FP8 copies of `next` if it can, and says whether it does.
+pub(super) fn quantize_in_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
+    let (
+        Work::Kernel(Kernel::Gemm(gemm)),
+        &Work::Kernel(Kernel::Quantize(Quantize { input, out, transposed, .. })),
+    ) = (&op.work, &next.work)
+    else {
+        return false;
+    };
+    let fits = gemm.map(|view, _| view.mat).roundable_result() == Some(input.mat)
+        && gemm.parts.last().is_some_and(|(_, epilogue)| epilogue.out.buffer == input.buffer)
+        && !needed_later(input.buffer);
+    if fits {
+        op.work = Work::Kernel(QuantizingGemm { gemm: gemm.clone(), out, transposed }.into());
+    }
+    fits
 }
 
 /// For each buffer, whether it is anything more than the result of an all-gather and an operand of FP8 GEMMs.

@@ -1,5 +1,6 @@
 //! Rewrites that make a step shorter and keep its results.
 
+use super::fp8::quantize_in_epilogue;
 use super::{Access, Epilogue, Function, Fused, Kernel, Op, Program, Recompute, Role, Routine, Work};
 use crate::program::kernels::{Pointwise, Unpack};
 
@@ -23,7 +24,8 @@ impl Program {
     pub fn optimized(self, policy: CollectivePolicy, recompute: Recompute) -> Self {
         let program =
             self.without_dead_ops().fuse_epilogues().with_fp8_gemms().with_collective_policy(policy);
-        program.spread_prefetches().with_recomputation(recompute).without_needless_copies()
+        let program = program.spread_prefetches().with_recomputation(recompute);
+        program.merge_neighbours(quantize_in_epilogue).without_needless_copies()
     }
 
     /// Turns a pointwise op that follows a GEMM into its epilogue, and an addition that follows an unpack into its

@@ -17,9 +17,16 @@ fn fp8_run(model: Value, words: &str) -> Recipe {
     Recipe { fp8: true, batch: 5 * 67, seq_len: 67, ..aligned_run(model, words, Some(1.0)) }
 }
 
+/// The second's MLP is whole blocks of scales wide, so its gradients too are rounded in an epilogue.
+fn models() -> [Value; 3] {
+    let mut models = aligned_models();
+    models[1]["intermediate_size"] = 256.into();
+    models
+}
+
 /// Each of the three models under its layout, and a stack under the first.
 fn runs(backend: Backend, layouts: [&str; 3]) -> Vec<Recipe> {
-    let models = aligned_models().into_iter().zip(layouts).map(|(model, words)| fp8_run(model, words));
+    let models = models().into_iter().zip(layouts).map(|(model, words)| fp8_run(model, words));
     models.chain([Recipe { fp8: true, ..stack_run(layouts[0]) }]).take(most_runs(backend)).collect()
 }
 
@@ -88,9 +95,9 @@ fn fused_operations_have_the_unfused_bits_over_peer_memory() {
 
 fn gemm_of(op: &Op) -> Option<&Gemm<View>> {
     match &op.work {
-        Work::Kernel(Kernel::Gemm(gemm)) => Some(gemm),
+        Work::Kernel(kernel) => kernel.gemm(),
         Work::Fused(fused) => Some(&fused.gemm),
-        Work::Kernel(_) | Work::Collective(_) => None,
+        Work::Collective(_) => None,
     }
 }
 
@@ -109,6 +116,18 @@ fn only_dense_gemms_of_blocks_take_fp8_and_each_activation_is_read_once() {
     assert_eq!([Some(0), Some(1)].map(|layer| count(layer, in_bf16)), [0, 3 * 3]);
     // A linear layer rounds its input, its output's gradient, and its weight for each of two GEMMs.
     assert_eq!(count(Some(1), quantizes), 4 * 2);
+}
+
+#[test]
+fn swiglu_is_rounded_in_its_gemms_epilogues_where_it_can_be() {
+    let in_each_layer = |model: &Value, level| {
+        let program = recomputing(fp8_run(model.clone(), ""), level).lower(0).program;
+        let rounds = |op: &&Op| matches!(op.work, Work::Kernel(Kernel::QuantizingGemm(_)));
+        program.main().ops.iter().filter(|op| op.tag.layer == Some(0)).filter(rounds).count()
+    };
+    let [with_biases, whole_blocks, ragged] = &models();
+    assert_eq!(Recompute::ALL.map(|level| in_each_layer(whole_blocks, level)), [2, 2, 3]);
+    assert_eq!([with_biases, ragged].map(|model| in_each_layer(model, Recompute::None)), [0, 1]);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::rig::{FUNCTIONS, Rig, assert_rounded};
 use gpu_kernels::gemm::wgmma::Multicast;
 use warpweave::cuda::launcher::Tuning;
 use warpweave::cudarc::driver::CudaContext;
-use warpweave::program::kernels::{Quantize, Quantized};
+use warpweave::program::kernels::{Quantize, Quantized, QuantizingGemm};
 use warpweave::program::{DType, Epilogue, Function, Gemm, Kernel, Mat, View};
 use warpweave::{ErrorKind, Fp8Scaling, Kernels, Output, bf16};
 
@@ -16,6 +16,7 @@ on_both!(
     zeros_and_tiny_blocks_stay_finite_and_an_overflow_does_not,
     gemms_are_exact_in_every_variant_and_form_of_scales,
     epilogues_and_parts_take_their_own_scales,
+    rounding_in_the_epilogue_has_the_bits_of_a_separate_kernel,
     long_sums_keep_their_accuracy,
 );
 
@@ -240,6 +241,102 @@ fn epilogues_and_parts_take_their_own_scales(rig: &mut Rig) {
     }
 }
 
+/// A SwiGLU GEMM with new outputs, its result, and the other matrices that it writes.
+fn swiglu(
+    rig: &mut Rig,
+    a: &Operand,
+    [gate, up]: &[Operand; 2],
+    keeps_up: bool,
+) -> (Gemm<View>, View, Vec<View>) {
+    let shape = [a, gate].map(|operand| operand.matrix.values.mat.rows);
+    let [kept_gate, kept_up, result] = [(); 3].map(|()| padded(rig, DType::Bf16, shape));
+    let second = keeps_up.then_some(kept_up);
+    let gated = Epilogue { second, ..Epilogue::new(Function::SwiGlu, result, &[kept_gate]) };
+    let parts = vec![(gate.matrix, Epilogue::store(kept_gate)), (up.matrix, gated)];
+    (Gemm::in_fp8(a.matrix, parts), result, vec![kept_gate, kept_up])
+}
+
+/// The same for SwiGLU's gradients.
+fn swiglu_backward(
+    rig: &mut Rig,
+    a: &Operand,
+    b: &Operand,
+    inputs: [View; 2],
+) -> (Gemm<View>, View, Vec<View>) {
+    let Mat { rows, cols, .. } = inputs[0].mat;
+    let both = padded(rig, DType::Bf16, [rows, 2 * cols]);
+    let epilogue = Epilogue {
+        second: Some(both.cols(cols, cols)),
+        ..Epilogue::new(Function::SwiGluBackward, both.cols(0, cols), &inputs)
+    };
+    (Gemm::in_fp8(a.matrix, vec![(b.matrix, epilogue)]), both, Vec::new())
+}
+
+/// Runs a GEMM and rounds its result, as one kernel and as two. Both ways must write the same bits.
+fn assert_same_in_one_kernel(
+    rig: &mut Rig,
+    transposes: bool,
+    gemm: impl Fn(&mut Rig) -> (Gemm<View>, View, Vec<View>),
+) {
+    let [apart, together] = [false, true].map(|is_one_kernel| {
+        let (gemm, input, mut written) = gemm(rig);
+        let Mat { rows, cols, .. } = input.mat;
+        let out = Some(blank(rig, [rows, cols], ROWS));
+        let transposed = transposes.then(|| blank(rig, [cols, rows.next_multiple_of(8)], BLOCKS));
+        if is_one_kernel {
+            rig.run(QuantizingGemm { gemm, out, transposed }.into());
+        } else {
+            rig.run(gemm.into());
+            rig.run(Quantize { input, input_scales: None, out, transposed }.into());
+        }
+        written.extend([out, transposed].into_iter().flatten().flat_map(|copy| [copy.values, copy.scales]));
+        Vec::from_iter(
+            written.into_iter().map(|view| Vec::from_iter(rig.read(view).into_iter().map(f64::to_bits))),
+        )
+    });
+    for (nth, (apart, together)) in apart.iter().zip(&together).enumerate() {
+        let differing = apart.iter().zip(together).position(|(apart, together)| apart != together);
+        assert_eq!(differing, None, "matrix {nth} of {} elements, {}", apart.len(), rig.context());
+    }
+}
+
+fn rounding_in_the_epilogue_has_the_bits_of_a_separate_kernel(rig: &mut Rig) {
+    let mut multicasts = vec![None];
+    multicasts.extend(
+        [Multicast::None, Multicast::B, Multicast::A].map(Some).into_iter().filter(|_| rig.device.is_some()),
+    );
+    // With two multiprocessors, each block has several tiles.
+    for (multicast, budget) in multicasts.into_iter().zip([u32::MAX, 2, 2, 2]) {
+        rig.tune(Tuning { multicast, ..Tuning::default() });
+        rig.budget = budget;
+        for (case, [m, n, k]) in
+            [[1, 8, 8], [37, 200, 136], [131, 128, 2184], [389, 384, 136], [280, 640, 264]]
+                .into_iter()
+                .enumerate()
+        {
+            rig.clear();
+            let real = |rig: &mut Rig| (rig.below(225) as f32 - 112.0) / 32.0;
+            let a = Operand::new(rig, [m, k], ROWS, real);
+            let weights = [(); 2].map(|()| Operand::new(rig, [n, k], BLOCKS, real));
+            let inputs = [(); 2].map(|()| rig.reals(DType::Bf16, [m, n], 4.0));
+            if m > 256 {
+                // One token overflows, which must spoil the same scales both ways.
+                rig.set(a.matrix.scales.rows(200, 1).cols(0, 1), &[f32::INFINITY]);
+            }
+            for transposes in [true, false] {
+                assert_same_in_one_kernel(rig, transposes, |rig| {
+                    swiglu(rig, &a, &weights, transposes || case == 1)
+                });
+                if n.is_multiple_of(128) {
+                    assert_same_in_one_kernel(rig, transposes, |rig| {
+                        swiglu_backward(rig, &a, &weights[0], inputs)
+                    });
+                }
+            }
+        }
+    }
+}
+
 /// Positive terms are the worst for tensor cores, which truncate.
 fn long_sums_keep_their_accuracy(rig: &mut Rig) {
     rig.tune(Tuning { k_splits: Some(1), ..Tuning::default() });
@@ -259,7 +356,16 @@ fn operands_that_the_kernels_cannot_take_are_refused() {
     let gemm = |a, b, out: &Epilogue<View>| Kernel::from(Gemm::in_fp8(a, vec![(b, out.clone())]));
     let quantize =
         |input, out| Kernel::from(Quantize { input, input_scales: None, out: Some(out), transposed: None });
+    let rounding = |gemm, out| Kernel::from(QuantizingGemm { gemm, out: Some(out), transposed: None });
+    let [x, gate, up] = [(200, ROWS), (136, BLOCKS), (136, BLOCKS)]
+        .map(|(rows, sharing)| Operand::integers(rig, [rows, 8], sharing));
+    let kept = [rig.blank(DType::Bf16, [200, 136]); 2];
     let cases = [
+        (rounding(swiglu_backward(rig, &x, &up, kept).0, a), "cannot round its result"),
+        (
+            rounding(swiglu(rig, &x, &[gate, up], true).0, blank(rig, [200, 136], BLOCKS)),
+            "scales for each row",
+        ),
         (gemm(a, blank(rig, [136, 264], ROWS), &out), "Only the first operand may have scales for each row"),
         (gemm(Quantized { scales: a.scales.cols(0, 2), ..a }, b, &out), "has 200 x 2 scales"),
         (gemm(Quantized { values: a.values.cols(8, 256), ..a }, b, &out), "aligned to 16 bytes"),

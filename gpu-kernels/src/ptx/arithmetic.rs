@@ -41,6 +41,22 @@ pure!(
     add_bf16x2(a: u32, b: u32) -> u32 = "add.rn.bf16x2 {}, {}, {};"
 );
 pure!(
+    /// Multiplies two pairs of bf16, rounding to the nearest. It needs sm_90.
+    mul_bf16x2(a: u32, b: u32) -> u32 = "mul.rn.bf16x2 {}, {}, {};"
+);
+pure!(
+    /// The larger magnitudes of two pairs of bf16, with either sign, or NaN if one is NaN. It needs sm_86.
+    larger_magnitudes_bf16x2(a: u32, b: u32) -> u32 = "max.NaN.xorsign.abs.bf16x2 {}, {}, {};"
+);
+pure!(
+    /// The low halves of two words, in one.
+    low_halves(low: u32, high: u32) -> u32 = "prmt.b32 {}, {}, {}, 0x5410;"
+);
+pure!(
+    /// The high halves of two words, in one.
+    high_halves(low: u32, high: u32) -> u32 = "prmt.b32 {}, {}, {}, 0x7632;"
+);
+pure!(
     /// Two numbers rounded to f16, in one word.
     pack_f16(low: f32, high: f32) -> u32 = "cvt.rn.f16x2.f32 {0}, {2}, {1};"
 );

@@ -41,6 +41,13 @@ pub unsafe fn load_if(wanted: bool, address: u64) -> Raw {
     r
 }
 
+/// Stores 8 bytes, if it is `wanted`, with no branch.
+#[inline(always)]
+pub unsafe fn store_pair_if(wanted: bool, address: u64, [low, high]: [u32; 2]) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; @p st.global.v2.b32 [{}], {{{}, {}}}; }}",
+        in(reg32) u32::from(wanted), in(reg64) address, in(reg32) low, in(reg32) high);
+}
+
 /// Stores 16 bytes, if it is `wanted`, with no branch.
 #[inline(always)]
 pub unsafe fn store_if(wanted: bool, address: u64, r: Raw) {

@@ -7,10 +7,11 @@ use crate::cuda::driver::cu_get;
 use crate::program::kernels::{Quantized, require_fp8_kernels};
 use crate::program::{DType, Epilogue, Function, Gemm, Layout, Mat};
 use cudarc::driver::sys;
+use gpu_kernels::fp8::Copies;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
-    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, SUM_COLUMNS, Slabs, TensorMap, WgmmaArgs,
-    WithScales, fp8_stages, stages,
+    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, QuantizingArgs, SUM_COLUMNS, Slabs,
+    TILE_ROWS, TensorMap, WgmmaArgs, WithScales, fp8_stages, stages,
 };
 use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::{self, Entry};
@@ -30,6 +31,8 @@ pub(super) fn prepare(
     if let Some(launch) = super::thin::prepare(launcher, gemm, tuning) {
         return Ok(vec![launch?]);
     }
+    // A result has the same bits whether or not its GEMM's epilogue rounds it, and such a GEMM has no split tiles.
+    let tuning = Tuning { k_splits: tuning.k_splits.or(gemm.roundable_result().map(|_| 1)), ..tuning };
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, epilogue)| !epilogue.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
     let swiglu_pair = wanted.iter().any(|(_, epilogue)| epilogue.function == Function::SwiGlu);
@@ -40,6 +43,28 @@ pub(super) fn prepare(
         launches.extend(GemmLaunch::new(launcher, gemm, parts, op, budget, tuning).launches()?);
     }
     Ok(launches)
+}
+
+pub(super) fn prepare_quantizing(
+    launcher: &Launcher,
+    gemm: &Gemm<Mat>,
+    copies: Copies,
+    op: u32,
+    budget: u32,
+    tuning: Tuning,
+) -> Result<Launch> {
+    require_fp8_kernels(launcher.runs_wgmma())?;
+    let parts = Vec::from_iter(&gemm.parts);
+    let tuning = Tuning { width: Some(256), height: Some(TILE_ROWS), k_splits: Some(1), ..tuning };
+    let launch = GemmLaunch::new(launcher, gemm, &parts, op, budget, tuning);
+    let ((_, multicast), plan) = launch.problem.for_hopper()?;
+    let gemm = WithScales {
+        args: launch.for_hopper(&plan, multicast)?,
+        scales: launch.scales().unwrap_or_default(),
+    };
+    let entry =
+        if launch.problem.swiglu_pair { table::wgmma_fp8_swiglu } else { table::wgmma_fp8_swiglu_backward };
+    launch.on_clusters(entry, &plan, multicast, QuantizingArgs { gemm, copies })
 }
 
 /// What one launch multiplies.

@@ -18,6 +18,7 @@ use crate::program::kernels::LaunchList;
 use crate::program::{Gemm, Kernel, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::deadline::{Deadline, TICK_NANOSECONDS, TimedOut};
+use gpu_kernels::fp8::Copies;
 use gpu_kernels::gemm::schedule::TileSchedule;
 use gpu_kernels::gemm::wgmma::{Multicast, TILE_ROWS, TensorMap};
 use gpu_kernels::journal::Sleep;
@@ -303,6 +304,12 @@ impl LaunchList for KernelLaunches<'_> {
 
     fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()> {
         self.launches.extend(gemm::prepare(self.launcher, gemm, self.op, self.budget, self.tuning)?);
+        Ok(())
+    }
+
+    fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Copies) -> Result<()> {
+        let Self { launcher, op, budget, tuning, .. } = *self;
+        self.launches.push(gemm::prepare_quantizing(launcher, gemm, copies, op, budget, tuning)?);
         Ok(())
     }
 

@@ -18,6 +18,7 @@ mod norm;
 mod optimizer;
 mod permute;
 mod quantize;
+mod quantizing_gemm;
 mod random;
 mod reduce;
 mod rope;
@@ -50,6 +51,7 @@ pub use norm::NormGradient;
 pub use optimizer::{AdamW, Sgd};
 pub use permute::{Pack, Unpack};
 pub use quantize::{FP8_ALIGNMENT, Fp8Scaling, Fp8Shape, Quantize, require_fp8_kernels};
+pub use quantizing_gemm::QuantizingGemm;
 pub use random::Normal;
 pub use reduce::{Over, SquaredError, Sum, SumRanks, sum_in_order};
 pub use rope::{RopeFrequencies, RopeScaling, RopeTable};
@@ -162,10 +164,21 @@ macro_rules! kernels {
     };
 }
 
+impl<M> Kernel<M> {
+    /// Its GEMM, if it has one.
+    pub fn gemm(&self) -> Option<&Gemm<M>> {
+        match self {
+            Self::Gemm(gemm) | Self::QuantizingGemm(QuantizingGemm { gemm, .. }) => Some(gemm),
+            _ => None,
+        }
+    }
+}
+
 kernels! {
     Gemm,
     Pointwise,
     Quantize,
+    QuantizingGemm,
     Sum,
     SumRanks,
     SquaredError,

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::error::require;
 use crate::program::Access::{self, Read, Write};
 use crate::program::{DType, Mat};
-use gpu_kernels::fp8::{self, QuantizeArgs, Quantized, Scale, magnitude};
+use gpu_kernels::fp8::{self, Copies, QuantizeArgs, Quantized, Scale, magnitude};
 use gpu_kernels::table;
 
 const BLOCK: u64 = fp8::BLOCK as u64;
@@ -99,16 +99,27 @@ pub struct Quantize<M = Mat> {
 
 impl<M: Copy> Quantize<M> {
     pub(super) fn map<N>(&self, mut f: impl FnMut(M, Access) -> N) -> Quantize<N> {
-        let input = f(self.input, Read);
-        let input_scales = self.input_scales.map(|scales| f(scales, Read));
-        let mut written =
-            |out: Quantized<M>| Quantized { values: f(out.values, Write), scales: f(out.scales, Write) };
         Quantize {
-            input,
-            input_scales,
-            out: self.out.map(&mut written),
-            transposed: self.transposed.map(&mut written),
+            input: f(self.input, Read),
+            input_scales: self.input_scales.map(|scales| f(scales, Read)),
+            out: map_copy(self.out, &mut f),
+            transposed: map_copy(self.transposed, &mut f),
         }
+    }
+}
+
+/// Passes the matrices of a copy that a kernel writes through `f`.
+pub(super) fn map_copy<M, N>(
+    copy: Option<Quantized<M>>,
+    f: &mut impl FnMut(M, Access) -> N,
+) -> Option<Quantized<N>> {
+    copy.map(|copy| Quantized { values: f(copy.values, Write), scales: f(copy.scales, Write) })
+}
+
+impl Quantize {
+    /// Its results as device code takes them.
+    pub(super) fn copies(&self) -> Copies {
+        Copies { out: self.out.unwrap_or_default(), transposed: self.transposed.unwrap_or_default() }
     }
 }
 
@@ -160,8 +171,7 @@ impl KernelOp for Quantize {
         require_fp8_kernels(launches.runs_wgmma())?;
         let args = QuantizeArgs {
             input: Quantized { values: self.input, scales: self.input_scales.unwrap_or_default() },
-            out: self.out.unwrap_or_default(),
-            transposed: self.transposed.unwrap_or_default(),
+            copies: self.copies(),
         };
         let entry = if self.input_scales.is_some() { table::quantize_from_fp8 } else { table::quantize };
         launches.push(entry, self.input.rows.div_ceil(BLOCK) * self.input.cols.div_ceil(BLOCK), args)

@@ -165,7 +165,7 @@ impl CostModel<'_> {
     fn kernel(&self, kernel: &Kernel<Mat>) -> f64 {
         let Cost { flops, bytes, routed } = kernel.cost();
         let used = if routed { self.fill } else { 1.0 };
-        let speedup = if matches!(kernel, Kernel::Gemm(gemm) if gemm.is_fp8()) { FP8_SPEEDUP } else { 1.0 };
+        let speedup = if kernel.gemm().is_some_and(|gemm| gemm.is_fp8()) { FP8_SPEEDUP } else { 1.0 };
         used * (flops / (speedup * self.hardware.flops_per_second))
             .max(bytes / self.hardware.memory_bytes_per_second)
     }

@@ -6,6 +6,7 @@ use super::product::Product;
 use super::ring::{NOT_SPLIT, Ring};
 use super::split_k::reduce_split_k;
 use super::{BOX, Link};
+use crate::fp8::device::{TEAM_BARRIER, TEAM_THREADS};
 use crate::ptx::*;
 
 /// How many steps before a tile's end its epilogue is told of it.
@@ -21,14 +22,22 @@ pub unsafe fn consume<const N: u32, L: Link, P: Product<N>>(
     let args = link.core().read();
     let deadline = args.gemm.deadline;
     let blocks = args.multicast.blocks();
+    let is_team = const { L::QUANTIZES.is_some() };
     let mut ring = Ring::<N>::default();
     let mut sums: Accumulators = [0.0; 128];
 
     for tiles in 0.. {
         let arrived = ring.wait_until_full(&deadline);
         let info = ring.tile_info();
-        let steps = if warp_any(!arrived) { 0 } else { info.steps };
+        // A team gives up as one, or some of its warps would wait for the others for ever.
+        let gives_up =
+            if is_team { sync_named_any::<TEAM_BARRIER, TEAM_THREADS>(!arrived) } else { warp_any(!arrived) };
+        let steps = if gives_up { 0 } else { info.steps };
         let warp_rows = WarpRows::of(&info, warp);
+        if is_team {
+            // Otherwise ptxas keeps the last tile's sums through its epilogue, for the paths that skip the steps.
+            sums = [0.0; 128];
+        }
         if warp / 4 * BOX >= info.rows {
             // The warpgroup has no rows in this tile, so it leaves the tensor cores to the other.
             for _ in 0..steps {
@@ -70,7 +79,7 @@ pub unsafe fn consume<const N: u32, L: Link, P: Product<N>>(
         }
 
         // A link's tiles are whole, which spares its kernel this path.
-        let is_split = !L::USES_IDLE_WARPS && info.split != NOT_SPLIT;
+        let is_split = !L::USES_IDLE_WARPS && !is_team && info.split != NOT_SPLIT;
         let complete =
             warp_rows.rows > 0 && (!is_split || reduce_split_k::<N>(&args.gemm, &info, warp, &mut sums));
         epilogue.fill(warp_rows, &sums, complete);

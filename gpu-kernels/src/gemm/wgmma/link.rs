@@ -1,8 +1,9 @@
-//! Where communication attaches to the Hopper loop.
+//! Where communication, or rounding to FP8, attaches to the Hopper loop.
 
 use super::WgmmaArgs;
 use super::tiles::BlockTile;
 use crate::gemm::schedule::{GroupCursor, Tile};
+use crate::pointwise::Function;
 use crate::ptx::KernelParam;
 
 /// See [`Link::wait_for_step`].
@@ -17,6 +18,8 @@ pub trait Link: Copy {
     const SENDS_RESULTS: bool = false;
     /// Whether A arrives while the kernel runs, so that the producer must call [`Self::wait_for_step`].
     const BRINGS_A: bool = false;
+    /// The function whose results the epilogue rounds to FP8, if it does. Its eight warps then finish each tile as a team.
+    const QUANTIZES: Option<Function> = None;
 
     unsafe fn core(self) -> KernelParam<WgmmaArgs>;
 
@@ -63,5 +66,24 @@ impl Link for KernelParam<WgmmaArgs> {
     #[inline(always)]
     unsafe fn tile(self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile> {
         self.reload().read().gemm.schedule.next(unit, cursor)
+    }
+}
+
+/// No communication, and FP8 results. Its parameter is the start of a [`super::QuantizingArgs`].
+#[derive(Clone, Copy)]
+pub struct Quantizing<const BACKWARD: bool>(pub KernelParam<WgmmaArgs>);
+
+impl<const BACKWARD: bool> Link for Quantizing<BACKWARD> {
+    const QUANTIZES: Option<Function> =
+        Some(if BACKWARD { Function::SwiGluBackward } else { Function::SwiGlu });
+
+    #[inline(always)]
+    unsafe fn core(self) -> KernelParam<WgmmaArgs> {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn tile(self, unit: u32, cursor: &mut GroupCursor) -> Option<Tile> {
+        self.0.tile(unit, cursor)
     }
 }

@@ -29,7 +29,7 @@ pub(crate) mod split_k;
 mod tiles;
 
 use super::{GemmArgs, MAX_PARTS};
-use crate::fp8::Quantized;
+use crate::fp8::{Copies, Quantized};
 #[cfg(target_arch = "nvptx64")]
 pub(crate) use {link::ALL_STEPS, link::Link, tiles::BlockTile};
 
@@ -220,10 +220,21 @@ pub struct WithScales<A> {
     pub scales: GemmScales,
 }
 
+/// The argument of an FP8 kernel that rounds SwiGLU's results, or its gradients, to FP8.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct QuantizingArgs {
+    /// The GEMM, in whole tiles of 128 x 256. It does not write the bf16 matrix that is rounded.
+    pub gemm: WithScales<WgmmaArgs>,
+    /// What is made of that matrix. Its `out` has scales for each row.
+    pub copies: Copies,
+}
+
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod device {
-    use super::epilogue::{Bf16Stage, F32Stage};
+    use super::epilogue::{Bf16Stage, F32Stage, Fp8Stage};
     use super::fp8_product::Fp8Product;
+    use super::link::Quantizing;
     use super::product::{Bf16Product, Product};
     use super::tiles::{Claimed, Dealt, Mailbox};
     use super::*;
@@ -259,6 +270,12 @@ pub(crate) mod device {
         let product =
             Fp8Product::<N>::new(parameter.element(core::mem::offset_of!(WithScales<A>, scales), 0));
         run::<N, K_MAJOR, K_MAJOR, L>(link(parameter.element(0, 0)), product);
+    }
+
+    /// The FP8 kernel whose results are FP8 too.
+    #[inline(always)]
+    pub unsafe fn quantizing_gemm<const BACKWARD: bool>(parameter: KernelParam<QuantizingArgs>) {
+        fp8_gemm::<256, WgmmaArgs, _>(parameter.element(0, 0), Quantizing::<BACKWARD>);
     }
 
     #[inline(always)]
@@ -314,8 +331,10 @@ pub(crate) mod device {
             cluster_wait();
             griddep_wait();
             let warp = warp - 4;
-            // A link's results are in bf16, which spares its kernel the other loop.
-            if !L::USES_IDLE_WARPS && args.gemm.parts[0].output.out.dtype == DType::F32 {
+            // A link's results are never in f32, which spares its kernel that loop.
+            if L::QUANTIZES.is_some() {
+                consumer::consume(link, warp, product, Fp8Stage::new(link, warp));
+            } else if !L::USES_IDLE_WARPS && args.gemm.parts[0].output.out.dtype == DType::F32 {
                 let stage = F32Stage::<N>::new(link.core(), warp);
                 consumer::consume(link, warp, product, stage);
             } else {

@@ -11,6 +11,30 @@ use crate::pointwise::{EpilogueArgs, Function};
 use crate::ptx::*;
 use core::array::from_fn;
 
+/// A thread's part of a slab of bf16: four blocks of 16 x 16.
+pub type Slab = [Raw; 4];
+
+/// One slab of the sums, rounded.
+#[inline(always)]
+pub fn narrow_slab(sums: &Accumulators, slab: usize) -> Slab {
+    from_fn(|block| Bf16::narrow::<8>(from_fn(|i| sums[32 * slab + 8 * block + i])))
+}
+
+/// The address of 16 bytes of a staged slab, swizzled so that neither side has bank conflicts.
+#[inline(always)]
+pub fn staged_at(warp: u32, nth_area: u32, row: u32, chunk: u32) -> u32 {
+    area(warp, nth_area) + row * 128 + (chunk ^ (row % 8)) * 16
+}
+
+/// Puts a slab in one of the warp's areas.
+#[inline(always)]
+pub unsafe fn stage(warp: u32, nth_area: u32, slab: &Slab) {
+    for block in 0..4 {
+        stmatrix(staged_at(warp, nth_area, lane() % 16, 2 * block + lane() / 16), slab[block as usize]);
+    }
+    sync_warp();
+}
+
 /// For tiles `N` columns wide.
 pub struct Bf16Stage<const N: u32, L: Link> {
     link: L,
@@ -18,8 +42,8 @@ pub struct Bf16Stage<const N: u32, L: Link> {
     warp_rows: WarpRows,
     /// The next piece: two to a slab.
     piece: u32,
-    /// The slabs that are not staged yet, each as four blocks of 16 x 16.
-    held: [[Raw; 4]; 3],
+    /// The slabs that are not staged yet.
+    held: [Slab; 3],
 }
 
 impl<const N: u32, L: Link> Bf16Stage<N, L> {
@@ -45,20 +69,6 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
         Self::SLABS.is_multiple_of(2) && self.inputs() == EpilogueInputs::Gate
     }
 
-    /// The address of 16 bytes of a staged slab, swizzled so that neither side has bank conflicts.
-    #[inline(always)]
-    fn at(&self, nth_area: u32, row: u32, chunk: u32) -> u32 {
-        area(self.warp, nth_area) + row * 128 + (chunk ^ (row % 8)) * 16
-    }
-
-    #[inline(always)]
-    unsafe fn stage(&self, nth_area: u32, slab: &[Raw; 4]) {
-        for block in 0..4 {
-            stmatrix(self.at(nth_area, lane() % 16, 2 * block + lane() / 16), slab[block as usize]);
-        }
-        sync_warp();
-    }
-
     /// Stages the held slabs that the next piece is the first to need.
     #[inline(always)]
     unsafe fn stage_held(&self) {
@@ -66,7 +76,7 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
         for slab in Self::FIRST_HELD..Self::SLABS {
             let (first_piece, nth_area) = if in_pairs { (slab / 2 * 4, slab % 2) } else { (2 * slab, 0) };
             if self.piece == first_piece {
-                self.stage(nth_area, &self.held[(slab - Self::FIRST_HELD) as usize]);
+                stage(self.warp, nth_area, &self.held[(slab - Self::FIRST_HELD) as usize]);
             }
         }
     }
@@ -120,7 +130,8 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
         let slab = self.piece / 2;
         let row = self.first_row();
         let nth_area = if Self::STAGES_PAIRS { slab % 2 } else { 0 };
-        let staged = |nth: usize| load_shared(self.at(nth_area, row + 4 * nth as u32, lane() % 8));
+        let staged =
+            |nth: usize| load_shared(staged_at(self.warp, nth_area, row + 4 * nth as u32, lane() % 8));
         let (output, first_col) = self.warp_rows.slab(self.link.core().reload(), slab);
         let place = Place::new(&self.warp_rows, row, first_col, &output.out);
         let plain =
@@ -164,7 +175,7 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
     #[inline(always)]
     unsafe fn store_gate_and_up(&self) {
         let row = self.piece % 4 * 4 + lane() / 8;
-        let mut values = [0, 1].map(|nth_area| load_shared(self.at(nth_area, row, lane() % 8)));
+        let mut values = [0, 1].map(|nth_area| load_shared(staged_at(self.warp, nth_area, row, lane() % 8)));
         let outputs @ [gate, up] = [0, 1].map(|part| self.link.core().reload().gemm().part(part).output);
         let first_col = (self.warp_rows.first_slab / 2 + self.piece / 4) * BOX;
         let place = Place::new(&self.warp_rows, row, first_col, &gate.out);
@@ -201,15 +212,14 @@ impl<const N: u32, L: Link> EpilogueStage for Bf16Stage<N, L> {
         self.piece = broadcast(if wanted { 0 } else { Self::PIECES });
         self.fetch_inputs();
         for slab in 0..Self::SLABS {
-            let blocks =
-                from_fn(|block| Bf16::narrow::<8>(from_fn(|i| sums[32 * slab as usize + 8 * block + i])));
+            let blocks = narrow_slab(sums, slab as usize);
             match slab.checked_sub(Self::FIRST_HELD) {
-                None => self.stage(slab, &blocks),
+                None => stage(self.warp, slab, &blocks),
                 Some(held) => self.held[held as usize] = blocks,
             }
         }
         if !Self::STAGES_PAIRS && self.has_gate() {
-            self.stage(1, &self.held[0]);
+            stage(self.warp, 1, &self.held[0]);
         }
     }
 
@@ -269,7 +279,7 @@ fn add_packed(a: Raw, b: Raw) -> Raw {
 
 /// [`Function::apply`] on vectors of bf16.
 #[inline(always)]
-fn apply_packed(function: Function, values: Raw, a: Raw, b: Raw) -> (Raw, Raw) {
+pub fn apply_packed(function: Function, values: Raw, a: Raw, b: Raw) -> (Raw, Raw) {
     let (first, second) = function.apply::<8>(Bf16::widen(values), Bf16::widen(a), Bf16::widen(b));
     match function {
         Function::Store => (values, values),

@@ -2,12 +2,13 @@
 //!
 //! A warp moves its finished rows out of the accumulators at once: some to its two *areas* of shared memory, and the rest
 //! to other registers. Between the next tile's steps it reads back a *piece* of 8 x 64 from an area, now with 16 contiguous
-//! bytes in each thread, finishes it and stores it. No other warp is involved. A *slab* is the warp's 16 rows of 64 columns.
+//! bytes in each thread, finishes it and stores it. Only FP8 results involve other warps. A *slab* is the warp's 16 rows of 64 columns.
 
 mod bf16;
 mod f32;
+mod fp8;
 
-pub use {bf16::Bf16Stage, f32::F32Stage};
+pub use {bf16::Bf16Stage, f32::F32Stage, fp8::Fp8Stage};
 
 use super::ring::TileInfo;
 use super::{AREA_BYTES, CONSUMER_WARPS, CONTROL_OFFSET, WgmmaArgs};
