@@ -121,11 +121,17 @@ impl Recipe {
                 Some(EvaluationRoutine { routine, feeds })
             }
         };
+        let mut program =
+            ctx.builder.finish().optimized(architecture.collective_policy(&layout), layout.recompute);
+        // With no later microbatch to make room for, the gradients can take memory that the backward pass frees. They stay
+        // persistent for the rewrites, which would drop the sum of a bucket that this rank has no part of.
+        if self.purpose.trains() && layout.microbatches == 1 && !self.inspect {
+            for bucket in &ctx.params.buckets {
+                program.buffers[bucket.gradient.buffer].persistent = false;
+            }
+        }
         LoweredModel {
-            program: ctx
-                .builder
-                .finish()
-                .optimized(architecture.collective_policy(&layout), layout.recompute),
+            program,
             parameters: ctx.params.into_parameters(),
             feeds,
             evaluation,

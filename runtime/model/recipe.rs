@@ -106,7 +106,7 @@ pub struct Recipe {
     pub fp8: bool,
     pub seed: u64,
     pub source: DataSource,
-    /// Whether a step keeps its outputs and its routing for the host to read.
+    /// Whether a step keeps its outputs, its routing and its gradients for the host to read.
     pub inspect: bool,
 }
 

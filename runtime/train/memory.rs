@@ -3,9 +3,10 @@
 use crate::Result;
 use crate::cuda::fused::FusedWindows;
 use crate::error::require;
-use crate::program::{Arena, Fused, Group, Program, StreamOrder, Work, WorkspaceSize};
+use crate::program::kernels::{AdamW, Sgd};
+use crate::program::{Arena, Fused, Group, Kernel, Program, StreamOrder, Work, WorkspaceSize};
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// The bytes allowed for a process's CUDA context, its kernels and graph, and their scratch memory.
 pub const CUDA_ALLOWANCE: u64 = 768 << 20;
@@ -22,14 +23,25 @@ pub(super) fn is_beyond_any_device(program: &Program) -> bool {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct RankMemory {
-    /// What lasts from step to step: weights, gradients, the optimiser's state, and data on its way in.
+    /// Weights, gradients, the optimiser's state, and data on its way in.
     pub state_bytes: u64,
-    /// The temporaries, as the arena packs them.
+    /// What the other temporaries add, as the arena packs them.
     pub activation_bytes: u64,
     /// The windows of fused operations.
     pub workspace_bytes: u64,
     pub allowance_bytes: u64,
     pub peak_bytes: u64,
+}
+
+/// The persistent buffers, and the gradients. A step has all of them at once when its backward pass ends.
+fn state_buffers(program: &Program) -> BTreeSet<usize> {
+    let gradients = program.all_ops().filter_map(|op| match &op.work {
+        Work::Kernel(Kernel::AdamW(AdamW { gradient, .. }) | Kernel::Sgd(Sgd { gradient, .. })) => {
+            Some(gradient.buffer)
+        }
+        _ => None,
+    });
+    (0..program.buffers.len()).filter(|&buffer| program.buffers[buffer].persistent).chain(gradients).collect()
 }
 
 impl RankMemory {
@@ -38,8 +50,7 @@ impl RankMemory {
             !is_beyond_any_device(program),
             "these sizes are too large: a rank's buffers add up to more than 2^60 bytes"
         );
-        let kept: u64 =
-            program.buffers.iter().filter(|buffer| buffer.persistent).map(|buffer| buffer.bytes).sum();
+        let kept: u64 = state_buffers(program).into_iter().map(|buffer| program.buffers[buffer].bytes).sum();
         let feeds = program.routines.iter().filter_map(|routine| routine.feed);
         let state_bytes = kept + feeds.map(|staged| staged.mat.extent()).sum::<u64>();
         let activation_bytes = Arena::new(program, orders).bytes - kept;

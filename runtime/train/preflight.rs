@@ -59,10 +59,12 @@ pub fn least_rank_bytes(recipe: &Recipe) -> u64 {
     let moments = if recipe.optimizer.kind == OptimizerKind::Adamw { 8 } else { 0 };
     let tokens = recipe.batch / (dp * tp * microbatches) as u64;
     let bytes = |count: u64, each: u64| count.saturating_mul(each).min(BEYOND_ANY_DEVICE);
-    let values_and_gradients = bytes(held, value + 4);
+    let values = bytes(held, value);
+    let gradients = bytes(held, 4);
     let optimizer_state = bytes(updated, master + moments);
     let inputs = bytes((layers / pp) as u64, tokens * d_model * value);
-    values_and_gradients + optimizer_state + inputs
+    // The gradients of a single microbatch may take its activations' memory.
+    values + optimizer_state + if microbatches == 1 { gradients.max(inputs) } else { gradients + inputs }
 }
 
 /// What a rank needs of its device. On a GPU that includes the allowance for CUDA and NCCL, or `margin` if that is more.

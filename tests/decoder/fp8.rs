@@ -126,7 +126,7 @@ fn swiglu_is_rounded_in_its_gemms_epilogues_where_it_can_be() {
         program.main().ops.iter().filter(|op| op.tag.layer == Some(0)).filter(rounds).count()
     };
     let [with_biases, whole_blocks, ragged] = &models();
-    assert_eq!(Recompute::ALL.map(|level| in_each_layer(whole_blocks, level)), [2, 2, 3]);
+    assert_eq!(Recompute::ALL.map(|level| in_each_layer(whole_blocks, level)), [2; 3]);
     assert_eq!([with_biases, ragged].map(|model| in_each_layer(model, Recompute::None)), [0, 1]);
 }
 

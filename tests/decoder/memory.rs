@@ -16,10 +16,14 @@ use warpweave::program::{
     Axis, DType, Kernel, Op, Phase, Program, Role, RoutineId, StreamKind, StreamOrder, Work,
 };
 use warpweave::tools::verify::TestStep;
-use warpweave::train::{InitialState, TensorKind, gather_whole};
+use warpweave::train::{InitialState, RankMemory, TensorKind, gather_whole};
 use warpweave::values::decode;
 
-everywhere!(recomputation_changes_no_bit_on_four_ranks, sharded_steps_are_the_unsharded_ones);
+everywhere!(
+    gradients_in_freed_memory_change_no_bit,
+    recomputation_changes_no_bit_on_four_ranks,
+    sharded_steps_are_the_unsharded_ones
+);
 
 /// What three steps leave.
 #[derive(Debug, PartialEq)]
@@ -96,6 +100,32 @@ pub fn stack_run(words: &str) -> Recipe {
 /// Processes that take turns on one GPU are slow, so over NCCL a test takes only its first run.
 pub fn most_runs(backend: Backend) -> usize {
     if backend.over_nccl() { 1 } else { usize::MAX }
+}
+
+/// An inspected step keeps its gradients in memory of their own.
+fn gradients_in_freed_memory_change_no_bit(backend: Backend) {
+    let layouts = ["dp=4 sharded", "tp=2 sp pp=2", "tp=2 dp=2 ep=2 sharded"];
+    let runs =
+        aligned_models().into_iter().zip(layouts).map(|(model, words)| aligned_run(model, words, Some(1.0)));
+    let runs = runs.chain([stack_run(layouts[0])]).take(most_runs(backend));
+    let recipes = Vec::from_iter(runs.flat_map(|run| [false, true].map(|inspect| Recipe { inspect, ..run })));
+    for (index, pair) in outcomes(backend, &recipes, |_| {}).chunks(2).enumerate() {
+        assert!(pair[0] == pair[1], "run {index}");
+    }
+}
+
+#[test]
+fn a_single_microbatchs_gradients_take_the_memory_of_its_activations() {
+    let model =
+        json!({"num_hidden_layers": 16, "hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64});
+    let [one, two] = [1, 2].map(|microbatches| {
+        let run = aligned_run(model.clone(), &format!("microbatches={microbatches}"), Some(1.0));
+        let program = Recipe { batch: microbatches * 4096, seq_len: 1024, ..run }.lower(0).program;
+        RankMemory::of(&program, &StreamOrder::of_each(&program)).unwrap()
+    });
+    // Both count the gradients as state, of whose 18 bytes a weight they are 4.
+    assert!(one.state_bytes.abs_diff(two.state_bytes) < 1 << 20);
+    assert!(two.peak_bytes - one.peak_bytes > one.state_bytes / 18 * 3, "{one:?} {two:?}");
 }
 
 /// The layouts are those of the three [`aligned_models`], and the first is also a stack's.

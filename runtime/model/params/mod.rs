@@ -28,8 +28,8 @@ pub struct Parameter {
     pub master: View,
     /// What the layers multiply by: the master weights, or their bf16 copy.
     pub value: View,
-    /// The f32 gradient. A step leaves it summed over the replicas, and not clipped. It is empty in a program that
-    /// does not train.
+    /// The f32 gradient. A step that is [inspected](super::Recipe::inspect) leaves it summed over the replicas, and not
+    /// clipped. It is empty in a program that does not train.
     pub gradient: View,
     /// AdamW's first and second moments, in f32. The host writes them before the first step, as it does the values.
     pub moments: Option<[View; 2]>,
