@@ -74,7 +74,7 @@ impl Quantized {
 /// The FP8 copies of a matrix.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Copies {
+pub struct Fp8Copies {
     /// If present, it gets the matrix.
     pub out: Quantized,
     /// If present, it gets the transpose, with a scale for each square block. Its columns are the matrix's rows, and then
@@ -89,7 +89,7 @@ pub struct QuantizeArgs {
     /// Either bf16 with no scales, or FP8 with a scale for each row's blocks.
     pub input: Quantized,
     /// What is made of it.
-    pub copies: Copies,
+    pub copies: Fp8Copies,
 }
 
 #[cfg(target_arch = "nvptx64")]
@@ -267,8 +267,8 @@ pub(crate) mod device {
         /// Makes the copies of one block, whose patches are zeros outside the matrix. The whole team calls it. It may
         /// go straight on to another block, unless `copies` has only an `out` that is scaled by blocks.
         #[inline(always)]
-        pub unsafe fn round_block(self, copies: &Copies, place: BlockPlace, patch: &Patch) {
-            let Copies { out, transposed } = copies;
+        pub unsafe fn round_block(self, copies: &Fp8Copies, place: BlockPlace, patch: &Patch) {
+            let Fp8Copies { out, transposed } = copies;
             let of_rows = largest_in_rows(patch);
             let by_rows = out.shared_rows_log2() == 0;
             let needs_block = transposed.values.is_present() || !by_rows;

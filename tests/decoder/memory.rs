@@ -117,15 +117,15 @@ fn gradients_in_freed_memory_change_no_bit(backend: Backend) {
 #[test]
 fn a_single_microbatchs_gradients_take_the_memory_of_its_activations() {
     let model =
-        json!({"num_hidden_layers": 16, "hidden_size": 1024, "intermediate_size": 4096, "head_dim": 64});
+        json!({"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 16384, "head_dim": 64});
     let [one, two] = [1, 2].map(|microbatches| {
         let run = aligned_run(model.clone(), &format!("microbatches={microbatches}"), Some(1.0));
-        let program = Recipe { batch: microbatches * 4096, seq_len: 1024, ..run }.lower(0).program;
+        let program = Recipe { batch: microbatches * 8192, seq_len: 1024, ..run }.lower(0).program;
         RankMemory::of(&program, &StreamOrder::of_each(&program)).unwrap()
     });
     // Both count the gradients as state, of whose 18 bytes a weight they are 4.
     assert!(one.state_bytes.abs_diff(two.state_bytes) < 1 << 20);
-    assert!(two.peak_bytes - one.peak_bytes > one.state_bytes / 18 * 3, "{one:?} {two:?}");
+    assert!(one.peak_bytes + one.state_bytes / 18 * 3 < two.peak_bytes, "{one:?} {two:?}");
 }
 
 /// The layouts are those of the three [`aligned_models`], and the first is also a stack's.

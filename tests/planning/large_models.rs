@@ -23,14 +23,31 @@ fn mixtral_8x7b() -> Value {
 }
 
 fn tables(config: &Value, flags: &str) -> String {
+    tables_at_any_size(config, &format!("--seq-len 8192 --batch 64 {flags}"))
+}
+
+fn tables_at_any_size(config: &Value, flags: &str) -> String {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    let line = format!("plan --model config.json --seq-len 8192 --batch 64 {flags}");
+    let line = format!("plan --model config.json {flags}");
     succeeds(runtime(&line).current_dir(&folder))
 }
 
 fn plan(config: &Value, flags: &str) -> Value {
     serde_json::from_str(&tables(config, &format!("{flags} --json"))).unwrap()
+}
+
+#[test]
+fn a_ranking_finds_one_microbatch_where_two_need_more_memory() {
+    let plan = |flags: &str| -> Value {
+        let flags = format!("--seq-len 2048 --batch 2 --recompute none {flags} --json");
+        serde_json::from_str(&tables_at_any_size(&llama_3_8b(), &flags)).unwrap()
+    };
+    let [one, two] =
+        [1, 2].map(|count| plan(&format!("--microbatches {count}"))["peak_bytes"].as_f64().unwrap());
+    assert!(one < two);
+    let ranking = plan(&format!("--gpus 1 --gpu-memory {}", one.midpoint(two) / f64::from(1 << 30)));
+    assert_eq!(ranking["layouts"][0]["layout"]["microbatches"], 1);
 }
 
 #[test]

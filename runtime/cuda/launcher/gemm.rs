@@ -7,7 +7,7 @@ use crate::cuda::driver::cu_get;
 use crate::program::kernels::{Quantized, require_fp8_kernels};
 use crate::program::{DType, Epilogue, Function, Gemm, Layout, Mat};
 use cudarc::driver::sys;
-use gpu_kernels::fp8::Copies;
+use gpu_kernels::fp8::Fp8Copies;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
     BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, QuantizingArgs, SUM_COLUMNS, Slabs,
@@ -48,7 +48,7 @@ pub(super) fn prepare(
 pub(super) fn prepare_quantizing(
     launcher: &Launcher,
     gemm: &Gemm<Mat>,
-    copies: Copies,
+    copies: Fp8Copies,
     op: u32,
     budget: u32,
     tuning: Tuning,

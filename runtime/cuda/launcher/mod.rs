@@ -18,7 +18,7 @@ use crate::program::kernels::LaunchList;
 use crate::program::{Gemm, Kernel, Mat};
 use cudarc::driver::sys;
 use gpu_kernels::deadline::{Deadline, TICK_NANOSECONDS, TimedOut};
-use gpu_kernels::fp8::Copies;
+use gpu_kernels::fp8::Fp8Copies;
 use gpu_kernels::gemm::schedule::TileSchedule;
 use gpu_kernels::gemm::wgmma::{Multicast, TILE_ROWS, TensorMap};
 use gpu_kernels::journal::Sleep;
@@ -307,7 +307,7 @@ impl LaunchList for KernelLaunches<'_> {
         Ok(())
     }
 
-    fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Copies) -> Result<()> {
+    fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Fp8Copies) -> Result<()> {
         let Self { launcher, op, budget, tuning, .. } = *self;
         self.launches.push(gemm::prepare_quantizing(launcher, gemm, copies, op, budget, tuning)?);
         Ok(())

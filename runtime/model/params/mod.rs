@@ -17,7 +17,7 @@ use crate::files::Region;
 use crate::program::View;
 
 /// A rectangle of a weight that a rank updates: its shard, or with a sharded optimiser a part of that, of which the rank
-/// may have several or none. Each view is dense and persistent.
+/// may have several or none. Each view is dense, and all but the gradient are always persistent.
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub weight: Weight,

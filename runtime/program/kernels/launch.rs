@@ -5,7 +5,7 @@ use crate::Result;
 use crate::error::error;
 use crate::program::Mat;
 use gpu_kernels::deadline::Deadline;
-use gpu_kernels::fp8::Copies;
+use gpu_kernels::fp8::Fp8Copies;
 use gpu_kernels::gemm::wgmma::TensorMap;
 use gpu_kernels::operands::{PerThread, PerWarp};
 use gpu_kernels::rows::{self, ByRow};
@@ -22,7 +22,7 @@ pub trait LaunchList {
     fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()>;
 
     /// Adds the launch of a GEMM whose epilogue makes copies of its [`Gemm::roundable_result`].
-    fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Copies) -> Result<()>;
+    fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Fp8Copies) -> Result<()>;
 
     /// How many multiprocessors the kernel may take.
     fn multiprocessors(&self) -> u32;

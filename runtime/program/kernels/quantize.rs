@@ -7,7 +7,7 @@ use crate::Result;
 use crate::error::require;
 use crate::program::Access::{self, Read, Write};
 use crate::program::{DType, Mat};
-use gpu_kernels::fp8::{self, Copies, QuantizeArgs, Quantized, Scale, magnitude};
+use gpu_kernels::fp8::{self, Fp8Copies, QuantizeArgs, Quantized, Scale, magnitude};
 use gpu_kernels::table;
 
 const BLOCK: u64 = fp8::BLOCK as u64;
@@ -118,8 +118,8 @@ pub(super) fn map_copy<M, N>(
 
 impl Quantize {
     /// Its results as device code takes them.
-    pub(super) fn copies(&self) -> Copies {
-        Copies { out: self.out.unwrap_or_default(), transposed: self.transposed.unwrap_or_default() }
+    pub(super) fn copies(&self) -> Fp8Copies {
+        Fp8Copies { out: self.out.unwrap_or_default(), transposed: self.transposed.unwrap_or_default() }
     }
 }
 

@@ -47,7 +47,7 @@ impl Gemm<Mat> {
 }
 
 impl QuantizingGemm {
-    /// Its second half.
+    /// The rounding that the epilogue does, as a kernel of its own.
     fn quantize(&self) -> Quantize {
         let input = self.gemm.roundable_result().unwrap_or_default();
         Quantize { input, input_scales: None, out: self.out, transposed: self.transposed }

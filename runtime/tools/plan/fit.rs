@@ -130,7 +130,7 @@ fn most_microbatches(recipe: &Recipe) -> usize {
     valid + Vec::from_iter(valid + 1..2 * valid).partition_point(|&count| is_valid(count))
 }
 
-/// The layout that fits with the least recomputation, or as an error the one that needs least memory.
+/// The layout that fits with the least recomputation, or as an error the one with the most of that and of microbatches.
 pub(super) fn fitted_layout(
     recipe: &Recipe,
     open: OpenChoices,

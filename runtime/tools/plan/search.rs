@@ -119,7 +119,10 @@ impl MeshSearch<'_> {
         let counts = &self.counts[self.counts.partition_point(|&count| count < wanted).min(last)..];
         self.open.levels(&self.recipe).into_iter().find_map(|recompute| {
             let layout = |microbatches| Parallelism { microbatches, recompute, ..self.recipe.parallelism };
-            let has_hope = counts.len() == 1 || self.may_fit(layout(self.counts[last]));
+            // The least memory is that of the most microbatches, or that of one, whose gradients reuse its activations'.
+            let has_hope = counts.len() == 1
+                || self.may_fit(layout(self.counts[last]))
+                || (counts[0] == 1 && self.may_fit(layout(1)));
             counts.iter().take_while(|_| has_hope).find_map(|&count| self.plan(layout(count)))
         })
     }

@@ -29,7 +29,7 @@ pub(crate) mod split_k;
 mod tiles;
 
 use super::{GemmArgs, MAX_PARTS};
-use crate::fp8::{Copies, Quantized};
+use crate::fp8::{Fp8Copies, Quantized};
 #[cfg(target_arch = "nvptx64")]
 pub(crate) use {link::ALL_STEPS, link::Link, tiles::BlockTile};
 
@@ -227,7 +227,7 @@ pub struct QuantizingArgs {
     /// The GEMM, in whole tiles of 128 x 256. It does not write the bf16 matrix that is rounded.
     pub gemm: WithScales<WgmmaArgs>,
     /// What is made of that matrix. Its `out` has scales for each row.
-    pub copies: Copies,
+    pub copies: Fp8Copies,
 }
 
 #[cfg(target_arch = "nvptx64")]

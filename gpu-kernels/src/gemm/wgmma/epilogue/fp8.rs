@@ -7,7 +7,7 @@ use super::bf16::{Slab, apply_packed, narrow_slab, stage, staged_at};
 use super::{EpilogueStage, WarpRows, area};
 use crate::element::{Bf16, Scalar};
 use crate::fp8::device::{BlockPlace, Patch, TEAM_THREADS, Team};
-use crate::fp8::{BLOCK, Copies, PATCH};
+use crate::fp8::{BLOCK, Fp8Copies, PATCH};
 use crate::gemm::wgmma::{BOX, LINK_OFFSET, Link, QuantizingArgs, THREADS};
 use crate::matrix::Mat;
 use crate::pointwise::{EpilogueArgs, Function};
@@ -56,7 +56,7 @@ impl<L: Link> Fp8Stage<L> {
     #[inline(always)]
     unsafe fn round(&self, place: BlockPlace, patch: &Patch) {
         let copies =
-            self.link.core().reload().element::<Copies>(offset_of!(QuantizingArgs, copies), 0).read();
+            self.link.core().reload().element::<Fp8Copies>(offset_of!(QuantizingArgs, copies), 0).read();
         Self::team().round_block(&copies, place, patch);
     }
 
