@@ -75,7 +75,7 @@ struct MethodRow<'a> {
     device: &'a str,
     transport: &'static str,
     times_meaningful: u8,
-    /// This and the rest are the sizes that ran.
+    /// This column and those after it give the sizes that actually ran.
     tokens: u64,
     in_features: u64,
     out_features: u64,

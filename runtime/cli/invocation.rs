@@ -30,7 +30,7 @@ pub(super) struct Invocation {
 }
 
 impl Invocation {
-    /// This process's, once [`Self::parse`] has read it.
+    /// This process's invocation, once [`Self::parse`] has read it.
     pub fn current() -> Option<&'static Self> {
         CURRENT.get()
     }
@@ -85,19 +85,20 @@ impl CommandLine {
         command.get_arguments().filter(is_given).filter_map(Arg::get_long).map(String::from).collect()
     }
 
-    /// Adds the settings that are not given already, nor made void by a flag that is.
+    /// Appends settings as arguments. It skips a setting that is given already, or that a given flag overrides.
+    /// `overriding_flags` lists those flags for each setting.
     fn add(
         &mut self,
         source: &Path,
         settings: Table,
-        voiding_flags: fn(&str) -> Vec<&'static str>,
+        overriding_flags: fn(&str) -> Vec<&'static str>,
     ) -> Result<()> {
         let (command, _) = self.subcommand();
         let given = self.given();
         for (name, value) in settings {
             let arguments =
                 arguments_for(&command, &name, value).map_err(|error| error.within(source.display()))?;
-            if !given.contains(&name) && !voiding_flags(&name).iter().any(|&flag| given.contains(flag)) {
+            if !given.contains(&name) && !overriding_flags(&name).iter().any(|&flag| given.contains(flag)) {
                 self.arguments.extend(arguments.into_iter().map(Into::into));
             }
         }
@@ -135,7 +136,8 @@ fn parse_settings(text: &str) -> Result<Table> {
     text.parse().map_err(|cause: toml::de::Error| error!(Input, "{}", cause.to_string().trim_end()))
 }
 
-/// The settings of the run that wrote a checkpoint. The first release recorded a stack's model and optimiser alone.
+/// The settings of the run that wrote a checkpoint. An older checkpoint has no TOML settings, so a stack's model and
+/// optimiser are then read from the header's separate keys.
 pub(super) fn recorded_settings(checkpoint: &CheckpointHeader) -> Result<Table> {
     if let Some(text) = checkpoint.settings() {
         return parse_settings(text).map_err(|error| error.within(checkpoint.path.display()));
@@ -202,7 +204,7 @@ fn excluding_flags(name: &str) -> Vec<&'static str> {
     }
 }
 
-/// The flags that make a checkpoint's setting void. A new layout replaces all of the old one.
+/// The flags that override one of a checkpoint's settings. Any new layout flag discards the whole old layout.
 fn replacing_flags(name: &str) -> Vec<&'static str> {
     match name {
         "output-dir" => vec!["save"],

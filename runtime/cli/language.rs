@@ -53,7 +53,7 @@ impl LanguageFlags {
 }
 
 impl ModelFlags {
-    /// Whether the run is a language model's. A stack's checkpoint has given `--model` its value.
+    /// Whether the run is a language model's. When a stack is resumed, its checkpoint has already filled in `--model`.
     pub fn has_language_model(&self) -> bool {
         self.has_model() && self.block().is_none()
     }
@@ -83,8 +83,9 @@ impl ModelFlags {
         self.language.tokenizer.attach(files, has_tokenizer.then_some(&beside))
     }
 
-    /// A language model's recipe for this data, or for plenty of it, before [`Recipe::validate`]. Its optimiser is
-    /// that for `--steps`, and it has one microbatch and no recomputation unless flags say otherwise.
+    /// A language model's recipe, before [`Recipe::validate`]. With no `corpus`, the defaults assume a large data set.
+    /// The learning rate schedule spans `--steps`, and there is one microbatch and no recomputation unless flags say
+    /// otherwise.
     pub fn language_recipe(
         &self,
         files: &ModelFiles,
@@ -123,7 +124,7 @@ impl ModelFlags {
     /// The optimiser of a language model's run that stops at this step.
     pub(super) fn language_optimizer(&self, files: &ModelFiles, steps: u64) -> Result<Optimizer> {
         let kind = if files.folder.is_some() { TrainingKind::FineTuning } else { TrainingKind::PreTraining };
-        self.optimizer.over(kind.optimizer(&files.decoder, steps, self.optimizer.lr_warmup), steps)
+        self.optimizer.with_defaults(kind.optimizer(&files.decoder, steps, self.optimizer.lr_warmup), steps)
     }
 }
 

@@ -109,7 +109,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Parses a flag's value that must be a positive number of a sensible size.
-fn figure(text: &str) -> Result<f64, &'static str> {
-    let figure = text.parse().ok().filter(|figure| (0.001..=1e6).contains(figure));
-    figure.ok_or("it must be a number from 0.001 to 1000000")
+fn positive_number(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.001..=1e6).contains(number));
+    number.ok_or("it must be a number from 0.001 to 1000000")
 }

@@ -19,10 +19,11 @@ use crate::train::{DataFiles, RunFiles};
 use clap::{ArgGroup, Args, ValueEnum};
 use std::path::{Path, PathBuf};
 
-/// The first heading of the help. Its flags stand in the structs that they belong to, and `display_order` sorts them.
+/// The first heading of the help. Its flags are declared in several structs, and `display_order` sorts them.
 pub(super) const MAIN_FLAGS: &str = "What most runs need";
 
-/// The flags, and groups of them, that a preset would ignore. The others that it would ignore need one of `source`.
+/// The flags and flag groups that conflict with a preset's flags, because a preset would ignore them. Any other flag
+/// that it would ignore requires `--model` or `--resume` (the group `source`).
 pub(super) const ONLY_FOR_MODELS: [&str; 17] = [
     "source",
     "StackFlags",
@@ -126,16 +127,16 @@ pub(super) struct StackSizes {
 }
 
 impl StackSizes {
-    pub const USUAL: Self = Self { batch: 64, d_model: 512, hidden: 1024, dtype: DType::F32 };
+    pub const DEFAULT: Self = Self { batch: 64, d_model: 512, hidden: 1024, dtype: DType::F32 };
 }
 
 impl SizeFlags {
     pub fn of_stack(&self) -> StackSizes {
         StackSizes {
-            batch: self.batch.unwrap_or(StackSizes::USUAL.batch),
-            d_model: self.d_model.unwrap_or(StackSizes::USUAL.d_model),
-            hidden: self.hidden.unwrap_or(StackSizes::USUAL.hidden),
-            dtype: self.dtype.map_or(StackSizes::USUAL.dtype, Into::into),
+            batch: self.batch.unwrap_or(StackSizes::DEFAULT.batch),
+            d_model: self.d_model.unwrap_or(StackSizes::DEFAULT.d_model),
+            hidden: self.hidden.unwrap_or(StackSizes::DEFAULT.hidden),
+            dtype: self.dtype.map_or(StackSizes::DEFAULT.dtype, Into::into),
         }
     }
 }
@@ -172,7 +173,7 @@ pub(super) fn block_named(source: &Path) -> Option<Block> {
     Block::from_str(source.to_str()?, false).ok()
 }
 
-/// Refuses the first of these flags that was given, with the rest of a sentence.
+/// Fails if any of these flags was given. The message is the first such flag, followed by `reason`.
 pub(super) fn refuse_flags(flags: &[(&str, bool)], reason: &str) -> Result<()> {
     match flags.iter().find(|(_, is_given)| *is_given) {
         Some((flag, _)) => Err(error!(Input, "{flag} {reason}")),
@@ -245,7 +246,9 @@ impl ModelFlags {
             model: Model::Stack(self.stack()?),
             purpose: Purpose::Train,
             parallelism: self.parallelism(),
-            optimizer: self.optimizer.over(Optimizer::new(OptimizerKind::Adamw, 1e-3), self.steps())?,
+            optimizer: self
+                .optimizer
+                .with_defaults(Optimizer::new(OptimizerKind::Adamw, 1e-3), self.steps())?,
             batch,
             seq_len: 1,
             dtype,

@@ -68,8 +68,8 @@ fn pair(text: &str) -> Result<[f32; 2], &'static str> {
 }
 
 impl OptimizerFlags {
-    /// The optimiser of a run that stops at the step `steps`, with `usual`'s settings where no flag gives another.
-    pub fn over(&self, usual: Optimizer, steps: u64) -> Result<Optimizer> {
+    /// The optimiser of a run that stops at the step `steps`. Settings that no flag gives come from `defaults`.
+    pub fn with_defaults(&self, defaults: Optimizer, steps: u64) -> Result<Optimizer> {
         let Self {
             optimizer,
             lr,
@@ -87,10 +87,10 @@ impl OptimizerFlags {
                 || (betas.is_none() && adam_eps.is_none() && weight_decay.is_none()),
             "--betas, --adam-eps and --weight-decay are only for --optimizer adamw"
         );
-        let warmup = lr_warmup.unwrap_or(usual.warmup);
+        let warmup = lr_warmup.unwrap_or(defaults.warmup);
         let after_warmup = steps.saturating_sub(warmup);
         let (constant_steps, decay_steps) = match self.lr_schedule {
-            LrSchedule::Cosine => (0, lr_decay_steps.unwrap_or(usual.decay_steps)),
+            LrSchedule::Cosine => (0, lr_decay_steps.unwrap_or(defaults.decay_steps)),
             LrSchedule::Wsd => {
                 let decay_steps = lr_decay_steps.unwrap_or(steps.div_ceil(5).min(after_warmup));
                 (after_warmup.saturating_sub(decay_steps), decay_steps)
@@ -98,15 +98,15 @@ impl OptimizerFlags {
         };
         Ok(Optimizer {
             kind: optimizer,
-            learning_rate: lr.unwrap_or(usual.learning_rate),
+            learning_rate: lr.unwrap_or(defaults.learning_rate),
             warmup,
             constant_steps,
             decay_steps,
-            min_learning_rate: min_lr.unwrap_or(usual.min_learning_rate),
-            clip: clip.map_or(usual.clip, |Clipping(norm)| norm),
-            betas: betas.unwrap_or(usual.betas),
-            epsilon: adam_eps.unwrap_or(usual.epsilon),
-            weight_decay: weight_decay.unwrap_or(usual.weight_decay),
+            min_learning_rate: min_lr.unwrap_or(defaults.min_learning_rate),
+            clip: clip.map_or(defaults.clip, |Clipping(norm)| norm),
+            betas: betas.unwrap_or(defaults.betas),
+            epsilon: adam_eps.unwrap_or(defaults.epsilon),
+            weight_decay: weight_decay.unwrap_or(defaults.weight_decay),
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::invocation::Invocation;
 use super::model::block_named;
 use super::unused::note_unused;
-use super::{Cli, figure};
+use super::{Cli, positive_number};
 use crate::Result;
 use crate::error::require;
 use crate::launch::{Backend, Device, Job, Placement, RankEnv, Transport};
@@ -29,7 +29,7 @@ pub struct PlacementFlags {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    figure(text).map(Duration::from_secs_f64)
+    positive_number(text).map(Duration::from_secs_f64)
 }
 
 /// The number of ranks that a launcher started, or else `default`.

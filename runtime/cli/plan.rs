@@ -1,7 +1,7 @@
 //! `runtime plan`.
 
 use super::unused::{STEPS_AND_OUTPUTS, note_unused, was_given};
-use super::{ModelFlags, PlacementFlags, figure, say};
+use super::{ModelFlags, PlacementFlags, positive_number, say};
 use crate::Result;
 use crate::error::require;
 use crate::model::{Model, Recipe};
@@ -23,7 +23,7 @@ pub struct PlanFlags {
     hardware: HardwareFlags,
     #[command(flatten)]
     model: ModelFlags,
-    // A plan is always for a GPU a rank. These are taken so that `train`'s command line serves.
+    // A plan always assumes one GPU per rank. These flags are accepted so that a `train` command line can be reused.
     #[command(flatten)]
     _placement: PlacementFlags,
 }
@@ -32,22 +32,22 @@ pub struct PlanFlags {
 #[command(next_help_heading = "Hardware, by default nodes of eight H100s", allow_negative_numbers = true)]
 struct HardwareFlags {
     /// A GPU's memory [default: 79]
-    #[arg(long, value_name = "GIB", value_parser = figure)]
+    #[arg(long, value_name = "GIB", value_parser = positive_number)]
     gpu_memory: Option<f64>,
     /// Its sustained speed at GEMMs in --dtype [default: 650 for bf16, 80 for f32]. For fp8, give that of bf16
-    #[arg(long, value_name = "TFLOP/S", value_parser = figure)]
+    #[arg(long, value_name = "TFLOP/S", value_parser = positive_number)]
     gpu_tflops: Option<f64>,
     /// Its memory's bandwidth [default: 2900]
-    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    #[arg(long, value_name = "GB/S", value_parser = positive_number)]
     gpu_bandwidth: Option<f64>,
     /// GPUs in a node [default: 8]
     #[arg(long, value_name = "COUNT", value_parser = value_parser!(u16).range(1..))]
     gpus_per_node: Option<u16>,
     /// The bus bandwidth within a node [default: 370]
-    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    #[arg(long, value_name = "GB/S", value_parser = positive_number)]
     link_bandwidth: Option<f64>,
     /// Each GPU's bandwidth to other nodes [default: 50]
-    #[arg(long, value_name = "GB/S", value_parser = figure)]
+    #[arg(long, value_name = "GB/S", value_parser = positive_number)]
     network_bandwidth: Option<f64>,
 }
 
@@ -74,7 +74,7 @@ impl PlanFlags {
         flags.extend(["device", "transport", "no-peer-memory", "timeout"]);
         match recipe.model {
             Model::Decoder(_) => flags.push("data"),
-            // Without it, the checkpoint has given the model.
+            // `--resume` is unused only if `--model` is given too. Otherwise the checkpoint supplies the model.
             Model::Stack(_) => flags.extend(was_given("model").then_some("resume")),
         }
         note_unused(&flags, "a plan is of one step's memory and time, on a GPU for each rank");

@@ -9,12 +9,12 @@ use indicatif::{HumanCount, HumanDuration, ProgressBar, ProgressDrawTarget, Prog
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-/// A run has about this many plain lines, and more if they would be further apart than `SILENCE`.
+/// A run has about this many plain lines, and more if they would be further apart than `MAX_LINE_INTERVAL`.
 const LINES: u64 = 20;
-const SILENCE: Duration = Duration::from_secs(30);
-const REDRAW: Duration = Duration::from_millis(100);
-/// The first step also sets things up, so the run's time is foretold from this one, unless steps are slow.
-const FORETELLING_STEP: u64 = 3;
+const MAX_LINE_INTERVAL: Duration = Duration::from_secs(30);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(100);
+/// The first step includes set-up work, so the time left is estimated from this step, or from the first slow one.
+const ESTIMATE_STEP: u64 = 3;
 const SLOW_STEP_SECONDS: f64 = 10.0;
 
 /// NVIDIA's figures for dense bf16 GEMMs, in TFLOP/s, by a word or two of the GPU's name. The first match counts.
@@ -29,15 +29,15 @@ const PEAK_TFLOPS: [(&str, f64); 6] = [
 
 pub struct ProgressDisplay<'a> {
     run: &'a TrainingRun,
-    /// That of all the run's GPUs, where it is known.
+    /// The peak TFLOP/s of all the run's GPUs together, where it is known.
     peak_tflops: Option<f64>,
     bar: Option<ProgressBar>,
-    /// When the figures were last shown, and the steps and their seconds since.
+    /// When the figures were last shown. `steps` and `seconds` count from then.
     shown: Option<Instant>,
     steps: u64,
     seconds: f64,
     /// Whether a language model's run has yet to say how long it will take.
-    owes_forecast: bool,
+    estimate_pending: bool,
     evaluation_seconds: f64,
 }
 
@@ -50,7 +50,7 @@ impl<'a> ProgressDisplay<'a> {
             shown: None,
             steps: 0,
             seconds: 0.0,
-            owes_forecast: matches!(run.recipe.model, Model::Decoder(_)),
+            estimate_pending: matches!(run.recipe.model, Model::Decoder(_)),
             evaluation_seconds: 0.0,
         }
     }
@@ -59,7 +59,7 @@ impl<'a> ProgressDisplay<'a> {
         match event {
             RunEvent::Step(record) => {
                 self.step(record);
-                self.foretell(record);
+                self.print_time_left(record);
             }
             RunEvent::Evaluated { step, result, seconds } => {
                 self.evaluation_seconds = seconds;
@@ -76,14 +76,13 @@ impl<'a> ProgressDisplay<'a> {
         self.bar.as_ref().map_or_else(print, |bar| bar.suspend(print));
     }
 
-    fn foretell(&mut self, StepRecord { step, seconds, .. }: StepRecord) {
-        let is_due =
-            step - self.run.initial.progress().step >= FORETELLING_STEP || seconds > SLOW_STEP_SECONDS;
+    fn print_time_left(&mut self, StepRecord { step, seconds, .. }: StepRecord) {
+        let is_due = step - self.run.initial.progress().step >= ESTIMATE_STEP || seconds > SLOW_STEP_SECONDS;
         let steps_left = self.run.steps - step;
-        if !(self.owes_forecast && is_due && steps_left > 0) {
+        if !(self.estimate_pending && is_due && steps_left > 0) {
             return;
         }
-        self.owes_forecast = false;
+        self.estimate_pending = false;
         let evaluations =
             self.run.held_out.as_ref().map_or(0, |held_out| steps_left.div_ceil(held_out.every));
         let left = steps_left as f64 * seconds + evaluations as f64 * self.evaluation_seconds;
@@ -98,7 +97,7 @@ impl<'a> ProgressDisplay<'a> {
         }
         self.steps += 1;
         self.seconds += seconds;
-        let pause = if self.bar.is_some() { REDRAW } else { SILENCE };
+        let pause = if self.bar.is_some() { REDRAW_INTERVAL } else { MAX_LINE_INTERVAL };
         let is_due = self.shown.is_none_or(|shown| shown.elapsed() > pause);
         if !(is_due || step == last || step.is_multiple_of(last.div_ceil(LINES))) {
             return;
@@ -108,9 +107,9 @@ impl<'a> ProgressDisplay<'a> {
         let figures = match recipe.model {
             Model::Stack(_) => format!("loss {loss:.4e}  {tokens_per_second:.0} rows/s  {tflops:.3} TFLOP/s"),
             Model::Decoder(_) => {
-                let share = self.peak_tflops.map(|peak| format!("  {:.1}% of peak", 100.0 * tflops / peak));
-                let share = share.unwrap_or_default();
-                format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s  {tflops:.3} TFLOP/s{share}")
+                let of_peak = self.peak_tflops.map(|peak| format!("  {:.1}% of peak", 100.0 * tflops / peak));
+                let of_peak = of_peak.unwrap_or_default();
+                format!("loss {loss:.4}  {tokens_per_second:.0} tokens/s  {tflops:.3} TFLOP/s{of_peak}")
             }
         };
         match &self.bar {

@@ -124,7 +124,7 @@ fn files(flags: &ModelFlags, recipe: &Recipe) -> Vec<Setting> {
 fn layout(recipe: &Recipe) -> Vec<Setting> {
     let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches, shard_optimizer, recompute } =
         recipe.parallelism;
-    let is_usual = shard_optimizer == matches!(recipe.model, Model::Decoder(_));
+    let is_default = shard_optimizer == matches!(recipe.model, Model::Decoder(_));
     vec![
         ("tp", number(tp)),
         ("sp", switch(sp)),
@@ -135,7 +135,7 @@ fn layout(recipe: &Recipe) -> Vec<Setting> {
         ("schedule", Some(spelled(schedule).into())),
         ("chunks", number(chunks).filter(|_| schedule == ScheduleKind::Interleaved)),
         ("recompute", Some(spelled(recompute).into()).filter(|_| recompute != Recompute::None)),
-        ("shard-optimizer", Some(shard_optimizer.into()).filter(|_| !is_usual)),
+        ("shard-optimizer", Some(shard_optimizer.into()).filter(|_| !is_default)),
     ]
 }
 

@@ -27,8 +27,8 @@ pub(super) struct TokenizerFlags {
 }
 
 impl TokenizerFlags {
-    /// Gives a model its tokenizer: that of `--tokenizer`, or else the one in `usual_folder`, or else its own.
-    pub fn attach(&self, files: ModelFiles, usual_folder: Option<&Path>) -> Result<TextModel> {
+    /// Gives a model its tokenizer: that of `--tokenizer`, or else the one in `default_folder`, or else its own.
+    pub fn attach(&self, files: ModelFiles, default_folder: Option<&Path>) -> Result<TextModel> {
         let fetch = |flag, source: &Option<PathBuf>| {
             source.as_deref().map(|source| fetch(flag, source, NeededFiles::Tokenizer)).transpose()
         };
@@ -43,7 +43,7 @@ impl TokenizerFlags {
             file.set_file_name(".");
         }
         let template = fetch("--chat-template", &self.chat_template)?;
-        TextModel::open(files, folder.as_deref().or(usual_folder), template.as_deref())
+        TextModel::open(files, folder.as_deref().or(default_folder), template.as_deref())
     }
 }
 
@@ -73,7 +73,8 @@ fn fetch(flag: &str, source: &Path, needed: NeededFiles) -> Result<PathBuf> {
     resolve_source(source, needed, &show).map_err(|error| error.within(flag))
 }
 
-/// Whether this process prints what is said once for a run. Each rank that is a process opens the files again.
+/// Whether this process prints the messages that should appear once per run. Every rank process opens the files again,
+/// and would repeat them.
 pub(super) fn is_origin() -> bool {
     RankEnv::find()
         .is_ok_and(|rank_env| rank_env.is_none_or(|rank_env| rank_env.is_launched() && rank_env.rank == 0))

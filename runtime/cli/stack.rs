@@ -90,16 +90,21 @@ impl ModelFlags {
         if bare {
             note_unused(&["norm-eps"], "a bare block has no norm");
         }
-        let usual = StackSizes::USUAL;
-        let experts = self.agreed("--experts", experts, known.experts)?.unwrap_or(if routed { 8 } else { 1 });
-        let epsilon = self.agreed("--norm-eps", norm_eps, known.epsilon.filter(|_| !bare))?;
+        let defaults = StackSizes::DEFAULT;
+        let experts =
+            self.flag_or_init("--experts", experts, known.experts)?.unwrap_or(if routed { 8 } else { 1 });
+        let epsilon = self.flag_or_init("--norm-eps", norm_eps, known.epsilon.filter(|_| !bare))?;
         Ok(Stack {
             block,
             layers: layers.or(known.layers).unwrap_or(4),
-            d_model: self.agreed("--d-model", self.sizes.d_model, known.d_model)?.unwrap_or(usual.d_model),
-            hidden: self.agreed("--hidden", self.sizes.hidden, known.hidden)?.unwrap_or(usual.hidden),
+            d_model: self
+                .flag_or_init("--d-model", self.sizes.d_model, known.d_model)?
+                .unwrap_or(defaults.d_model),
+            hidden: self
+                .flag_or_init("--hidden", self.sizes.hidden, known.hidden)?
+                .unwrap_or(defaults.hidden),
             experts,
-            top_k: self.agreed("--top-k", top_k, known.top_k)?.unwrap_or(experts.clamp(1, 2)),
+            top_k: self.flag_or_init("--top-k", top_k, known.top_k)?.unwrap_or(experts.clamp(1, 2)),
             bare,
             balance: self.balance.unwrap_or(if routed { 0.01 } else { 0.0 }),
             epsilon: epsilon.unwrap_or(1e-5),
@@ -126,8 +131,9 @@ impl ModelFlags {
         Ok(settings)
     }
 
-    /// A flag's value, or else the file's. Only a resumed run may have both and differ, since its checkpoint judges that.
-    fn agreed<T: Display + PartialEq>(
+    /// A flag's value, or else that of the `--init` file. It is an error if they differ, except in a resumed run, where
+    /// the checkpoint's own check decides.
+    fn flag_or_init<T: Display + PartialEq>(
         &self,
         flag: &str,
         given: Option<T>,

@@ -255,7 +255,8 @@ impl TrainFlags {
     }
 }
 
-/// Lines for a checkpoint or `--init`, and for a learning rate that runs out before the steps do.
+/// The start-up lines that say where the weights come from, and that warn if the learning rate reaches 0 before the
+/// last step.
 fn sources(run: &TrainingRun) -> Result<String> {
     let mut text = String::new();
     if let Some(checkpoint) = run.initial.checkpoint() {
@@ -277,7 +278,7 @@ fn sources(run: &TrainingRun) -> Result<String> {
     Ok(text)
 }
 
-/// Adds flags that would fit to the refusal of a run, if its memory is the cause.
+/// If a run was refused for lack of memory, appends flags with which it would fit to the error.
 fn with_advice(refusal: Error, recipe: &Recipe, placement: &Placement) -> Error {
     let budget = MemoryBudget::Placement(placement);
     if budget.fits(recipe) {

@@ -50,7 +50,7 @@ pub(super) fn prepare(
     let mut start = Progress::default();
     if let Some(checkpoint) = files.resume.as_deref().map(CheckpointHeader::open).transpose()? {
         start = checkpoint.progress;
-        // Its position counts the sequences that its own data and length made.
+        // The checkpoint's position counts sequences, so it is valid only for the same data and sequence length.
         let length = recorded_settings(&checkpoint)?.get("seq-len").and_then(toml::Value::as_integer);
         if !checkpoint.other_data(&identity).is_empty() || length != Some(recipe.seq_len as i64) {
             start.position = 0;

@@ -48,7 +48,7 @@ pub struct Array {
     /// The file, and the tensor in it, for messages.
     pub name: String,
     pub shape: Vec<usize>,
-    /// What its file says that its [`checksum`] is.
+    /// The [`checksum`] that its file records for it, if any.
     pub(super) checksum: Option<u64>,
     encoding: Encoding,
     map: Arc<Mmap>,
@@ -77,7 +77,7 @@ impl Array {
         Ok(Self { name, shape, checksum: None, encoding, map, start: bytes.start })
     }
 
-    /// Some of its rows as an array of their own. It must be in row-major order, and have them.
+    /// Some of its rows as an array of their own. Panics if it is in Fortran order, or if the rows are out of range.
     pub fn slice_rows(&self, first: u64, count: u64) -> Self {
         assert!(!self.encoding.fortran && first + count <= self.rows());
         let start = self.start + (first * self.cols()) as usize * self.encoding.number.bytes();
@@ -110,14 +110,14 @@ impl Array {
         &self.shape[..self.shape.len().saturating_sub(1)]
     }
 
-    /// The values in a region, row by row. After the last row comes the first.
+    /// The values in a region, row by row. Rows past the end wrap around to the first.
     pub fn read(&self, region: Region) -> Vec<f32> {
         let mut values = vec![0.0; region.elements()];
         self.copy(region.first_row, region.col_range(), DType::F32, bytemuck::cast_slice_mut(&mut values));
         values
     }
 
-    /// Fills `out` with these columns of consecutive rows, as f32 or bf16. After the last row comes the first.
+    /// Fills `out` with these columns of consecutive rows, as f32 or bf16. Rows past the end wrap around to the first.
     pub fn copy(&self, first_row: u64, cols: Range<u64>, dtype: DType, out: &mut [u8]) {
         let cols = cols.start as usize..cols.end as usize;
         let rows_per_task = ELEMENTS_PER_TASK.div_ceil(cols.len().max(1));
@@ -175,7 +175,8 @@ impl Array {
         }
     }
 
-    /// `each` turns one little-endian number into another.
+    /// Fills `out` with the columns `cols` of the rows whose first elements are at the indices `rows`. `each` converts
+    /// one little-endian number to the output type.
     fn convert<const M: usize, const N: usize>(
         &self,
         rows: &[usize],

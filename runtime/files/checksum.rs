@@ -14,7 +14,8 @@ const HEADER_KEY: &str = "header-checksum";
 /// A tensor's checksum is the sum of `bits * (2 * index + 1)` over its elements, modulo 2^64. The factors are odd and all
 /// differ, so a changed element, two changed bits and two swapped elements each change it.
 pub fn checksum(first: u64, values: &[f32]) -> u64 {
-    /// Within so many elements, neither sum overflows, and the products are those of two 32-bit numbers.
+    /// The elements that are summed at a time. With this many, neither sum overflows, and each multiplication is of two
+    /// 32-bit numbers.
     const RUN: usize = 1 << 12;
     let of_run = |(run, values): (usize, &[f32])| {
         let mut sum = 0;

@@ -16,12 +16,12 @@ pub struct Folder {
     path: PathBuf,
     /// The open folder, if this process has locked it.
     lock: Option<File>,
-    /// The folder inside it that has all that was set aside through this value.
+    /// The subfolder `earlier-N` that [`Self::set_aside`] moves files to. It is created at first use.
     earlier: OnceLock<PathBuf>,
 }
 
 impl Folder {
-    /// Makes the folder and proves that it takes a file, so that a run does not find out at its end.
+    /// Creates the folder and writes a test file to it, so that an unwritable folder fails a run at its start.
     pub fn open(path: &Path) -> Result<Self> {
         require!(!path.is_file(), "the folder {} cannot be written to: it is a file", path.display());
         let folder = Self { path: path.into(), lock: None, earlier: OnceLock::new() };
@@ -59,7 +59,7 @@ impl Folder {
         self.path.join(name)
     }
 
-    /// The names in it that are text.
+    /// The names of its entries, without those that are not UTF-8.
     pub fn names(&self) -> Result<Vec<String>> {
         let entries = self.path.read_dir().and_then(|entries| entries.collect::<io::Result<Vec<_>>>());
         let entries =
@@ -149,7 +149,7 @@ impl Folder {
         }
     }
 
-    /// Writes a file whole or not at all, over an older form of itself that is of no more use.
+    /// Writes a file atomically. Unlike [`Self::write`], it does not keep a file that it replaces.
     pub fn overwrite(
         &self,
         name: &str,

@@ -67,7 +67,7 @@ fn split_name(spelled: &Path) -> (&Path, Option<&str>) {
     colons.find_map(split).unwrap_or((spelled, None))
 }
 
-/// What tells files apart, whatever their names. A file keeps it for as long as anything has the file open or mapped.
+/// A file's device and inode, which identify it under any name. No other file gets them while it is open or mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileIdentity {
     device: u64,
@@ -75,7 +75,7 @@ pub struct FileIdentity {
 }
 
 impl FileIdentity {
-    /// That of the file or folder at a path, if there is one.
+    /// The identity of the file or folder at a path, if there is one.
     pub fn of(path: &Path) -> Option<Self> {
         path.metadata().ok().as_ref().map(Self::from_metadata)
     }

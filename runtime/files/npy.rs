@@ -1,6 +1,7 @@
 //! The header of NumPy's .npy format, versions 1 to 3.
 //!
-//! It is read as JSON, after a change of spelling. The `npyz` crate overflows on a shape that lies.
+//! The header is a Python dict, which is converted to JSON and parsed. The `npyz` crate is not used, because it
+//! overflows on a header whose shape is wrong.
 
 use super::Array;
 use super::array::{Encoding, NumberType};
@@ -55,7 +56,7 @@ pub(super) fn parse(map: Arc<Mmap>, path: &Path) -> Result<Array> {
     Array::new(path.display().to_string(), shape, encoding, map, bytes)
 }
 
-/// Python 2 put an L after each length.
+/// Converts the header's Python literal to JSON. Files from Python 2 have an `L` after each length.
 fn as_json(python: &str) -> String {
     let spellings = [
         ("'", "\""),

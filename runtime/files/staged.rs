@@ -25,7 +25,7 @@ impl StagedFile {
         Self { destination: folder.join(name), temporary: staging.join(token), staging }
     }
 
-    /// Where it will be.
+    /// The file's path once it is committed.
     pub fn destination(&self) -> &Path {
         &self.destination
     }
@@ -41,7 +41,8 @@ impl StagedFile {
         let create = || {
             fs::create_dir(&self.staging)?;
             let file = File::create_new(&self.temporary)?;
-            // A private file is private while it is written, too.
+            // Copy the permissions of the file that it will replace, so that a private file is never readable by
+            // others.
             if let Ok(replaced) = self.destination.metadata() {
                 file.set_permissions(PermissionsExt::from_mode(replaced.permissions().mode() | 0o200))?;
             }

@@ -14,13 +14,13 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
-/// The disk starts at once on a contiguous write of at least this size.
+/// After a contiguous write of at least this size, the kernel is asked to start writeback at once.
 const EARLY_WRITEBACK_BYTES: usize = 512 << 10;
 
 pub struct TensorEntry {
     pub name: String,
     shape: Vec<usize>,
-    /// From the end of the header.
+    /// The byte offset of its data, from the end of the header.
     offset: u64,
 }
 
@@ -30,11 +30,11 @@ impl TensorEntry {
     }
 }
 
-/// Tensors of one type for PyTorch, end to end.
+/// The layout of a .safetensors file whose tensors all have one type and are stored back to back.
 pub struct TensorLayout {
     pub dtype: DType,
     pub tensors: Vec<TensorEntry>,
-    /// The size of them all.
+    /// The size of all tensors together, without the header.
     pub bytes: u64,
 }
 

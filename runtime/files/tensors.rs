@@ -17,7 +17,7 @@ pub(super) const MAX_HEADER: usize = 25_000_000;
 /// An open file whose header agrees with its length.
 pub struct TensorFile {
     path: PathBuf,
-    /// That of the file that was opened, which another may have replaced since.
+    /// Identifies the file that was opened. Another file may have replaced it at `path` since.
     pub identity: FileIdentity,
     map: Arc<Mmap>,
     /// Where the header ends.
@@ -25,7 +25,7 @@ pub struct TensorFile {
     metadata: Metadata,
     /// In alphabetical order.
     names: Vec<String>,
-    /// By the tensors' names, after [`Self::with_checksums`].
+    /// Each tensor's checksum, by name. It is empty until [`Self::with_checksums`] is called.
     checksums: BTreeMap<String, u64>,
 }
 
@@ -38,7 +38,8 @@ impl TensorFile {
         Ok(Self { path: path.into(), identity, map, start, metadata, names, checksums: BTreeMap::new() })
     }
 
-    /// Refuses a header that fails its checksum, and gives each array its own. Older files have none.
+    /// Checks the header's checksum, and loads the tensors' checksums so that each [`Array`] can verify its values. A
+    /// file without checksums is accepted.
     pub fn with_checksums(self) -> Result<Self> {
         let metadata = self.metadata.metadata().iter().flatten();
         let metadata = metadata.map(|(key, value)| (key.clone(), value.clone())).collect();

@@ -1,4 +1,4 @@
-//! Text as editors save it.
+//! Reading UTF-8 text and JSON files, with clear errors for other encodings, and escaping text for CSV files.
 
 use super::map;
 use crate::Result;

@@ -80,7 +80,8 @@ impl TokenFile {
             return Self::from_llm_c(name, bytes).map_err(|error| error.within(path.display()));
         }
         let index = MegatronIndex::parse(map(&index)?).map_err(|error| error.within(index.display()))?;
-        let (tokens, integer) = (index.tokens, index.integer);
+        let tokens = index.tokens;
+        let integer = index.integer;
         let bounds = DocumentBounds::Indexed(index);
         let file = Self { name, tokens, bounds, map: bytes, start: 0, integer, fortran: false };
         file.checked("its .idx file").map_err(|error| error.within(path.display()))
@@ -133,7 +134,8 @@ impl TokenFile {
             .checked("its header")
     }
 
-    /// Refuses a file that does not hold exactly the tokens that `counter` counts.
+    /// Refuses a file whose length does not match its token count. `counter` names the source of that count in the
+    /// error.
     fn checked(self, counter: &str) -> Result<Self> {
         let size = self.tokens.saturating_mul(self.integer.bytes as u64);
         let there = (self.map.len() - self.start) as u64;

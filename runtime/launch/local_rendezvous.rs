@@ -21,17 +21,17 @@ pub(super) fn shared_folder() -> PathBuf {
     Some(PathBuf::from("/dev/shm")).filter(|shm| shm.is_dir()).unwrap_or_else(std::env::temp_dir)
 }
 
-/// All of this host's ranks, this one included.
-pub fn meet(rank_env: &RankEnv, me: &RankInfo, timeout: Duration) -> Result<Topology> {
+/// Waits for this host's other ranks, and returns all of its ranks, this one included.
+pub fn find_local_ranks(rank_env: &RankEnv, me: &RankInfo, timeout: Duration) -> Result<Topology> {
     if rank_env.local_size == 1 {
         return Ok(Topology(vec![me.clone()]));
     }
     let folder = shared_folder();
     let failed = |cause| error!(Failed, "this host's ranks cannot meet in {}: {cause}", folder.display());
-    // Ranks that find they share a GPU restart as child processes, which meet again. The children use other files,
-    // because their parents may not have left the first meeting yet.
-    let meeting = format!("{} {} {}", rank_env.launcher, rank_env.host_key, rank_env.restarted);
-    let prefix = format!("warpweave-{:016x}-", stable_hash(&meeting));
+    // Ranks that find they share a GPU restart as child processes, which rendezvous again. The children use other
+    // files, because their parents may not have left the first rendezvous yet.
+    let key = format!("{} {} {}", rank_env.launcher, rank_env.host_key, rank_env.restarted);
+    let prefix = format!("warpweave-{:016x}-", stable_hash(&key));
     let mut own = tempfile::Builder::new().prefix(&prefix).tempfile_in(&folder).map_err(failed)?;
     own.as_file().lock().map_err(failed)?;
     own.write_all(&me.to_json()?).map_err(failed)?;

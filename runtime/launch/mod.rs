@@ -1,4 +1,5 @@
-//! Who the ranks are, and starting and supervising them. No other folder exits the process or sets a variable.
+//! Finds this process's rank, and starts and supervises ranks. No other module exits the process or sets an environment
+//! variable.
 
 mod allocator;
 mod failure;
@@ -42,16 +43,16 @@ pub unsafe fn reserve_hardware_queues() {
     }
 }
 
-/// The variables that a rank's process should have, which NCCL takes from nowhere else.
+/// The NCCL settings that a rank's process needs. NCCL reads them only from the environment.
 ///
-/// Its calls must block. It should also not register buffers in a graph, unless the user asks for that: ours lie in one
-/// arena, which it would pin and map into other processes whole.
+/// NCCL's calls must block. It should also not register the buffers of a CUDA graph, unless the user asks for that:
+/// ours lie in one arena, all of which it would pin and map into other processes.
 fn nccl_variables() -> impl Iterator<Item = (&'static str, &'static str)> {
     let is_chosen = std::env::var_os(nccl::GRAPH_REGISTER).is_some();
     [(nccl::BLOCKING, "1")].into_iter().chain((!is_chosen).then_some((nccl::GRAPH_REGISTER, "0")))
 }
 
-/// Gives this process the variables for NCCL that it would give its rank processes, since a launcher may have made it one.
+/// Sets NCCL's variables in this process too, since it may itself be a rank that a launcher started.
 ///
 /// # Safety
 /// It changes the environment, so the process must have no other thread.
@@ -162,7 +163,7 @@ impl Job {
         let too_many = |cause: &dyn std::fmt::Display| {
             error!(Unavailable, "this host's limits do not allow {} threads, one a rank: {cause}", self.world)
         };
-        // A thread that starts just as the address space runs out aborts the process, so that is not left to be found.
+        // A thread that starts just as the address space runs out aborts the process, so check the limit first.
         if self.world as u64 * THREAD_STACK_BYTES > placement::address_space() {
             return Err(too_many(&"their stacks need more than `ulimit -v` allows"));
         }

@@ -40,7 +40,7 @@ pub enum Backend {
     Cpu,
     /// Threads, each on a partition of the first GPU's SMs, over peer memory.
     SharedGpu,
-    /// Processes. A host's ranks take the `gpus` that they see in turn.
+    /// Processes. A host's ranks are assigned round-robin to the `gpus` that they see.
     Processes { gpus: usize, over_nccl: bool },
 }
 
@@ -172,7 +172,8 @@ impl Placement {
         self.rank_env.as_ref().map_or(self.world, |rank_env| rank_env.local_size)
     }
 
-    /// False where processes take turns on a GPU. Until they have met, it goes by the GPUs that this one sees.
+    /// False where processes take turns on a GPU. Before the ranks' rendezvous, it is a guess from the number of GPUs
+    /// that this process sees.
     pub fn times_are_meaningful(&self) -> bool {
         let seems_shared =
             matches!(self.backend, Backend::Processes { gpus, .. } if gpus < self.local_size());

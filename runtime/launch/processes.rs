@@ -14,11 +14,12 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// A stopped rank is ended this long after the timeout, by when those that wait for it have said where they are.
+/// A rank whose process is stopped is killed this long after the timeout. By then the ranks that wait for it have
+/// reported what they were waiting in.
 const GRACE: Duration = Duration::from_secs(4);
 
-/// Starts a process for each rank of a job on `gpus` GPUs of this host. It returns once all have ended well, or one
-/// has not.
+/// Starts a process for each rank of a job on `gpus` GPUs of this host. It returns when all have succeeded, or as soon
+/// as one fails.
 pub(super) fn run(job: &Job, gpus: usize) -> Result<()> {
     // Containers that share /dev/shm may have the same process ids.
     let job_id = format!("{} {:?}", std::process::id(), std::time::SystemTime::now());
@@ -75,7 +76,7 @@ fn pass_file(command: &mut Command, variable: &str, file: &File) -> io::Result<(
 
 /// Rank processes. Dropping it leaves none running.
 struct Children {
-    /// Each with its rank.
+    /// Each process with its rank.
     processes: Vec<(usize, Child)>,
     /// Where they write their errors, if the job forwards them.
     errors: Option<File>,

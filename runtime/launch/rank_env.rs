@@ -10,7 +10,7 @@ use std::net::IpAddr;
 pub(super) const RANK: &str = "WARPWEAVE_RANK";
 pub(super) const WORLD_SIZE: &str = "WARPWEAVE_WORLD_SIZE";
 pub(super) const PARENT: &str = "WARPWEAVE_PARENT";
-/// Marks a process that a launcher's rank has started in its own place. It holds that rank's `host_key`.
+/// Marks the child process in which a launcher's rank has restarted itself. It holds that rank's `host_key`.
 pub(super) const RESTARTED: &str = "WARPWEAVE_RESTARTED";
 
 /// Derived ports lie below Linux's ephemeral range, and below torchrun's default.
@@ -58,7 +58,7 @@ pub struct RankEnv {
     pub job_id: String,
     /// The same on the job's ranks of one host, and different for any other job there.
     pub host_key: String,
-    /// Whether the launcher's process started this one in its own place, to give it NCCL's variables.
+    /// Whether this is a child in which the launcher's process restarted itself, to set NCCL's variables.
     pub restarted: bool,
     /// Whether the user has set `NCCL_COMM_ID`. It is then the address, and NCCL does the rendezvous itself.
     pub has_nccl_comm_id: bool,
@@ -155,8 +155,9 @@ impl Variables<'_> {
             .with_address(self.text("MASTER_ADDR").map(|host| address(&host, port)).ok_or_else(unknown)))
     }
 
-    /// MPICH names no job, but one process starts all of a job's ranks on a host. This is its id. It made the socket in
-    /// `PMI_FD`, which finds it even where a script or a profiler is the rank's parent.
+    /// The pid of MPICH's proxy, which starts all of a job's ranks on a host. MPICH sets no job id, so this stands for
+    /// one. The proxy made the socket in `PMI_FD`, so it is found even where a script or a profiler is the rank's
+    /// parent.
     fn mpich_proxy(&self) -> u32 {
         let maker = |socket: i32| {
             let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
@@ -240,8 +241,8 @@ impl RankEnv {
         Self::from_variables(&|name| std::env::var_os(name).map(|text| text.to_string_lossy().into()))
     }
 
-    /// Takes every value from one launcher, the innermost: ours, torchrun, mpirun, then a Slurm step. The only
-    /// process of another launcher is no rank, and starts its ranks itself.
+    /// Takes every value from one launcher, the innermost: ours, torchrun, mpirun, then a Slurm step. If an outside
+    /// launcher started only one process, the result is `None`, and that process starts the ranks itself.
     pub fn from_variables(variable: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let variables = Variables(variable);
         let mut rank_env = if variables.text(RANK).is_some() {
@@ -283,7 +284,7 @@ impl RankEnv {
         Ok((world > 1).then_some(rank_env))
     }
 
-    /// With an address, if some ranks are on other hosts.
+    /// Sets the address, but only if some ranks are on other hosts.
     fn with_address(self, address: Result<String>) -> Self {
         Self { address: (self.local_size < self.world).then_some(address), ..self }
     }
@@ -293,7 +294,7 @@ impl RankEnv {
         self.launcher != LauncherKind::Runtime
     }
 
-    /// Whether such a launcher started this very process.
+    /// Whether torchrun, mpirun or srun started this process directly, so that it is not a restarted child.
     pub fn is_launched(&self) -> bool {
         self.has_outside_launcher() && !self.restarted
     }

@@ -1,5 +1,5 @@
-//! The life of a rank that is a process: it meets its host's other ranks, joins NCCL with rank 0's id, compares
-//! itself with all ranks, runs its body and leaves.
+//! What a rank process does: it finds its host's other ranks, joins NCCL with rank 0's id, compares its settings with
+//! all ranks', runs its body and shuts down.
 
 use super::failure::FailureReporter;
 use super::rendezvous::{IdServer, fetch_id};
@@ -23,7 +23,7 @@ pub(super) fn run<T>(
     require!(rank_env.world == job.world, "{rank_env}, and this run has {} ranks", job.world);
     let reporter = Arc::new(FailureReporter::new(rank_env.rank));
     let report = |error| reporter.report(&error);
-    let start = RankStart::meet_neighbours(job, rank_env, rank_env.local_rank % gpus).map_err(report)?;
+    let start = RankStart::find_neighbours(job, rank_env, rank_env.local_rank % gpus).map_err(report)?;
 
     // NCCL reads these settings only from the environment, which a running program cannot safely change. All ranks
     // of a host decide alike here.
@@ -37,7 +37,7 @@ pub(super) fn run<T>(
     let me = start.me.clone();
     // A rank that fails or panics is never freed, since other ranks' kernels may still write to its memory.
     let rank = ManuallyDrop::new(start.join_nccl(reporter.clone()).map_err(report)?);
-    let result = meet_world(job, rank_env, &rank, me).and_then(|()| body(&rank));
+    let result = check_world(job, rank_env, &rank, me).and_then(|()| body(&rank));
     let result = result.map_err(|error| report(rank.abandon(error)))?;
     ManuallyDrop::into_inner(rank).finish().map_err(report)?;
     Ok((rank_env.rank == 0).then_some(result))
@@ -59,7 +59,7 @@ struct RankStart<'a> {
 }
 
 impl<'a> RankStart<'a> {
-    fn meet_neighbours(job: &'a Job, rank_env: &'a RankEnv, ordinal: usize) -> Result<Self> {
+    fn find_neighbours(job: &'a Job, rank_env: &'a RankEnv, ordinal: usize) -> Result<Self> {
         let address = rank_env.address.clone().transpose()?;
         let mut me = RankInfo::of_this_process(rank_env.rank, rank_env.world, ordinal)?;
         me.settings.extend(job.settings.clone());
@@ -68,7 +68,7 @@ impl<'a> RankStart<'a> {
         let server = (rank_env.rank == 0 && address.is_none()).then(|| IdServer::bind(None)).transpose()?;
         me.port = server.as_ref().map(|server| server.port);
 
-        let neighbours = local_rendezvous::meet(rank_env, &me, job.timeout)?;
+        let neighbours = local_rendezvous::find_local_ranks(rank_env, &me, job.timeout)?;
         neighbours.check_agreement()?;
         let address = address.or(neighbours.0[0].port.map(|port| format!("127.0.0.1:{port}")));
         let address = address
@@ -137,7 +137,7 @@ impl<'a> RankStart<'a> {
 }
 
 /// Compares the ranks of all hosts, and tells a launcher's user where they are.
-fn meet_world(job: &Job, rank_env: &RankEnv, rank: &CudaRank, me: RankInfo) -> Result<()> {
+fn check_world(job: &Job, rank_env: &RankEnv, rank: &CudaRank, me: RankInfo) -> Result<()> {
     let all = rank.discover_peers(me)?;
     if !job.peer_memory {
         rank.turn_off_peer_memory();

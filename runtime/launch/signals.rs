@@ -1,5 +1,6 @@
-//! SIGINT, SIGTERM and SIGHUP. They end the process at once, unless it has state to save: then the first is a request to
-//! stop, and the second ends it. And SIGBUS, which comes when a mapped file has been shortened.
+//! Signal handling. SIGINT, SIGTERM and SIGHUP end the process at once, unless it has state to save: then the first is
+//! a request to stop, and a second SIGINT or SIGTERM ends it. SIGBUS, which comes when a mapped file has been
+//! truncated, ends it with a message.
 
 use libc::{SIGBUS, SIGHUP, SIGINT, SIGTERM, SIGUSR1, c_int};
 use std::os::unix::process::CommandExt;
@@ -7,8 +8,8 @@ use std::process::{Child, Command};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
 
-/// How a parent passes a request on to its ranks. It is never the second signal, so a Ctrl-C that reaches both
-/// counts once.
+/// The signal with which a parent forwards a stop request to its ranks. It never counts as a second signal, so a Ctrl-C
+/// that reaches both parent and rank counts once.
 const PASSED_ON: c_int = SIGUSR1;
 /// `timeout` and some launchers send a signal to the process and then to its group. A repeat this soon counts once.
 const REPEAT_MS: u64 = 20;
@@ -53,7 +54,8 @@ pub fn stop_requested() -> bool {
     REQUESTED.load(SeqCst)
 }
 
-/// Keeps a request that comes early pending in the command's process, until that is ready for it.
+/// Starts a command's process with [`PASSED_ON`] blocked, so that an early stop request stays pending until the process
+/// has installed its handler.
 pub(super) fn hold_requests(command: &mut Command) {
     // SAFETY: changing the mask is safe between fork and exec.
     unsafe {
@@ -91,7 +93,7 @@ fn install(signal: c_int) {
 }
 
 extern "C" fn handle(signal: c_int) {
-    // A terminal that closes sends SIGHUP, and so does its shell. Nobody is there to mean a second one.
+    // A terminal that closes sends SIGHUP, and so does its shell. So a repeated SIGHUP does not end the process.
     if ![PASSED_ON, SIGHUP].contains(&signal) && (!DEFERRED.load(SeqCst) || is_second(signal)) {
         // SAFETY: all three are safe in a handler. Dying of the signal tells a calling shell to stop too.
         unsafe {

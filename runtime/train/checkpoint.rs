@@ -15,11 +15,11 @@ pub(super) const FILE: &str = "checkpoint.safetensors";
 const EXPERT_LOAD: &str = "expert_shares";
 const VERSION_KEY: &str = "warpweave_checkpoint";
 const VERSION: &str = "1";
-/// A checkpoint need not have these three.
+/// These three keys are optional.
 const SETTINGS_KEY: &str = "run";
 const CONFIG_KEY: &str = "config";
 const DATA_KEY: &str = "data-hash";
-/// The settings that the first release did not have. Where they are absent they are 0.
+/// The settings that older checkpoints lack. A missing one counts as 0.
 const LATER_KEYS: [&str; 2] = ["lr-constant-steps", "min-lr"];
 /// The moments have PyTorch's names.
 const MOMENT_SUFFIXES: [&str; 2] = [".exp_avg", ".exp_avg_sq"];
@@ -38,7 +38,7 @@ pub struct Progress {
 pub struct RunSettings {
     /// The text of `run.toml`.
     pub file: String,
-    /// Those that a resumed run takes from the checkpoint.
+    /// The settings that the checkpoint records, and that a resumed run takes from it.
     pub in_checkpoint: String,
 }
 
@@ -81,7 +81,7 @@ impl CheckpointHeader {
         count.ok_or_else(|| error!(Input, "{}: its header's {key} is not a count", self.path.display()))
     }
 
-    /// [`RunSettings::in_checkpoint`], which the first release did not record.
+    /// The text of [`RunSettings::in_checkpoint`]. Older checkpoints have none.
     pub fn settings(&self) -> Option<&str> {
         self.tensors.metadata(SETTINGS_KEY)
     }
@@ -95,7 +95,7 @@ impl CheckpointHeader {
         self.tensors.metadata(CONFIG_KEY)
     }
 
-    /// The names of the parts of some data whose content is not what the checkpoint's run had.
+    /// The names of the parts of `data` whose hashes differ from those that the checkpoint records.
     pub fn other_data<'a>(&self, data: &'a DataIdentity) -> Vec<&'a str> {
         let recorded = self.tensors.metadata(DATA_KEY).into_iter().flat_map(|hashes| hashes.split(' '));
         let others =
@@ -173,7 +173,7 @@ impl Checkpoint {
         self.tensors.identity
     }
 
-    /// One of `parts` nearly equal parts of its tensors.
+    /// Every `parts`-th tensor from number `part` on, so that the ranks can divide the tensors among them.
     pub(super) fn arrays(&self, part: usize, parts: usize) -> Result<Vec<Array>> {
         self.tensors.names().iter().skip(part).step_by(parts).map(|name| self.tensors.get(name)).collect()
     }

@@ -14,7 +14,7 @@ use twox_hash::XxHash64;
 const HASHED_CHUNK_ELEMENTS: u64 = 1 << 16;
 const HASHED_CHUNKS: u64 = 1 << 10;
 
-/// What a checkpoint records of a run's data, in order to know it again wherever it is.
+/// What a checkpoint records of a run's data, so that a resumed run recognises the data under any path.
 #[derive(Clone, Debug)]
 pub struct DataIdentity {
     /// The samples of an epoch.
@@ -84,11 +84,11 @@ impl Dataset {
             targets.rows()
         );
         // Rows are paired in order, which suits a flattened array, and not one whose dimensions are in another order.
-        let [ours, theirs] = [&inputs, &targets].map(|array| {
+        let [input_dims, target_dims] = [&inputs, &targets].map(|array| {
             Vec::from_iter(array.shape[..array.shape.len() - 1].iter().filter(|&&length| length > 1))
         });
         require!(
-            ours == theirs || ours.len() < 2 || theirs.len() < 2,
+            input_dims == target_dims || input_dims.len() < 2 || target_dims.len() < 2,
             "{} has the shape {:?} and {} has {:?}, so their rows would be paired wrongly: save them in one shape",
             inputs.name,
             inputs.shape,
@@ -98,7 +98,7 @@ impl Dataset {
         Ok(Self { inputs, targets })
     }
 
-    /// It depends on the values alone, and not on the files' formats.
+    /// The data's row count and hashes. They depend on the values alone, and not on the files' formats.
     pub fn identity(&self) -> Result<DataIdentity> {
         let part = |array: &Array| {
             let whole = Region::whole(array.rows(), array.cols());

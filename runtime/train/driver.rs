@@ -17,7 +17,7 @@ const TRACED_STEPS: usize = 3;
 pub(super) struct StepDriver<'a> {
     run: &'a TrainingRun,
     feeds: &'a [Feed],
-    /// Only rank 0 has it.
+    /// Only rank 0 has a log.
     pub log: Option<RunLog>,
     /// A save that fails in the background stops the steps.
     pub saver: Option<Saver<'a>>,

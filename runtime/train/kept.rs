@@ -6,7 +6,7 @@ use crate::files::{Folder, StagedFile};
 use std::io::ErrorKind;
 use std::path::Path;
 
-/// The zeros make the names sort, and set them apart from a copy that a user has named.
+/// The step is padded with zeros, so that the names sort by step and differ from a copy that a user has named.
 fn name_of(step: u64) -> String {
     format!("checkpoint-{step:08}.safetensors")
 }
@@ -35,22 +35,23 @@ pub(super) fn check_links(folder: &Path) -> Result<()> {
     })
 }
 
-/// One checkpoint's taking the place of the last.
+/// The replacement of the checkpoint of `last_step` by that of `step`.
 #[derive(Clone, Copy)]
-pub(super) struct Succession {
+pub(super) struct CheckpointRotation {
     pub last_step: u64,
     pub step: u64,
     /// The value of `--keep`.
     pub keep: Option<u64>,
 }
 
-impl Succession {
+impl CheckpointRotation {
     /// Puts the new checkpoint in place. With `--keep`, the one that it replaces first gets a second name, so the folder is
     /// never without a newest one. The oldest are deleted only afterwards, until `keep` are left in all.
     pub fn commit(self, staged: &StagedFile, folder: &Folder) -> Result<()> {
         let Self { last_step, step, keep: Some(keep) } = self else { return staged.commit(folder) };
         let kept = folder.path(&name_of(last_step));
-        // There is no last one before a run's first save, and a run that was killed before its rename has made the link.
+        // Two errors are expected: `NotFound` at a run's first save, and `AlreadyExists` if an earlier run was killed
+        // between its link and its rename.
         if keep > 1
             && last_step < step
             && let Err(cause) = std::fs::hard_link(staged.destination(), &kept)

@@ -25,7 +25,7 @@ pub(super) fn is_beyond_any_device(program: &Program) -> bool {
 pub struct RankMemory {
     /// Weights, gradients, the optimiser's state, and data on its way in.
     pub state_bytes: u64,
-    /// What the other temporaries add, as the arena packs them.
+    /// The temporary buffers other than gradients, as the arena packs them.
     pub activation_bytes: u64,
     /// The windows of fused operations.
     pub workspace_bytes: u64,

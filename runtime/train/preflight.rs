@@ -9,7 +9,8 @@ use crate::model::{OptimizerKind, Parallelism, Recipe};
 use crate::program::{Arena, Chain, DType, Program, StreamOrder, check_chains};
 use std::collections::BTreeMap;
 
-/// Up to this many ranks, every start checks all their programs against each other. `runtime plan` does for more.
+/// Up to this many ranks, every start checks all their programs against each other. For larger layouts, `runtime plan`
+/// checks a sample of the ranks.
 const MAX_CHECKED: usize = 64;
 /// The work of a collective on the CPU grows with the square of its ranks.
 const MAX_THREADS: usize = 1024;

@@ -25,8 +25,8 @@ pub struct PretrainedFile {
 }
 
 impl PretrainedFile {
-    /// What the file, or the `config.json` beside it, says of a stack of this block from the first layer on. It also gives
-    /// whether either says which model the weights are of.
+    /// The settings of a stack of this block, from the file's header or the `config.json` beside it. The layer count
+    /// starts at `first_layer`. The second value is whether either source names the model that the weights belong to.
     pub fn settings(&self, block: Block) -> Result<(StackSettings, bool)> {
         let tensors = PretrainedTensors::open(&self.path)?;
         let config_path = tensors.path.with_file_name("config.json");
@@ -78,8 +78,8 @@ pub fn describe_weights(given: &Path) -> Result<Option<String>> {
     Ok(tensors.step().map(|step| format!("{} at step {step}", tensors.path.display())))
 }
 
-/// The file with a folder's newest weights. A run that was killed has a checkpoint that is newer than any export, and an
-/// export of the first release, which records no step, is never newer than its checkpoint.
+/// The file with a folder's newest weights. A run that was killed has a checkpoint that is newer than any export. An
+/// export that records no step counts as older than the checkpoint.
 pub(super) fn newest_in(folder: &Path) -> Result<Option<PathBuf>> {
     let export = [EXPORT, INDEX].iter().map(|name| folder.join(name)).find(|path| path.exists());
     let path = folder.join(checkpoint::FILE);

@@ -62,7 +62,7 @@ pub struct TrainingRun {
     pub recipe: Recipe,
     /// The step to stop at.
     pub steps: u64,
-    /// With none, a stack learns its teacher.
+    /// With no data, a stack trains on random tokens, with a fixed random teacher's outputs as targets.
     pub data: Option<Arc<dyn TrainingData>>,
     pub initial: InitialState,
     pub files: RunFiles,
@@ -73,14 +73,15 @@ pub struct TrainingRun {
     pub settings: RunSettings,
     /// Whether one step runs op by op, between the CUDA profiler's start and stop.
     pub profiles: bool,
-    /// Present if it saves.
+    /// The tensors of the checkpoint and the export, if the run saves.
     pub saved_tensors: Option<SavedTensors>,
     /// How long a writer waits before it starts. Tests make it slower than the steps.
     pub writer_delay: Duration,
 }
 
 impl TrainingRun {
-    /// Refuses now what would otherwise fail after hours.
+    /// Checks the recipe, the steps and the output folders, so that a mistake fails at the start and not at the first
+    /// save.
     pub fn new(
         recipe: Recipe,
         steps: u64,

@@ -66,8 +66,8 @@ impl RunFiles {
         })
     }
 
-    /// Refuses outputs that cannot be written, or that would replace another run's work. The folders are not locked yet,
-    /// so this only saves the user a wait: [`Self::lock`] decides.
+    /// Refuses outputs that cannot be written, or that would replace another run's work. The folders are not locked
+    /// yet, so this is only an early check, and [`Self::lock`] checks the save folder again.
     pub fn check_outputs(&self, recipe: &Recipe, initial: &InitialState) -> Result<()> {
         let tensors = recipe.architecture().weight_count() * checkpoint::tensor_kinds(recipe).len();
         require!(

@@ -155,8 +155,8 @@ pub(super) fn own_pieces(
     pieces
 }
 
-/// Deals a rank's pieces into rounds of about so many bytes. All ranks get equally many rounds, of which some may be
-/// empty, so they can meet after each.
+/// Splits a rank's pieces into rounds of about so many bytes. All ranks get equally many rounds, of which some may be
+/// empty, so that they can synchronise after each.
 pub(super) fn in_rounds(rank: &dyn Rank, pieces: &[Piece], bytes: u64) -> Result<Vec<Vec<Piece>>> {
     let mut rounds: Vec<Vec<Piece>> = Vec::new();
     let mut room = 0;
@@ -176,7 +176,8 @@ pub(super) fn in_rounds(rank: &dyn Rank, pieces: &[Piece], bytes: u64) -> Result
     Ok(rounds)
 }
 
-/// Gives rank 0's `take` every rank's pieces, as that rank, a tensor's number, a region of it, and its values. Every rank calls it.
+/// Gathers every rank's pieces on rank 0, which calls `take(source rank, tensor number, region, values)` for each.
+/// Every rank calls it.
 pub(super) fn gather(
     rank: &dyn Rank,
     executor: &mut dyn Executor,

@@ -12,9 +12,9 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Ok,
-    /// Some commands need it.
+    /// It is not installed, and some commands need it.
     Missing,
-    /// It works, and probably not as was meant.
+    /// It works, but is probably misconfigured.
     Warning,
     Failed,
 }

@@ -1,8 +1,8 @@
-//! One case on one rank of a GPU: its methods, their check and their timing.
+//! Prepares, checks and times every method of one case, on one GPU rank.
 
 use super::operands::Operands;
 use super::pacing::{MODELLED_BYTES_PER_SECOND, MODELLED_LATENCY_NANOSECONDS};
-use super::stand_in::StandIn;
+use super::simulated_peers::SimulatedPeers;
 use super::{FusedCase, FusedStep, Method, SetUp};
 use crate::backend::Rank;
 use crate::cuda::CudaRank;
@@ -55,31 +55,31 @@ enum GemmImpl {
 
 enum OtherRanks {
     Real { one_kernel: Rc<Workspace>, pieces: Rc<Workspace>, inbox: Rc<DeviceMemory> },
-    StandIn(Rc<StandIn>),
+    Simulated(Rc<SimulatedPeers>),
 }
 
 pub struct Benchmark<'r> {
     rank: &'r CudaRank,
     case: FusedCase,
-    budget: u32,
+    max_sms: u32,
     /// The op that the fused methods run, and the one that the others do.
     ops: [Fused<Mat>; 2],
-    /// Each result of the first, beside that of the second.
+    /// Each result of `ops[0]`, paired with the same result of `ops[1]`.
     results: Vec<[Mat; 2]>,
-    /// Their rows of A that are in use.
+    /// For each of `ops`, the rows of its GEMM's A operand that are in use.
     gemm_inputs: [Mat; 2],
     /// What the transfer alone takes over the modelled link.
     modelled_transfer_us: f64,
     others: OtherRanks,
     cublas: Result<Rc<Cublas>>,
     methods: Vec<Result<Action>>,
-    /// Zeros for a step number, a loss, then the matrices.
+    /// A step number that stays 0 (at byte 0), the result of [`Self::norm`] (at 256), and the operands (from 1024).
     memory: Rc<DeviceMemory>,
 }
 
 impl<'r> Benchmark<'r> {
-    /// Every rank that runs calls it. The fused kernel takes at most `budget` multiprocessors.
-    pub fn new(rank: &'r CudaRank, case: FusedCase, budget: u32) -> Result<Self> {
+    /// Every rank that runs calls it. The fused kernel uses at most `max_sms` SMs.
+    pub fn new(rank: &'r CudaRank, case: FusedCase, max_sms: u32) -> Result<Self> {
         let gpu = &rank.partition.gpu;
         let stream = rank.stream();
         let mut bytes = 1024;
@@ -106,9 +106,9 @@ impl<'r> Benchmark<'r> {
                 inbox,
             }
         } else if rank.launcher.runs_wgmma() {
-            let stand_in = StandIn::new(rank, case, &ops[0], budget)?;
-            inputs.extend((1..case.world).map(|peer| stand_in.source(peer)));
-            OtherRanks::StandIn(stand_in)
+            let simulated = SimulatedPeers::new(rank, case, &ops[0], max_sms)?;
+            inputs.extend((1..case.world).map(|peer| simulated.source(peer)));
+            OtherRanks::Simulated(simulated)
         } else {
             return Err(error!(Unavailable, "this set-up measures the one-kernel form, which needs Hopper"));
         };
@@ -123,7 +123,7 @@ impl<'r> Benchmark<'r> {
         let mut this = Self {
             rank,
             case,
-            budget,
+            max_sms,
             ops,
             results: operands.results().into_iter().map(|pair| pair.map(resolve)).collect(),
             gemm_inputs: operands.gemm_inputs().map(resolve),
@@ -164,7 +164,7 @@ impl<'r> Benchmark<'r> {
     fn inbox(&self) -> u64 {
         match &self.others {
             OtherRanks::Real { inbox, .. } => inbox.address,
-            OtherRanks::StandIn(stand_in) => stand_in.inbox().address,
+            OtherRanks::Simulated(simulated) => simulated.inbox().address,
         }
     }
 
@@ -188,10 +188,12 @@ impl<'r> Benchmark<'r> {
                 };
                 Ok(Action::Custom(Box::new(each)))
             }
-            (Work::Collective(collective), OtherRanks::StandIn(stand_in)) => {
-                Ok(stand_in.transfers(collective))
+            (Work::Collective(collective), OtherRanks::Simulated(simulated)) => {
+                Ok(simulated.transfers(collective))
             }
-            (Work::Fused(op), OtherRanks::StandIn(stand_in)) => stand_in.fused(self.rank, op, Omit::Nothing),
+            (Work::Fused(op), OtherRanks::Simulated(simulated)) => {
+                simulated.fused(self.rank, op, Omit::Nothing)
+            }
             (Work::Fused(op), OtherRanks::Real { one_kernel, .. }) => self.fused_action(op, one_kernel),
             (Work::Kernel(_) | Work::Collective(_), _) => {
                 let allow_split_k = gemm_impl != GemmImpl::OursWithoutSplitK;
@@ -202,7 +204,7 @@ impl<'r> Benchmark<'r> {
 
     fn fused_action(&self, op: &Fused<Mat>, workspace: &Workspace) -> Result<Action> {
         let options =
-            PrepareOptions { max_sms: self.budget, workspace: Some(workspace), ..PrepareOptions::default() };
+            PrepareOptions { max_sms: self.max_sms, workspace: Some(workspace), ..PrepareOptions::default() };
         self.rank.prepare(&Work::Fused(op.clone()), options)
     }
 
@@ -214,11 +216,11 @@ impl<'r> Benchmark<'r> {
     fn apart(&self, gemm_impl: GemmImpl) -> Result<Action> {
         let op = &self.ops[1];
         let mut work = op.apart();
-        if let OtherRanks::StandIn(stand_in) = &self.others {
+        if let OtherRanks::Simulated(simulated) = &self.others {
             let after_collective = if op.gathers() { 1 } else { work.len() };
             work.splice(
                 after_collective..after_collective,
-                stand_in.local_part(op).into_iter().map(Work::Kernel),
+                simulated.local_part(op).into_iter().map(Work::Kernel),
             );
         }
         self.sequence(&work, gemm_impl)
@@ -240,19 +242,19 @@ impl<'r> Benchmark<'r> {
             ),
             (Method::ComputeLowerBound | Method::CublasAlone, _) => self.action(&gemm, GemmImpl::Cublas),
             (Method::Fused, _) => self.action(&Work::Fused(fused.clone()), GemmImpl::Ours),
-            (Method::FusedNowait | Method::FusedNowaitNomemcpy, OtherRanks::StandIn(stand_in)) => {
-                stand_in.fused(self.rank, fused, omit)
+            (Method::FusedNowait | Method::FusedNowaitNomemcpy, OtherRanks::Simulated(simulated)) => {
+                simulated.fused(self.rank, fused, omit)
             }
             (Method::FusedNowait | Method::FusedNowaitNomemcpy, OtherRanks::Real { one_kernel, .. }) => {
                 let windows = one_kernel
                     .windows()
                     .ok_or_else(|| error!(Unavailable, "the one-kernel form needs Hopper and peer memory"))?;
-                Ok(Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.budget, omit)?))
+                Ok(Action::Launch(windows.launch(&self.rank.launcher, fused, 0, self.max_sms, omit)?))
             }
             (Method::CommsLowerBound, _) => {
                 self.action(&Work::Collective(other.collective.clone()), GemmImpl::Ours)
             }
-            // The collective's whole time is the model's, and is added to that of these kernels.
+            // Only the kernels run. [`Self::time`] adds the collective's modelled time to theirs.
             (Method::Unfused, _) if self.case.set_up == SetUp::Modelled => {
                 let kernels = other.apart().into_iter().filter(|work| matches!(work, Work::Kernel(_)));
                 self.sequence(&Vec::from_iter(kernels), GemmImpl::Ours)
@@ -298,7 +300,8 @@ impl<'r> Benchmark<'r> {
         self.run(action).map_err(|error| error.within(what))
     }
 
-    /// The microseconds of one iteration on this rank. A transfer over the modelled link takes the model's, unless it is fused.
+    /// The microseconds of one iteration on this rank. Over the modelled link, an unfused transfer does not run, and
+    /// its modelled time is counted instead.
     pub fn time(&self, method: Method, warmups: u32, iterations: u32) -> Result<f64> {
         let modelled_us = match (method, self.case.set_up) {
             (Method::CommsLowerBound, SetUp::Modelled) => return Ok(self.modelled_transfer_us),
@@ -309,8 +312,8 @@ impl<'r> Benchmark<'r> {
         let start = Event::timed()?;
         let end = Event::timed()?;
         self.rank.barrier().map_err(|error| error.within(format_args!("before {}", method.name())))?;
-        if let (Method::Fused, OtherRanks::StandIn(stand_in)) = (method, &self.others) {
-            stand_in.pace(self.rank, warmups + iterations)?;
+        if let (Method::Fused, OtherRanks::Simulated(simulated)) = (method, &self.others) {
+            simulated.pace(self.rank, warmups + iterations)?;
         }
         self.enqueue(action, warmups)?;
         start.record(self.rank.stream())?;
@@ -339,8 +342,8 @@ impl<'r> Benchmark<'r> {
         Ok(decode(mat.dtype, &self.memory.read(self.rank.stream(), mat.address, mat.extent())?))
     }
 
-    /// Fails unless each fused form has the bits of the unfused one and is near cuBLAS's result.
-    /// `allclose` also makes that comparison, on rank 0's host.
+    /// Fails unless each fused form has the bits of the unfused one and is near cuBLAS's result. With `allclose`, rank
+    /// 0 also compares with cuBLAS's result on the host, as `torch.allclose` does.
     pub fn check(&self, allclose: bool) -> Result<Vec<CheckResult>> {
         let [fused, other] = &self.ops;
         let mut compared = self.results.clone();
@@ -352,19 +355,19 @@ impl<'r> Benchmark<'r> {
         } else {
             self.apart(GemmImpl::OursWithoutSplitK)?
         };
-        // Loads the kernel that compares, while none is waiting.
+        // Load the comparison kernel now, while no kernel is waiting for a peer.
         self.norm(self.ops[0].gemm.parts[0].0, None)?;
         self.run_together("the unfused form", &unfused)?;
         match &self.others {
             _ if fused.gathers() => compared.push(self.gemm_inputs),
-            OtherRanks::StandIn(stand_in) => {
+            OtherRanks::Simulated(simulated) => {
                 if self.case.step == FusedStep::Combine {
                     // The simulated peers' rows of the result are not the kernel's work.
-                    compared = vec![[fused, other].map(|op| stand_in.own_result(op))];
+                    compared = vec![[fused, other].map(|op| simulated.own_result(op))];
                 } else if self.case.set_up == SetUp::Pcie {
-                    self.randomize(stand_in.inbox())?;
+                    self.randomize(simulated.inbox())?;
                 }
-                compared.extend(stand_in.deliveries(other));
+                compared.extend(simulated.deliveries(other));
             }
             OtherRanks::Real { .. } => {}
         }

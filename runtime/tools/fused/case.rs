@@ -2,7 +2,7 @@
 
 use super::load::{ExpertLoad, SKEW};
 use super::operands::Operands;
-use super::stand_in::StandIn;
+use super::simulated_peers::SimulatedPeers;
 use crate::Result;
 use crate::error::require;
 use crate::program::{Mat, View};
@@ -60,10 +60,10 @@ pub enum SetUp {
 /// One rank's shard of a linear layer: some weights of equal shape, which all multiply the same input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinearShape {
-    /// Over all ranks.
+    /// The tokens over all ranks.
     pub tokens: u64,
     pub in_features: u64,
-    /// Those of each weight.
+    /// The output features of each weight.
     pub out_features: u64,
     pub weights: usize,
     /// If present, each expert has such weights.
@@ -71,7 +71,8 @@ pub struct LinearShape {
 }
 
 impl LinearShape {
-    /// A step's GEMM in a block that goes from the `outer` width to the `inner` with some `weights`, and back with one.
+    /// The shape of one of a block's two GEMMs. The first, which gathers, maps the `outer` width to the `inner` with
+    /// `weights` matrices. The second maps it back with one matrix.
     pub fn of_block(step: FusedStep, tokens: u64, [outer, inner]: [u64; 2], weights: usize) -> Self {
         if step.gathers() {
             Self { tokens, in_features: outer, out_features: inner, weights, experts: None }
@@ -87,7 +88,7 @@ pub struct ExpertShape {
     pub experts: u64,
     /// How many of them each token goes to.
     pub top_k: u64,
-    /// Whether one has four times the mean load.
+    /// Whether one expert has four times the mean load.
     pub skewed: bool,
 }
 
@@ -173,7 +174,7 @@ impl FusedCase {
         experts.map_or(Ok(()), |experts| experts.check(rows, world))?;
         let case = Self { step, set_up, world, rows, weights, n: out_features, k: in_features, experts };
         if set_up != SetUp::Ranks {
-            StandIn::check(&case)?;
+            SimulatedPeers::check(&case)?;
         }
         Ok(case)
     }
@@ -189,7 +190,7 @@ impl FusedCase {
         self
     }
 
-    /// Those of all ranks together.
+    /// The multiply-adds of all ranks together.
     fn multiply_adds(&self) -> u128 {
         let rows = match self.experts {
             Some(ExpertShape { experts, top_k, .. }) => {
@@ -224,7 +225,7 @@ impl FusedCase {
         2 * rows * self.cols()
     }
 
-    /// The bytes of one rank's inputs and results. Its windows come on top of them.
+    /// The bytes of one rank's inputs and results, without its peer-memory windows.
     pub fn operand_bytes(&self) -> u64 {
         let mut bytes = 0;
         Operands::new(self, 0, |dtype, rows, cols| {

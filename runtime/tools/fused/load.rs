@@ -13,7 +13,8 @@ pub struct ExpertLoad {
 }
 
 impl ExpertLoad {
-    /// Each row goes to an expert at random, apart from those that a skewed load gives to the first. It is the same every time.
+    /// The load of a case that has experts. Each row goes to a random expert, apart from those that a skewed load gives
+    /// to one expert. The seed is fixed, so every call returns the same load.
     pub fn of(case: &FusedCase) -> Option<Self> {
         let ExpertShape { experts, top_k, skewed } = case.experts?;
         let rows = case.rows * top_k;
@@ -30,13 +31,13 @@ impl ExpertLoad {
         };
         let mut load = Self { counts: (0..case.world).map(of_rank).collect() };
         let busiest = (0..case.world).max_by_key(|&rank| load.arrivals(rank)).unwrap_or(0);
-        let first = busiest * load.held();
+        let first = busiest * load.experts_per_rank();
         load.counts.iter_mut().for_each(|counts| counts.rotate_left(first));
         Some(load)
     }
 
     /// The experts on each rank.
-    pub fn held(&self) -> usize {
+    pub fn experts_per_rank(&self) -> usize {
         self.counts[0].len() / self.counts.len()
     }
 
@@ -47,12 +48,12 @@ impl ExpertLoad {
 
     /// The rows that a rank routes to one of the `holder`'s experts.
     pub fn rows(&self, sender: usize, holder: usize, expert: usize) -> u64 {
-        self.counts[sender][holder * self.held() + expert].into()
+        self.counts[sender][holder * self.experts_per_rank() + expert].into()
     }
 
-    /// The rows that it routes to all of them.
+    /// The rows that a rank routes to all of the `holder`'s experts.
     pub fn between(&self, sender: usize, holder: usize) -> u64 {
-        (0..self.held()).map(|expert| self.rows(sender, holder, expert)).sum()
+        (0..self.experts_per_rank()).map(|expert| self.rows(sender, holder, expert)).sum()
     }
 
     /// The rows that a rank's experts get.
@@ -60,11 +61,13 @@ impl ExpertLoad {
         (0..self.counts.len()).map(|sender| self.between(sender, holder)).sum()
     }
 
-    /// The same, once each expert's are padded.
+    /// The rows that a rank's experts get, with each expert's count padded to [`GROUP_ALIGNMENT`].
     pub fn padded_rows(&self, holder: usize) -> u64 {
         let of_expert =
             |expert| (0..self.counts.len()).map(|sender| self.rows(sender, holder, expert)).sum::<u64>();
-        (0..self.held()).map(|expert| of_expert(expert).next_multiple_of(GROUP_ALIGNMENT.into())).sum()
+        (0..self.experts_per_rank())
+            .map(|expert| of_expert(expert).next_multiple_of(GROUP_ALIGNMENT.into()))
+            .sum()
     }
 
     /// Rank 0's all-to-all, with each message cut to its rows.

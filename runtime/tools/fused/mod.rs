@@ -8,7 +8,7 @@ mod on_cpu;
 mod operands;
 mod pacing;
 mod scenario;
-mod stand_in;
+mod simulated_peers;
 
 pub use benchmark::{Benchmark, CheckResult};
 pub use case::{ExpertShape, FusedCase, FusedStep, LinearShape, SetUp};
@@ -42,7 +42,7 @@ pub enum Method {
     PerShard,
     /// The collective and our GEMM, one after the other.
     Unfused,
-    /// cuBLAS with no sum.
+    /// The GEMM alone on cuBLAS, without the local sum that follows it for a reduce-scatter.
     CublasAlone,
 }
 
@@ -120,7 +120,8 @@ pub fn measure(
     }
     job.run_on_gpus(|rank| {
         let benchmark = Benchmark::new(rank, case, u32::MAX)?;
-        let checks = benchmark.check(true)?;
+        let with_allclose = true;
+        let checks = benchmark.check(with_allclose)?;
         let skipped: Vec<_> = Method::ALL
             .iter()
             .filter_map(|&(method, _)| Some((method, benchmark.why_skipped(method)?)))

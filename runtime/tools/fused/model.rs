@@ -19,7 +19,7 @@ pub enum DecoderBlock {
 pub struct ShardedDecoder {
     pub decoder: Decoder,
     pub tp: usize,
-    /// Over all ranks. It is a multiple of `seq_len`.
+    /// The tokens over all ranks: a multiple of `seq_len`.
     pub tokens: u64,
     pub seq_len: u64,
 }

@@ -18,21 +18,21 @@ pub struct Operands {
 }
 
 impl Operands {
-    /// `matrix` makes one of a type and shape. Those of bf16 are to be random.
+    /// `matrix` allocates a matrix of a given type and shape. The caller fills the bf16 ones with random numbers.
     pub fn new(case: &FusedCase, rank: usize, mut matrix: impl FnMut(DType, u64, u64) -> View) -> Self {
         let group = Mesh::new(case.world, 1, 1).group(Axis::Tp, rank);
         let load = ExpertLoad::of(case);
         let routes = load.as_ref().map(|load| {
-            let experts = (load.held() * case.world) as u64;
+            let experts = (load.experts_per_rank() * case.world) as u64;
             ExpertRoutes::new(group, experts, load.arrivals(0), |rows, cols| matrix(DType::U32, rows, cols))
         });
         let mut random = |rows, cols| matrix(DType::Bf16, rows, cols);
         let own_rows = case.rows * case.experts.map_or(1, |experts| experts.top_k);
         let all = routes.map_or(case.tokens(), |routes| routes.padded_rows());
-        let held = load.as_ref().map_or(1, ExpertLoad::held) as u64;
+        let local_experts = load.as_ref().map_or(1, ExpertLoad::experts_per_rank) as u64;
         let gathers = case.step.gathers();
         let input = random(if gathers { own_rows } else { all }, case.k);
-        let weights: Vec<View> = (0..case.weights).map(|_| random(held * case.k, case.n)).collect();
+        let weights: Vec<View> = (0..case.weights).map(|_| random(local_experts * case.k, case.n)).collect();
         let ops = [(); 2].map(|()| {
             let parts: Vec<_> =
                 weights.iter().map(|&weight| (weight, Epilogue::store(random(all, case.n)))).collect();

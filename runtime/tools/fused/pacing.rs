@@ -1,4 +1,5 @@
-//! What the simulated peers' pacer does in a round: which flags it raises, after which, and how fast.
+//! The schedule of the pacer, the kernel that simulates the peers. For each item that crosses the link in a round, it
+//! waits for one flag, lets the item's transfer time pass, and raises another flag.
 
 use super::load::ExpertLoad;
 use super::{FusedCase, FusedStep, SetUp};
@@ -10,7 +11,7 @@ use gpu_kernels::gemm::wgmma::{Multicast, TILE_ROWS};
 
 /// The bus bandwidth that NCCL's maintainers report for a ring of eight H100s.
 pub const MODELLED_BYTES_PER_SECOND: f64 = 370e9;
-/// How long after it has crossed a byte arrives.
+/// The link's latency, which is added to each item's transfer time.
 pub const MODELLED_LATENCY_NANOSECONDS: u32 = 2000;
 
 /// The most items in a round.
@@ -20,7 +21,7 @@ const EXPERT_ITEM_BYTES: u64 = 64 << 10;
 
 /// Items of one size, in the order that they cross.
 pub struct PacedItems {
-    /// For each, the flag that it follows and the one that it raises.
+    /// For each item, the addresses of the flag that it waits for and of the flag that it raises.
     pub flags: Vec<[u64; 2]>,
     pub bytes_each: f64,
 }
@@ -28,8 +29,8 @@ pub struct PacedItems {
 pub struct Pacing<'a> {
     pub case: FusedCase,
     pub windows: &'a FusedWindows,
-    /// The address of a flag for each member, and then of one that nobody reads. Over PCIe a stream raises them: rank 0's
-    /// as a gather starts, and a peer's when its results have come in.
+    /// The address of `world + 1` flags: one for each member, and a dummy that nobody reads. Over PCIe a stream raises
+    /// them: rank 0's as a gather starts, and a peer's when its results have arrived.
     pub stream_flags: u64,
 }
 
@@ -48,7 +49,7 @@ impl Pacing<'_> {
         PacedItems { bytes_each: self.case.bytes() as f64 / flags.len().max(1) as f64, flags }
     }
 
-    /// Every rank has equally many rows, and here they are counted from each one's first.
+    /// Any rank's rows. All ranks have equally many, and here they are counted from that rank's first.
     fn rows(&self) -> RankRows {
         RankRows { window: 0, first_row: 0, rows: self.case.rows as u32 }
     }
@@ -58,8 +59,9 @@ impl Pacing<'_> {
         self.windows.addresses[to] + self.windows.plan.ready(from as u32, index)
     }
 
-    /// The peers start when this rank does, which shows in its first flag. Over PCIe that is in host memory, and polling
-    /// it would take the link from the rows.
+    /// The flag that shows that rank 0's kernel has started, which is when the peers start too. It is normally the
+    /// first flag that the kernel raises. Over PCIe that one is in host memory, where polling would use up link
+    /// bandwidth, so a stream raises a flag in device memory instead.
     fn started(&self) -> u64 {
         match self.case.step {
             _ if self.case.set_up == SetUp::Pcie => self.stream_flag(0),
@@ -68,9 +70,10 @@ impl Pacing<'_> {
         }
     }
 
-    /// While this rank works for the one that is some places `ahead`, the one as far behind works for it. So that one's
-    /// results follow the flag that says that this rank's have `left`.
-    fn answer(&self, ahead: usize, left: u64, index: u32) -> [u64; 2] {
+    /// The flags to wait for and to raise, for a result that a peer sends to rank 0. The ring is symmetric: while rank
+    /// 0 computes for the rank `ahead` places after it, the rank as many places before it computes for rank 0. So that
+    /// peer's result waits for the flag `left`, which says that rank 0 has sent its own.
+    fn peer_result_flags(&self, ahead: usize, left: u64, index: u32) -> [u64; 2] {
         let behind = self.case.world - ahead;
         [
             if self.case.set_up == SetUp::Pcie { self.stream_flag(behind) } else { left },
@@ -101,7 +104,10 @@ impl Pacing<'_> {
                 let strip = if wave < args.send_order.tiles_in_strips { row % TILE_ROWS } else { 0 };
                 for col in (first_col..cols.min(first_col + width)).step_by(PATCH[1] as usize) {
                     let flag = patch_flag(row, col, cols);
-                    items.push(((wave, strip), self.answer(ahead, self.ready(0, ahead, flag), flag)));
+                    items.push((
+                        (wave, strip),
+                        self.peer_result_flags(ahead, self.ready(0, ahead, flag), flag),
+                    ));
                 }
             }
         }
@@ -112,18 +118,20 @@ impl Pacing<'_> {
     /// A peer's rows of one expert have one flag. They are cut into items, of which the last raises it.
     fn of_experts(&self, load: &ExpertLoad) -> PacedItems {
         let world = self.case.world;
-        let runs = (load.held() * (world - 1)) as u64;
+        let runs = (load.experts_per_rank() * (world - 1)) as u64;
         let bytes = self.case.bytes();
         let wanted = (bytes / EXPERT_ITEM_BYTES).clamp(8 * runs, MAX_ITEMS - runs);
         let unread = self.stream_flag(world);
         let mut flags = Vec::new();
         let mut crossed = 0;
-        for (expert, peer) in (0..load.held()).flat_map(|expert| (1..world).map(move |peer| (expert, peer))) {
+        for (expert, peer) in
+            (0..load.experts_per_rank()).flat_map(|expert| (1..world).map(move |peer| (expert, peer)))
+        {
             let rows = load.rows(peer, 0, expert);
             let index = expert as u32;
             let [after, raise] = match self.case.step {
                 FusedStep::Dispatch => [self.started(), self.ready(peer, 0, index)],
-                _ => self.answer(
+                _ => self.peer_result_flags(
                     peer,
                     if rows > 0 { self.ready(0, peer, index) } else { self.started() },
                     index,

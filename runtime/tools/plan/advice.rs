@@ -8,9 +8,9 @@ use crate::launch::Backend;
 use crate::model::{Parallelism, Recipe};
 
 /// The advice goes up to this many GPUs.
-const MOST_GPUS: usize = 1024;
-/// It keeps tensor parallelism within a node of this many.
-const USUAL_NODE: usize = 8;
+const MAX_GPUS: usize = 1024;
+/// The advice keeps tensor parallelism within a node of this many GPUs.
+const GPUS_PER_NODE: usize = 8;
 
 impl MemoryBudget<'_> {
     /// For a valid recipe that does not fit, a sentence with flags that would. It keeps the mesh if it can, and failing
@@ -32,13 +32,13 @@ impl MemoryBudget<'_> {
             },
         };
         let mut gpus = 2 * gpus_in_use;
-        while gpus <= MOST_GPUS {
+        while gpus <= MAX_GPUS {
             if let Some(flags) = Self::EachGpu(gpu_bytes).flags_on_any_mesh(recipe, gpus) {
                 return format!("On {gpus} such GPUs, this layout would fit: {flags}");
             }
             gpus *= 2;
         }
-        format!("No layout was found that fits up to {} such GPUs", MOST_GPUS.max(world))
+        format!("No layout was found that fits up to {} such GPUs", MAX_GPUS.max(world))
     }
 
     /// The flags with which a recipe fits a layout's mesh, if any do.
@@ -49,10 +49,10 @@ impl MemoryBudget<'_> {
         Some(layout_flags(layout, recipe.parallelism.shard_optimizer))
     }
 
-    /// The same for the mesh of so many ranks that splits the model least.
+    /// The flags with which a recipe fits on `ranks` ranks. Of the meshes that fit, it takes the smallest `tp * pp`.
     fn flags_on_any_mesh(self, recipe: &Recipe, ranks: usize) -> Option<String> {
         let plain = Parallelism { shard_optimizer: recipe.parallelism.shard_optimizer, ..Parallelism::ALONE };
-        let mut layouts = meshes(&with_layout(recipe, plain), ranks, USUAL_NODE);
+        let mut layouts = meshes(&with_layout(recipe, plain), ranks, GPUS_PER_NODE);
         layouts.sort_by_key(|layout| (layout.tp * layout.pp, layout.pp, layout.ep));
         layouts.into_iter().find_map(|layout| self.flags_on_mesh(recipe, layout))
     }

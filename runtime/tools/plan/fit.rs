@@ -14,7 +14,7 @@ const GPU_FOR_EACH_RANK: Backend = Backend::Processes { gpus: usize::MAX, over_n
 pub struct OpenChoices {
     pub microbatches: bool,
     pub recompute: bool,
-    /// Only a ranking chooses it.
+    /// Only `runtime plan --gpus` chooses the pipeline schedule.
     pub schedule: bool,
 }
 
@@ -31,7 +31,7 @@ impl OpenChoices {
 /// The memory that a run must fit in.
 #[derive(Clone, Copy)]
 pub enum MemoryBudget<'a> {
-    /// That of the devices that it is about to run on.
+    /// The memory of the devices that the run is about to use.
     Placement(&'a Placement),
     /// A GPU of so many bytes for each rank.
     EachGpu(u64),
@@ -57,8 +57,8 @@ impl MemoryBudget<'_> {
         all_stages_fit(recipe, self.backend(), 0, |bytes| self.holds(recipe.mesh().world(), bytes))
     }
 
-    /// Whether it fits and leaves a margin. This goes by the total memory and not by what is free, since the microbatches
-    /// change a run's rounding. A run on the CPU may fill half of the host's.
+    /// Whether a recipe fits and leaves a margin. It goes by total memory, because free memory varies and the number of
+    /// microbatches changes a run's rounding. A run on the CPU may fill half of the host's memory.
     fn fits_with_margin(self, recipe: &Recipe) -> bool {
         let world = recipe.mesh().world();
         if self.backend() != Backend::Cpu {
@@ -130,7 +130,8 @@ fn most_microbatches(recipe: &Recipe) -> usize {
     valid + Vec::from_iter(valid + 1..2 * valid).partition_point(|&count| is_valid(count))
 }
 
-/// The layout that fits with the least recomputation, or as an error the one with the most of that and of microbatches.
+/// The layout that fits with the least recomputation. If none fits, the error holds the layout with the most
+/// recomputation and the most microbatches.
 pub(super) fn fitted_layout(
     recipe: &Recipe,
     open: OpenChoices,

@@ -122,7 +122,8 @@ pub fn check_sample(recipe: &Recipe) -> Result<usize> {
     recipe.check(&ranks).map(|()| ranks.len())
 }
 
-/// The tokens that equally loaded experts bring a rank, over the most that they could. Buffers are sized for the most.
+/// The fraction of a rank's buffers for routed tokens that a balanced expert load fills. The buffers are sized for the
+/// worst case.
 fn balanced_fill(recipe: &Recipe) -> f64 {
     let model = recipe.architecture().sizes();
     let ep = recipe.parallelism.ep;

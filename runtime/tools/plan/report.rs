@@ -17,7 +17,7 @@ fn time(seconds: f64) -> String {
     if seconds < 1.0 { format!("{:.2} ms", 1e3 * seconds) } else { format!("{seconds:.2} s") }
 }
 
-/// The flags that ask for a layout, where the optimiser is otherwise sharded or not as `is_sharded` says.
+/// The flags that ask for a layout. `is_sharded` says whether the optimiser would be sharded without a flag.
 pub(super) fn layout_flags(layout: Parallelism, is_sharded: bool) -> String {
     let Parallelism { tp, pp, dp, ep, sp, schedule, chunks, microbatches, shard_optimizer, recompute } =
         layout;

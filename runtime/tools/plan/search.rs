@@ -16,8 +16,8 @@ const MAX_GPUS: usize = 1 << 20;
 const MICROBATCHES_PER_STAGE: usize = 4;
 /// A mesh is improved if, with no bubble from its schedule, its step would take at most this many times the fastest one.
 const CONTENDER_RATIO: f64 = 1.03;
-/// A schedule's bubble under this is not worth more microbatches or chunks. They gain half of it, and double the time to
-/// plan.
+/// A schedule's bubble under this is not worth more microbatches or chunks. Doubling either only halves the bubble, and
+/// doubles the time that planning takes.
 const SMALL_BUBBLE: f64 = 0.03;
 
 #[derive(Clone, Debug, Serialize)]
@@ -119,11 +119,12 @@ impl MeshSearch<'_> {
         let counts = &self.counts[self.counts.partition_point(|&count| count < wanted).min(last)..];
         self.open.levels(&self.recipe).into_iter().find_map(|recompute| {
             let layout = |microbatches| Parallelism { microbatches, recompute, ..self.recipe.parallelism };
-            // The least memory is that of the most microbatches, or that of one, whose gradients reuse its activations'.
-            let has_hope = counts.len() == 1
+            // Memory is lowest either with the most microbatches, or with one, whose gradients reuse the memory of its
+            // activations. If neither fits, no count does.
+            let any_may_fit = counts.len() == 1
                 || self.may_fit(layout(self.counts[last]))
                 || (counts[0] == 1 && self.may_fit(layout(1)));
-            counts.iter().take_while(|_| has_hope).find_map(|&count| self.plan(layout(count)))
+            counts.iter().take_while(|_| any_may_fit).find_map(|&count| self.plan(layout(count)))
         })
     }
 
@@ -147,7 +148,8 @@ impl MeshSearch<'_> {
         }
     }
 
-    /// The layouts that differ from a plan's in one setting. GPipe is never among them: it has the bubble of 1F1B, and keeps more.
+    /// The layouts that differ from a plan's in one setting. GPipe is never among them: it has the bubble of 1F1B, and
+    /// keeps more activations.
     fn neighbours(&self, plan: &LayoutPlan) -> Vec<Parallelism> {
         let layout = plan.layout;
         let has_bubble = plan.modelled_schedule_bubble >= SMALL_BUBBLE;

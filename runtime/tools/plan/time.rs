@@ -73,7 +73,7 @@ impl Timeline {
 /// The seconds until all stages have ended. A message starts when both its ends have come to it.
 pub fn step_seconds(stages: &[Timeline]) -> Result<f64> {
     let mut clocks: Vec<StageClock> = stages.iter().map(|_| StageClock::default()).collect();
-    // By stage, other stage and direction: when it came to each of those messages.
+    // The times at which a stage reached its messages, in order, keyed by (stage, other stage, direction).
     let mut arrivals = HashMap::<_, Vec<f64>>::new();
     let mut moved = true;
     while std::mem::take(&mut moved) {
@@ -111,7 +111,7 @@ struct StageClock {
     ends: Vec<f64>,
     /// When each stream is free.
     streams: [f64; 2],
-    /// Whether it has come to the next op.
+    /// Whether the stage has reached its next op, and has recorded that in the arrival times of the op's messages.
     waiting: bool,
 }
 

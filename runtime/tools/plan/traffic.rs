@@ -53,7 +53,8 @@ pub fn traffic(program: &Program, fill: f64) -> Vec<CollectiveTraffic> {
 /// are this full.
 pub(super) fn routed_bytes(op: &Op, collective: &Collective<Mat>, fill: f64) -> Option<[u64; 2]> {
     let Operation::Exchange { sends, receives } = &collective.operation else { return None };
-    // The messages of one direction all lie in one matrix. The tokens' is always full.
+    // All messages of one direction lie in one matrix. The one on the tokens' side is always full, and only the one on
+    // the experts' side depends on the load.
     let sent = sends.first().filter(|_| collective.is_routed())?.bytes();
     let received = receives.first()?.bytes();
     let part = |room: u64| (room as f64 * fill).round() as u64;

@@ -31,7 +31,7 @@ impl RandomTokens {
 #[derive(Clone)]
 pub(super) struct PresetInput {
     tokens: RandomTokens,
-    /// Its layer leaves that gradient's view here.
+    /// The backward pass stores the view of the input's gradient here.
     gradient: Rc<Cell<Option<View>>>,
 }
 

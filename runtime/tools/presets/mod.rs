@@ -201,7 +201,8 @@ impl Training {
         Ok(ForwardCheck::new(preset.dtype, &actual, &expected))
     }
 
-    /// Refuses to export to a folder that has a model's weights. An earlier preset's are only set aside.
+    /// Refuses to export to a folder that has a model's weights. An earlier preset's weights are accepted, and the
+    /// export moves them aside.
     pub fn check_export(folder: &Path) -> Result<()> {
         const PRESETS_WEIGHTS: [[&str; 2]; 2] = [["w1", "w2"], ["experts.0", "experts.1"]];
         let export = folder.join(EXPORT);

@@ -1,4 +1,4 @@
-//! How far what a step computed is from float64, and how far it may be.
+//! Measures a step's errors against the float64 model, and works out how large they may be.
 
 use super::{Choices, MatrixF64, ObservedStep, ReferenceModel, ReferenceStep, TestStep};
 use crate::model::arch::decoder::EMBEDDING;
@@ -9,7 +9,7 @@ use std::fmt;
 
 /// An error may be this many times what rounding the activations does to the float64 model.
 const NOISE_FACTOR: f64 = 8.0;
-/// The same in FP8, whose rounding is so coarse that a larger factor would pass real faults.
+/// Replaces [`NOISE_FACTOR`] in FP8, whose rounding is so coarse that a larger factor would pass real faults.
 const FP8_NOISE_FACTOR: f64 = 3.0;
 const ROUNDED_STEPS: u32 = 6;
 /// An error above this could be a wrong factor, whatever rounding may explain.
@@ -157,7 +157,7 @@ impl TestStep {
             let absolute = size <= 1e-12 * context;
             let scale = if absolute { 1.0 } else { size };
             let bound = if absolute { f64::from(f32::EPSILON) * context } else { self.tolerance() };
-            // A GPU may flush what is smaller to zero.
+            // A GPU may flush subnormal values to zero.
             let bound = bound.max(f64::from(f32::MIN_POSITIVE) / scale);
             (TensorComparison { name: name.into(), error: error / scale, bound, absolute }, tensor_of)
         };
@@ -165,7 +165,8 @@ impl TestStep {
             relative_to(name, distance(actual, &tensor_of(exact)), context, tensor_of)
         };
 
-        let steepest = exact.gradients.values().map(|gradient| largest(&gradient.values)).fold(0.0, f64::max);
+        let largest_gradient =
+            exact.gradients.values().map(|gradient| largest(&gradient.values)).fold(0.0, f64::max);
         let mut comparisons = Vec::new();
         for name in exact.gradients.keys() {
             let actual = observed.gradients.get(name).map_or(&[][..], |gradient| &gradient.values);
@@ -178,7 +179,7 @@ impl TestStep {
             let actual = scaled_rows(actual, &scales);
             let tensor_of =
                 Box::new(move |step: &ReferenceStep| scaled_rows(&step.gradients[name].values, &scales));
-            comparisons.push(between(name, &actual, steepest, tensor_of));
+            comparisons.push(between(name, &actual, largest_gradient, tensor_of));
         }
         let figure = |place: usize| [f64::from(observed.metrics[place])];
         let (mut norm, norm_of) =
@@ -197,7 +198,7 @@ impl TestStep {
             let tensor_of = Box::new(move |step: &ReferenceStep| step.logits[layer].values.clone());
             comparisons.push(relative_to(
                 &format!("routing of layer {layer}"),
-                shortfall(logits, choices),
+                top_k_violation(logits, choices),
                 0.0,
                 tensor_of,
             ));
@@ -225,8 +226,9 @@ fn round_as_scaled_fp8(value: f64) -> f64 {
     libm::ldexp((16.0 * fraction).round_ties_even(), exponent - 4)
 }
 
-/// The most by which an expert that was passed over beats the one that was chosen. Losing a tie is infinite.
-fn shortfall(logits: &MatrixF64, choices: &Choices) -> f64 {
+/// The largest margin by which an expert that was not chosen has a higher logit than one that was. A tie must go to the
+/// lower index, and the result is infinite if it did not.
+fn top_k_violation(logits: &MatrixF64, choices: &Choices) -> f64 {
     let mut most = 0.0;
     for (token, chosen) in choices.iter().enumerate() {
         for (place, &taken) in chosen.iter().enumerate() {

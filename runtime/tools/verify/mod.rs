@@ -21,7 +21,7 @@ use crate::values::round;
 use gpu_kernels::random::normal;
 use std::collections::BTreeSet;
 
-/// The random generator's tensors, after those of the weights.
+/// The random generator's stream numbers for the tensors that are not weights. The weights count up from 0.
 const INPUTS: u64 = 1 << 63;
 const TARGETS: u64 = INPUTS + 1;
 const EXPERT_LOAD: u64 = INPUTS + 2;

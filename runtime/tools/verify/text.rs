@@ -7,7 +7,7 @@ use rand_mt::Mt64;
 
 /// A shrunk model's width, and about the size of its other dimensions on each tensor-parallel rank.
 const SHRUNK_WIDTH: u64 = 64;
-const USUAL_LENGTH: u64 = 32;
+const DEFAULT_LENGTH: u64 = 32;
 
 impl TestStep {
     /// Sets a language model's batch, from columns as [`crate::model::Feed`] describes them.
@@ -45,7 +45,7 @@ impl TestStep {
 
     /// The length of a sequence where nothing else decides it.
     pub fn usual_length(decoder: &Decoder, layout: &Parallelism) -> u64 {
-        USUAL_LENGTH.max(layout.tp as u64).min(decoder.sliding_window.unwrap_or(u64::MAX))
+        DEFAULT_LENGTH.max(layout.tp as u64).min(decoder.sliding_window.unwrap_or(u64::MAX))
     }
 
     /// One sequence for each microbatch of each replica.
@@ -54,8 +54,9 @@ impl TestStep {
     }
 }
 
-/// A small model that a layout splits as it does the given one. It keeps the heads, the biases, the norms, the tie and
-/// RoPE, and which widths are aligned. It has fewer layers, experts and tokens, and is narrower.
+/// A small model that the layout splits in the same way as the given one. It keeps the heads, biases, norms, weight
+/// tying and RoPE, and each width stays aligned or unaligned. It is narrower, and has fewer layers, fewer experts and a
+/// smaller vocabulary.
 fn shrunk(decoder: Decoder, layout: &Parallelism) -> Decoder {
     let Parallelism { tp, pp, ep, chunks, .. } = *layout;
     let smaller = |size: u64, most: u64| size.min(most + size % ALIGNMENT);

@@ -11,11 +11,11 @@ const RIGHT: f64 = 496.0;
 const TOP: f64 = 10.0;
 const BOTTOM: f64 = 226.0;
 
-/// Some consecutive values.
+/// A summary of the values at some consecutive steps.
 #[derive(Clone, Copy)]
 struct Point {
     count: u64,
-    /// Of the steps.
+    /// The sum of the steps' numbers.
     step_sum: f64,
     sum: f64,
     least: f64,
@@ -42,7 +42,7 @@ impl Point {
     }
 }
 
-/// A figure over the steps. When it has too many points, each two become one.
+/// One metric over the steps. When it has too many points, neighbouring pairs are merged.
 #[derive(Default)]
 pub(super) struct Series {
     points: Vec<Point>,

@@ -88,7 +88,7 @@ impl RunLog {
     ) -> Result<Self> {
         let steps = EarlierTable::open(&folder, STEPS)?;
         let evaluations = EarlierTable::open(&folder, EVALUATIONS)?;
-        // A folder of the first release has no settings.
+        // An older run's folder has no `run.toml`, and counts as this run's.
         let is_own_folder = read_text(&folder.path(SETTINGS))
             .map_or(true, |earlier| separate_folders(&earlier) == separate_folders(&run.settings.file));
         let resumed_after = run.initial.checkpoint().map(|checkpoint| checkpoint.progress.step);

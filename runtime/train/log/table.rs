@@ -47,8 +47,8 @@ impl EarlierTable {
         self.records().filter_map(move |(step, record)| Some((step.filter(|_| step <= last)?, record)))
     }
 
-    /// Makes the new file, with the rows up to the step `last`. If that leaves anything out, the earlier file is set aside.
-    /// Only where `repeats_later_steps` are this run's own later rows just dropped, since it writes them again.
+    /// Starts the new file with the rows up to the step `last`. If that loses anything, the earlier file is moved aside
+    /// first. With `repeats_later_steps`, rows after `last` do not count as lost, because the run writes them again.
     pub fn continue_after(
         self,
         folder: &Folder,

@@ -1,8 +1,9 @@
 //! Writing checkpoints and exports.
 //!
 //! A save makes one file, whatever the layout. Rank 0 creates it under a temporary name, and each rank writes its own
-//! pieces into it, on a thread of its own. The writers meet only through files: each leaves a receipt once its pieces
-//! are synced, and rank 0's renames the file when it has them all. So they share no communicator with the steps.
+//! pieces into it, on a thread of its own. The writers synchronise only through files: each leaves a receipt once its
+//! pieces are synced, and rank 0's writer renames the file when it has all receipts. So they share no communicator with
+//! the training steps.
 
 mod contents;
 mod writer;
@@ -10,7 +11,7 @@ mod writer;
 pub(super) use contents::export_dtype;
 pub use contents::{EXPORT, SavedTensors, export_whole};
 
-use super::kept::Succession;
+use super::kept::CheckpointRotation;
 use super::transfer::{Piece, gather, in_rounds};
 use super::{RunEvent, TrainingRun, checkpoint};
 use crate::backend::{Executor, Rank};
@@ -27,10 +28,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 use writer::{Commit, HeaderMaker, PieceWriter, Publication};
 
-/// Ranks that stream their pieces meet after so many bytes each, so that none waits for another until it times out.
+/// Ranks that stream their pieces pass a barrier after this many bytes each, so that no rank waits long enough to time
+/// out.
 const ROUND_BYTES: u64 = 256 << 20;
-/// For the same reason, ranks that wait for their writers meet this often.
-const MEETING_INTERVAL: Duration = Duration::from_millis(100);
+/// Ranks that wait for their writer threads exchange their state this often, so that no rank times out.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// When a run fails, rank 0 waits this much longer for the others' receipts. The save is of an earlier, sound step.
 const GRACE: Duration = Duration::from_secs(5);
 
@@ -51,7 +53,7 @@ pub(super) struct Saver<'a> {
     listener: &'a dyn Fn(RunEvent),
     /// This rank's path to the folder.
     path: &'a Path,
-    /// Only rank 0 has it.
+    /// The locked folder. Only rank 0 has it.
     folder: Option<Arc<Folder>>,
     /// Sets this run's temporary files apart from those of any other.
     token: u128,
@@ -140,7 +142,7 @@ impl<'a> Saver<'a> {
             self.note("the host's memory has no room for a snapshot, so training waits for each save");
             return Ok(());
         };
-        // The first touch of a page takes longer than copying it, so that happens beside the first steps.
+        // A page fault takes longer than copying the page, so a thread touches all pages while the first steps run.
         self.spawn(move || {
             memory.par_chunks_mut(4 << 20).for_each(|pages| pages.fill(u8::MAX));
             WriterOutcome { snapshot: Some(memory), published: Ok(false) }
@@ -162,14 +164,14 @@ impl<'a> Saver<'a> {
         let metadata = checkpoint::metadata(self.run, step);
         let layout = self.tensors.checkpoint.clone();
         let last_step = self.current.as_ref().map_or(self.run.initial.progress().step, |&(_, step)| step);
-        let succession = Succession { last_step, step, keep: self.run.files.keep };
+        let rotation = CheckpointRotation { last_step, step, keep: self.run.files.keep };
         let save = FileSave {
             name: checkpoint::FILE,
             step,
             layout: layout.clone(),
             pieces: self.tensors.checkpoint_pieces(self.model),
             header: Box::new(move |checksums| layout.header(metadata.clone(), Some(checksums))),
-            commit: Box::new(move |staged, folder| succession.commit(staged, folder)),
+            commit: Box::new(move |staged, folder| rotation.commit(staged, folder)),
         };
         self.start(executor, save)
     }
@@ -197,7 +199,8 @@ impl<'a> Saver<'a> {
         let staged = StagedFile::new(self.path, name, &format!("{:x}-{step}", self.token));
         let mut header_bytes = 0;
         if let Some(folder) = &self.folder {
-            // They go first, so that a checkpoint is never without the tokenizer that a resumed run needs.
+            // The model's files are written first, so that a checkpoint always has the tokenizer that a resumed run
+            // needs.
             if let Some(files) = self.run.files.model.as_ref().filter(|_| !self.has_written_model_files) {
                 for (name, content) in files.exported(self.tensors.export.dtype) {
                     folder.write_if_changed(name, &content)?;
@@ -230,7 +233,7 @@ impl<'a> Saver<'a> {
                 }
                 let published = match publication {
                     Some(publication) => writer.publish(publication),
-                    None => writer.hand_in(rank).map(|()| false),
+                    None => writer.sync_and_write_receipt(rank).map(|()| false),
                 };
                 WriterOutcome { snapshot, published }
             })?;
@@ -276,8 +279,8 @@ impl<'a> Saver<'a> {
 
     /// Waits at most so long for this rank's thread, and reports a file that it has published. Returns whether a save
     /// has failed here, which [`Self::finish`] then tells every rank.
-    pub fn poll(&mut self, patience: Duration) -> bool {
-        let outcome = match self.thread.as_ref().map(|thread| thread.recv_timeout(patience)) {
+    pub fn poll(&mut self, timeout: Duration) -> bool {
+        let outcome = match self.thread.as_ref().map(|thread| thread.recv_timeout(timeout)) {
             None | Some(Err(RecvTimeoutError::Timeout)) => return self.failure.is_some(),
             Some(Err(RecvTimeoutError::Disconnected)) => WriterOutcome {
                 snapshot: None,
@@ -300,7 +303,7 @@ impl<'a> Saver<'a> {
     /// Waits until no rank is writing. If any rank's writer failed, it fails on every rank.
     pub fn finish(&mut self) -> Result<()> {
         loop {
-            self.poll(MEETING_INTERVAL);
+            self.poll(POLL_INTERVAL);
             let own = (self.thread.is_some(), self.failure.as_ref().map(Error::to_string));
             let all = self.rank.all_gather_value(&own)?;
             let failure =

@@ -36,8 +36,8 @@ pub(super) struct PieceWriter {
     layout: Arc<TensorLayout>,
     header_bytes: u64,
     step: u64,
-    /// After a failure it is the failure, and later pieces are dropped. So a rank that cannot write still takes part in
-    /// the others' collectives, until all have learnt of it.
+    /// The open file, or the first error, after which pieces are dropped. So a rank that cannot write still takes part
+    /// in the collectives, until all ranks have learnt of the error.
     file: Result<File>,
     receipt: Receipt,
 }
@@ -69,8 +69,8 @@ impl PieceWriter {
         self.staged.check(self.layout.write_region(file, self.header_bytes, tensor, region, values))
     }
 
-    /// Ends the work of any rank but 0.
-    pub fn hand_in(self, rank: usize) -> Result<()> {
+    /// Syncs this rank's pieces and writes its receipt. Every writer but rank 0's ends with this.
+    pub fn sync_and_write_receipt(self, rank: usize) -> Result<()> {
         self.staged.check(self.file?.sync_all())?;
         let receipt = postcard::to_stdvec(&self.receipt).map_err(std::io::Error::other);
         self.staged.write_receipt(rank, &self.staged.check(receipt)?)

@@ -8,8 +8,8 @@ use crate::program::DType;
 /// The batch shrinks until an epoch has at least this many steps, or until it has the fewest tokens.
 const STEPS_IN_AN_EPOCH: u64 = 64;
 const FEWEST_STEP_TOKENS: u64 = 256;
-const USUAL_LENGTH: u64 = 2048;
-const USUAL_CPU_LENGTH: u64 = 512;
+const DEFAULT_LENGTH: u64 = 2048;
+const DEFAULT_CPU_LENGTH: u64 = 512;
 /// Sequences grow to hold the longest conversation, up to this length.
 const LONGEST_CONVERSATION: u64 = 4096;
 
@@ -19,7 +19,7 @@ pub struct LanguageDefaults<'a> {
     pub decoder: &'a Decoder,
     pub backend: Backend,
     pub layout: Parallelism,
-    /// With none, the choices are those for plenty of text.
+    /// With no corpus, the defaults assume a large data set.
     pub corpus: Option<&'a Corpus>,
 }
 
@@ -40,22 +40,22 @@ impl LanguageDefaults<'_> {
 
     /// The length of a sequence for training.
     pub fn training_length(&self) -> u64 {
-        let usual = if self.backend == Backend::Cpu { USUAL_CPU_LENGTH } else { USUAL_LENGTH };
-        self.length_from(usual.min(self.step_tokens()))
+        let default = if self.backend == Backend::Cpu { DEFAULT_CPU_LENGTH } else { DEFAULT_LENGTH };
+        self.length_from(default.min(self.step_tokens()))
     }
 
     /// The length of a sequence for `runtime eval`. The loss depends on it, so it is the same on every device.
     pub fn evaluation_length(&self) -> u64 {
         self.length_from(
-            USUAL_LENGTH.min(self.corpus.map_or(u64::MAX, |corpus| corpus.tokens().next_multiple_of(64))),
+            DEFAULT_LENGTH.min(self.corpus.map_or(u64::MAX, |corpus| corpus.tokens().next_multiple_of(64))),
         )
     }
 
-    fn length_from(&self, usual: u64) -> u64 {
+    fn length_from(&self, default: u64) -> u64 {
         let limit = longest_sequence(self.decoder);
         let rows = self.corpus.and_then(Corpus::row_length).filter(|&length| length <= limit);
         let conversation = self.corpus.and_then(Corpus::longest_conversation).unwrap_or(0);
-        rows.unwrap_or(usual.max(conversation.next_multiple_of(64).min(LONGEST_CONVERSATION)).min(limit))
+        rows.unwrap_or(default.max(conversation.next_multiple_of(64).min(LONGEST_CONVERSATION)).min(limit))
     }
 
     /// The sequences of a training step.

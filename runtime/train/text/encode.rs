@@ -21,7 +21,7 @@ const BYTES_PER_CORE: usize = 512 << 10;
 #[derive(Clone, Copy)]
 pub struct TextEncoder<'a> {
     pub tokenizer: &'a Tokenizer,
-    /// The chat template, or the error that a conversation gets.
+    /// The chat template, or the error to report if the data has a conversation.
     pub template: &'a Result<ChatTemplate>,
 }
 

@@ -13,7 +13,7 @@ pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// The special tokens that the tokenizer puts before a text, such as a beginning-of-text token.
     pub(super) prefix: Vec<u32>,
-    /// Those that it puts after one.
+    /// The special tokens that it puts after a text.
     pub(super) suffix: Vec<u32>,
     /// The texts of `bos_token`, `eos_token` and the like, which chat templates use.
     pub(super) named_tokens: BTreeMap<String, String>,

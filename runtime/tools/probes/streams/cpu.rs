@@ -158,7 +158,7 @@ impl Streams for CpuStreams<'_> {
         self.state.check().map(|()| passed)
     }
 
-    /// The mailbox's own deadline bounds it.
+    /// It cannot hang, because a collective's waits time out in the mailbox.
     fn block(&self, event: &Self::Event) -> Result<()> {
         event.borrow().wait();
         self.state.check()

@@ -13,7 +13,7 @@ use gpu_kernels::journal::Sleep;
 use gpu_kernels::table;
 use std::rc::Rc;
 
-/// It must not outlive the rank that made it: NCCL cannot be left while a graph holds its collectives.
+/// It must not outlive the rank that made it: a communicator cannot be destroyed while a graph holds its collectives.
 pub struct CudaTask(Action);
 
 pub struct CudaStreams<'a> {

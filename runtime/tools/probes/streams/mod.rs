@@ -29,7 +29,8 @@ impl StreamId {
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
     pub bytes: u64,
-    /// How many more streams, which are for events alone. Ranks that share a GPU have few hardware queues among them.
+    /// The number of extra streams, which only record and wait for events. Ranks that share a GPU have few hardware
+    /// queues among them.
     pub extra_streams: usize,
 }
 
@@ -39,7 +40,7 @@ pub struct Needs {
 pub trait Streams {
     /// A point in a stream. Recording it again does not move the waits that were given before.
     type Event;
-    /// Something to give a stream, any number of times.
+    /// Prepared work that can be enqueued on a stream any number of times.
     type Task;
 
     fn rank(&self) -> &dyn Rank;
@@ -52,7 +53,7 @@ pub trait Streams {
 
     fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
 
-    /// It fails if a wait ran out, since the bytes then mean nothing.
+    /// It fails if a kernel's wait for a peer timed out, since the bytes then mean nothing.
     fn read(&self, address: u64, count: u64) -> Result<Vec<u8>>;
 
     fn event(&self) -> Result<Self::Event>;
@@ -63,14 +64,15 @@ pub trait Streams {
     /// Holds a stream for this many of the GPU's cycles, or as many nanoseconds on the CPU.
     fn sleep(&self, cycles: u64) -> Result<Self::Task>;
 
-    /// Collectives that have run before, as one CUDA graph where there are graphs. Every rank calls it.
+    /// Captures collectives that have already run once as one CUDA graph, or returns `None` on the CPU. Every rank
+    /// calls it.
     fn graph(&self, tasks: &[&Self::Task]) -> Result<Option<Self::Task>>;
 
     fn enqueue(&self, stream: StreamId, task: &Self::Task) -> Result<()>;
 
     fn record(&self, stream: StreamId, event: &Self::Event) -> Result<()>;
 
-    /// Makes a stream's later work wait, and returns at once.
+    /// Makes a stream's later work wait for an event, as `cudaStreamWaitEvent` does. The host does not wait.
     fn hold(&self, stream: StreamId, until: &Self::Event) -> Result<()>;
 
     fn has_passed(&self, event: &Self::Event) -> Result<bool>;
@@ -85,7 +87,7 @@ pub trait Streams {
     fn microseconds(&self, start: &Self::Event, end: &Self::Event) -> Result<f64>;
 }
 
-/// A collective with the events that tie it to other streams, so that starting it makes nothing.
+/// A collective with the events that order it against other streams, so that starting it allocates nothing.
 pub struct AsyncCollective<'a, Q: Streams> {
     streams: &'a Q,
     task: Q::Task,

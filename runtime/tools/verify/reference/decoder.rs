@@ -141,7 +141,7 @@ fn angles(decoder: Decoder, positions: &[usize]) -> MatrixF64 {
     })
 }
 
-/// Turns element `i` of each head with element `i + width / 2`, by `sign` times the token's angle.
+/// RoPE: rotates the pair of elements `i` and `i + width / 2` of each head by `sign` times the token's angle.
 fn rotated(x: &MatrixF64, angles: &MatrixF64, sign: f64) -> MatrixF64 {
     let half = angles.cols;
     x.like(|row, col| {

@@ -26,7 +26,7 @@ pub struct ReferenceModel<'a> {
     pub choices: Option<&'a [Choices]>,
     /// Applied to every activation and its gradient. Rounding here shows how much of an error is the format's.
     pub store: &'a dyn Fn(f64) -> f64,
-    /// Likewise applied to the operands of the GEMMs that a run in FP8 takes in that type.
+    /// Applied to both operands of each GEMM that an FP8 run computes in FP8. It is `None` for other runs.
     pub gemm_operand: Option<&'a dyn Fn(f64) -> f64>,
 }
 
@@ -34,7 +34,7 @@ const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 
 /// The results of a forward and a backward pass.
 pub struct ReferenceStep {
-    /// That of the last layer.
+    /// The last layer's output.
     pub output: MatrixF64,
     /// The mean squared error, or the mean cross-entropy.
     pub loss: f64,
@@ -151,7 +151,7 @@ impl<'a> ReferenceModel<'a> {
         (y.map(self.store), Box::new(backward))
     }
 
-    /// The names are those of the gate, up and down projections.
+    /// A SwiGLU MLP. The array holds the names of its gate, up and down projections.
     fn swiglu(self, prefix: &str, [gate, up, down]: [&str; 3], x: MatrixF64) -> Applied<'a> {
         let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
         let (gate, through_gate) = self.linear(format!("{prefix}{gate}"), x.clone());

@@ -43,12 +43,12 @@ impl<'a> ReferenceModel<'a> {
     }
 
     fn mlp(self, prefix: &str, x: MatrixF64) -> Applied<'a> {
-        let below = |x: f64| 0.5 * libm::erfc(-x * FRAC_1_SQRT_2);
+        let normal_cdf = |x: f64| 0.5 * libm::erfc(-x * FRAC_1_SQRT_2);
         let (up, through_up) = self.linear(format!("{prefix}up_proj"), x);
-        let hidden = up.clone().map(|x| (self.store)(x * below(x)));
+        let hidden = up.clone().map(|x| (self.store)(x * normal_cdf(x)));
         let (y, through_down) = self.linear(format!("{prefix}down_proj"), hidden);
         let backward = move |dy: &MatrixF64, gradients: &mut NamedMatrices| {
-            let slopes = up.map(|x| below(x) + x * (-x * x / 2.0).exp() / TAU.sqrt());
+            let slopes = up.map(|x| normal_cdf(x) + x * (-x * x / 2.0).exp() / TAU.sqrt());
             let d_hidden = through_down(dy, gradients);
             through_up(
                 &slopes.like(|row, col| (self.store)(slopes.at(row, col) * d_hidden.at(row, col))),

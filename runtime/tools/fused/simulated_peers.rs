@@ -26,24 +26,24 @@ use std::rc::Rc;
 /// A round that no benchmark reaches. Flags that hold it never make a kernel wait.
 const LAST_ROUND: u32 = 1 << 30;
 
-pub struct StandIn {
+pub struct SimulatedPeers {
     case: FusedCase,
     load: Option<ExpertLoad>,
     windows: FusedWindows,
     /// The most rows that go between rank 0 and a peer, either way.
     peer_rows: u64,
-    budget: u32,
-    /// What the pacer goes through, then [`Pacing::stream_flags`].
+    max_sms: u32,
+    /// The pacer's items, followed by [`Pacing::stream_flags`].
     table: DeviceMemory,
     pacer: Cell<Pacer>,
-    /// Where bytes come in while others go out.
+    /// The stream for incoming copies, so that they overlap with outgoing ones.
     incoming: Stream,
     handover: Event,
     _windows: Vec<Box<dyn Any>>,
 }
 
-impl StandIn {
-    /// Refuses a case whose peers it cannot stand in for.
+impl SimulatedPeers {
+    /// Refuses a case whose peers cannot be simulated.
     pub fn check(case: &FusedCase) -> Result<()> {
         let FusedCase { step, world, rows, .. } = *case;
         let cols = case.cols();
@@ -69,7 +69,7 @@ impl StandIn {
         Ok(())
     }
 
-    pub fn new(rank: &CudaRank, case: FusedCase, op: &Fused<Mat>, budget: u32) -> Result<Rc<Self>> {
+    pub fn new(rank: &CudaRank, case: FusedCase, op: &Fused<Mat>, max_sms: u32) -> Result<Rc<Self>> {
         let gpu = &rank.partition.gpu;
         let stream = rank.stream();
         let load = ExpertLoad::of(&case);
@@ -104,8 +104,8 @@ impl StandIn {
         windows.memories = Some(windows.addresses.iter().map(|window| window + plan.slot(0)).collect());
 
         let table = DeviceMemory::filled(gpu, stream, 16 * MAX_ITEMS + 4 * (case.world as u64 + 1), 0)?;
-        let budget = budget.min(rank.partition.multiprocessors - 2);
-        let launch = windows.launch(&rank.launcher, op, 0, budget, Omit::Nothing)?;
+        let max_sms = max_sms.min(rank.partition.multiprocessors - 2);
+        let launch = windows.launch(&rank.launcher, op, 0, max_sms, Omit::Nothing)?;
         let pacing = Pacing { case, windows: &windows, stream_flags: table.address + 16 * MAX_ITEMS };
         let items = pacing.items(&launch);
         table.write(stream, table.address, bytemuck::cast_slice(&items.flags))?;
@@ -125,14 +125,14 @@ impl StandIn {
             rounds: 0,
             deadline: rank.launcher.deadline(0),
         };
-        // Loads the kernel.
+        // Preparing a launch loads the kernel, so that it is not loaded during a measurement.
         rank.launcher.launch(table::pace_flags, 0, pacer)?;
         Ok(Rc::new(Self {
             case,
             load,
             windows,
             peer_rows,
-            budget,
+            max_sms,
             table,
             pacer: pacer.into(),
             incoming: Stream::new(0)?,
@@ -148,7 +148,7 @@ impl StandIn {
         Mat::dense(first + 2 * slot as u64 * rows * self.case.cols(), DType::Bf16, rows, self.case.cols())
     }
 
-    /// What a peer has for rank 0.
+    /// The rows that a peer sends to rank 0.
     pub fn source(&self, peer: usize) -> Mat {
         self.slot(peer, usize::from(!self.case.step.gathers()))
     }
@@ -168,7 +168,8 @@ impl StandIn {
         self.load.as_ref().map_or(collective.messages(), |load| load.settle(collective).messages())
     }
 
-    /// For an op that sends its results: what has reached each peer, beside what its unfused form has for that peer.
+    /// For an op that sends its results: the rows that have reached each peer, paired with the rows that the unfused
+    /// form computed for that peer.
     pub fn deliveries(&self, op: &Fused<Mat>) -> Vec<[Mat; 2]> {
         let (sends, _) = self.messages(&op.collective);
         sends.iter().filter(|send| send.member != 0).map(|send| [self.destination(send), send.data]).collect()
@@ -199,7 +200,7 @@ impl StandIn {
     /// The real fused kernel. Over PCIe the copy engine brings in the peers' results beside it.
     pub fn fused(self: &Rc<Self>, rank: &CudaRank, op: &Fused<Mat>, omit: Omit) -> Result<Action> {
         let this = self.clone();
-        let launch = self.windows.launch(&rank.launcher, op, 0, self.budget, omit)?;
+        let launch = self.windows.launch(&rank.launcher, op, 0, self.max_sms, omit)?;
         let signals = self.case.set_up == SetUp::Pcie && omit == Omit::Nothing;
         let copies = if signals && !op.gathers() { self.incoming_copies(&op.collective) } else { Vec::new() };
         Ok(Action::Custom(Box::new(move |stream| {
