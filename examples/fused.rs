@@ -3,7 +3,7 @@
 use warpweave::{Matrix, MatrixMut, Output, Pass, Ranks, bf16};
 
 fn main() -> warpweave::Result<()> {
-    // Each rank has some of the tokens, and half of the hidden width.
+    // Each rank has some of the tokens, and a shard of the MLP that is `hidden` units wide.
     let tokens = [300, 212];
     let width = 1024;
     let hidden = 2048;

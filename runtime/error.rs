@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Input,
     /// A driver, GPU or library that was asked for is missing.
     Unavailable,
-    /// A wait ran out.
+    /// A wait for another rank, or for a kernel, timed out.
     Timeout,
     /// This rank gave up because another one failed.
     Cancelled,

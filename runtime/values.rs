@@ -1,4 +1,4 @@
-//! Between the bytes of a matrix and f32, on the host.
+//! Conversions between a matrix's bytes and f32 values, on the host.
 
 use float8::F8E4M3;
 use gpu_kernels::matrix::DType;
@@ -78,7 +78,7 @@ pub fn round(dtype: DType, value: f32) -> f32 {
     }
 }
 
-/// The larger of two errors, where NaN is the largest of all, so that it fails every bound.
+/// Returns the larger of two errors. NaN counts as the largest, so that it fails every tolerance.
 pub fn worse(a: f64, b: f64) -> f64 {
     if a.is_nan() || b.is_nan() { f64::NAN } else { a.max(b) }
 }

@@ -9,7 +9,7 @@ use cudarc::driver::CudaSlice;
 use gpu_kernels::control::update_param;
 use half::bf16;
 
-/// What all weights share in one step of AdamW.
+/// The hyperparameters and the step's state that all weights share in one step of AdamW.
 ///
 /// The numbers that change from step to step lie on the device. So a graph that holds calls of [`Kernels::adamw`] serves
 /// every step, with a call of [`Kernels::set_adamw_step`] before each replay.
@@ -21,7 +21,7 @@ pub struct AdamWStep {
 }
 
 impl AdamWStep {
-    /// PyTorch's defaults are `[0.9, 0.999]` and `1e-8`.
+    /// Takes AdamW's betas and epsilon. PyTorch's defaults are `[0.9, 0.999]` and `1e-8`.
     pub fn new(betas: [f32; 2], epsilon: f32) -> Result<Self> {
         require!(
             betas.iter().all(|beta| (0.0..1.0).contains(beta)),

@@ -12,8 +12,8 @@ use std::sync::Arc;
 /// A collective that has been started. It owns the buffer until it is waited for, so that nothing can read, change
 /// or free that too early.
 ///
-/// A collective starts after the work that [`Communicator::stream`] has been given, and runs beside what it is
-/// given next. A rank's collectives and fused operations run one at a time, in the order of their calls. Every rank
+/// A collective starts after the work already enqueued on [`Communicator::stream`], and overlaps with what is enqueued
+/// there later. A rank's collectives and fused operations run one at a time, in the order of their calls. Every rank
 /// must pass the same type and sizes. Over NCCL, the first call of each kind may block while the ranks connect.
 ///
 /// Over peer memory, sums are taken in `f32` and in rank order, and rounded once. NCCL keeps its own order and
@@ -79,8 +79,9 @@ impl Communicator<'_> {
         Ok((all.slice_rows(counts[..me].iter().sum(), counts[me]), counts))
     }
 
-    /// cudarc orders a buffer's uses only among the streams of one of its context objects.
-    fn require_own(&self, what: &str, stream: &CudaStream) -> Result<()> {
+    /// Checks that `stream` belongs to this rank's context object. cudarc orders a buffer's uses only among the streams
+    /// of one such object.
+    fn require_same_context(&self, what: &str, stream: &CudaStream) -> Result<()> {
         let same = Arc::ptr_eq(stream.context(), self.stream().context());
         require!(same, "{what} must come from the context of this rank's stream");
         self.rank.partition.gpu.bind()
@@ -91,7 +92,7 @@ impl Communicator<'_> {
         mut buffer: CudaSlice<T>,
         describe: impl FnOnce(Mat) -> Result<Operation<Mat>>,
     ) -> Result<Pending<'_, T>> {
-        self.require_own("the buffer", buffer.stream())?;
+        self.require_same_context("the buffer", buffer.stream())?;
         let rank = &*self.rank;
         let length = buffer.len() as u64;
         let (address, _) = buffer.device_ptr_mut(self.stream());
@@ -118,18 +119,21 @@ impl<T> Pending<'_, T> {
         self.done.has_passed()
     }
 
-    /// Makes the later work of `stream` wait for it, and returns at once. Another stream waits only if it uses the
-    /// buffer. If another rank never came, [`Communicator::synchronize`] says so.
+    /// Makes the later work of `stream` wait for the collective, and returns the buffer without blocking the host.
+    /// Another stream waits only if it uses the buffer. If the collective times out, [`Communicator::synchronize`]
+    /// reports that.
     pub fn wait_on(mut self, stream: &CudaStream) -> Result<CudaSlice<T>> {
-        self.communicator.require_own("the stream", stream)?;
-        self.hold(stream)?;
+        self.communicator.require_same_context("the stream", stream)?;
+        self.make_stream_wait(stream)?;
         let mut buffer = self.take();
-        // To cudarc this is the write, so it orders other streams' uses, and the buffer's release, after it.
+        // This tells cudarc that `stream` writes the buffer here, so it orders other streams' uses, and the buffer's
+        // release, after the wait.
         drop(buffer.device_ptr_mut(stream));
         Ok(buffer)
     }
 
-    /// Blocks the host until it has ended. If a wait for another rank ran out, the error names that rank.
+    /// Blocks the host until the collective has ended, and returns the buffer. If a wait for another rank timed out,
+    /// the error names that rank.
     pub fn wait(mut self) -> Result<CudaSlice<T>> {
         let Communicator { rank, group, .. } = self.communicator;
         rank.poll("a collective", || self.is_complete())?;
@@ -142,7 +146,7 @@ impl<T> Pending<'_, T> {
         self.buffer.take().expect("only a wait takes it, and that ends the handle")
     }
 
-    fn hold(&self, stream: &CudaStream) -> Result<()> {
+    fn make_stream_wait(&self, stream: &CudaStream) -> Result<()> {
         self.communicator.rank.partition.gpu.bind()?;
         // SAFETY: the stream outlives this call.
         unsafe { Stream::borrowed(stream.cu_stream()) }.wait_for(&self.done)
@@ -150,9 +154,10 @@ impl<T> Pending<'_, T> {
 }
 
 impl<T> Drop for Pending<'_, T> {
-    /// The collective still runs. cudarc frees a buffer on its stream, so that stream waits for it.
+    /// Dropping the handle does not cancel the collective. cudarc frees a buffer on the buffer's stream, so that stream
+    /// is made to wait for the collective first.
     fn drop(&mut self) {
-        if self.buffer.as_ref().is_some_and(|buffer| self.hold(buffer.stream()).is_err()) {
+        if self.buffer.as_ref().is_some_and(|buffer| self.make_stream_wait(buffer.stream()).is_err()) {
             std::mem::forget(self.buffer.take());
         }
     }

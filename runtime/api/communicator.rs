@@ -1,4 +1,4 @@
-//! What each rank is given, and how one is attached to ranks that already exist.
+//! The communicator that each rank is given, and how to attach one to processes that already exist.
 
 use super::Kernels;
 use super::matrix::BufferUses;
@@ -152,7 +152,7 @@ impl<'r> Communicator<'r> {
         &self.kernels
     }
 
-    /// Waits for this rank's work. If a wait for another rank ran out, the error names that rank, and all results
+    /// Waits for this rank's work. If a wait for another rank timed out, the error names that rank, and all results
     /// since the last synchronisation are wrong.
     pub fn synchronize(&self) -> Result<()> {
         self.rank.partition.gpu.bind()?;
@@ -167,9 +167,10 @@ impl<'r> Communicator<'r> {
         self.rank.barrier()
     }
 
-    /// Runs `enqueue` with the rank's compute stream, between what the caller's stream was given before and after.
-    /// `enqueue` asks for that stream once it has bound its buffers, which may add waits to the caller's stream.
-    pub(super) fn in_order<'a>(
+    /// Lets `enqueue` launch on the rank's compute stream, ordered after the caller's stream's earlier work and before
+    /// its later work. `enqueue` gets the compute stream from its second argument. It must call that only after binding
+    /// its buffers, because binding may add waits to the caller's stream.
+    pub(super) fn on_compute_stream<'a>(
         &'a self,
         enqueue: impl FnOnce(&mut BufferUses<'a>, &dyn Fn() -> Result<&'a Stream>) -> Result<()>,
     ) -> Result<()> {

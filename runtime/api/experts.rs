@@ -14,7 +14,7 @@ use cudarc::driver::CudaSlice;
 use gpu_kernels::routing::MAX_EXPERTS;
 use std::rc::Rc;
 
-/// The most rows that a rank routes, and the widest.
+/// The limit on the number of rows that a rank routes, and on their width.
 const MAX_SIDE: usize = 1 << 22;
 
 /// Dispatch + grouped GEMM and grouped GEMM + combine, with the memory that they communicate through.
@@ -25,8 +25,8 @@ const MAX_SIDE: usize = 1 << 22;
 ///
 /// Over peer memory on Hopper each operation is one kernel, with a copy of the routed rows before or after it. The host
 /// never waits, and a call can be captured in a graph. Elsewhere it is an all-to-all and a GEMM, and over NCCL the host
-/// waits for the counts. Both forms give the same bits. Matrices are as for [`FusedLinear`](crate::FusedLinear), and each
-/// operation with [`Pass::Backward`] is the input gradient of the other.
+/// waits for the counts. Both forms give bitwise equal results. Matrices have the same requirements as for
+/// [`FusedLinear`](crate::FusedLinear), and each operation with [`Pass::Backward`] is the input gradient of the other.
 ///
 /// ```no_run
 /// use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
@@ -58,7 +58,8 @@ pub struct FusedExperts<'c> {
     /// The most rows that a rank routes, and their greatest width.
     capacity: [u64; 2],
     workspace: Rc<Workspace>,
-    /// For one kernel, the routed rows where the other ranks reach them. Otherwise, the rows as they arrive.
+    /// In the one-kernel form, a copy of the routed rows that other ranks can access. In the unfused form, the receive
+    /// buffer of the all-to-all.
     staging: Rc<DeviceMemory>,
     /// The results that a combine sends.
     results: Rc<DeviceMemory>,
@@ -70,7 +71,7 @@ pub struct ExpertRouting {
     tables: CudaSlice<u32>,
     /// The sizes that it was made for: the experts over all ranks, and the most rows that arrive.
     sizes: [u64; 2],
-    /// Where this rank's experts' counts are, with an offset for an address.
+    /// The row counts of this rank's experts. The address is an offset in `tables`.
     counts: Mat,
 }
 
@@ -83,8 +84,9 @@ impl ExpertRouting {
 }
 
 impl Communicator<'_> {
-    /// Makes room for `experts` over all ranks, to which no rank routes more than `rows` x `cols`. Every rank calls it with
-    /// the same sizes. It takes up to two such matrices for each rank, until the ranks end.
+    /// Allocates a workspace for `experts` experts over all ranks, to which no rank routes more than `rows` x `cols`
+    /// elements. Every rank calls it with the same sizes. On each GPU it takes up to about `2 * world_size` such
+    /// matrices, which stay allocated until the ranks end.
     pub fn fused_experts(&self, experts: usize, rows: usize, cols: usize) -> Result<FusedExperts<'_>> {
         let rank = &*self.rank;
         let world = self.world_size();
@@ -129,12 +131,13 @@ impl Communicator<'_> {
 }
 
 impl FusedExperts<'_> {
-    /// The rows of every matrix on the experts' side. They suffice even if all ranks route all their rows to this one.
+    /// The number of rows that every matrix on the experts' side must have. It is enough even if all ranks route all
+    /// their rows to this one.
     pub fn expert_rows(&self) -> usize {
         self.routes.padded_rows() as usize
     }
 
-    /// A routing in which no expert has a row. It can be filled again and again.
+    /// Allocates an empty routing, in which no expert has a row. [`Self::route`] can fill it any number of times.
     pub fn routing(&self) -> Result<ExpertRouting> {
         let tables = self.communicator.stream().alloc_zeros(self.routing_words);
         let tables = tables.map_err(|cause| error!(Failed, "a routing could not be allocated: {cause}"))?;
@@ -229,7 +232,8 @@ impl FusedExperts<'_> {
         );
         let routes = self.routes_at(Matrix::new(&routing.tables, 1, 1)?.bind(uses)?);
         let staged = |rows| view(Mat::dense(self.staging.address, DType::Bf16, rows, cols));
-        // One kernel never touches the arrivals.
+        // The one-kernel form never touches the arrivals, so it does not matter that `staging` is then smaller than
+        // this view.
         let arrivals = staged(routes.arrivals());
         let fused =
             |routed| Work::Fused(routes.fused(direction, routed, arrivals, gemm.map(|mat, _| view(mat))));
@@ -249,7 +253,7 @@ impl FusedExperts<'_> {
         describe: impl FnOnce(&mut BufferUses<'a>) -> Result<Vec<Work<View>>>,
     ) -> Result<()> {
         let rank = &*self.communicator.rank;
-        self.communicator.in_order(|uses, stream| {
+        self.communicator.on_compute_stream(|uses, stream| {
             let options = PrepareOptions { workspace: Some(&self.workspace), ..PrepareOptions::default() };
             let prepare = |work: &Work<View>| rank.prepare(&work.map(|view, _| view.mat), options);
             let action = describe(uses)?.iter().map(prepare).collect::<Result<Action>>()?.without_pdl();

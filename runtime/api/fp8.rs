@@ -73,7 +73,8 @@ pub(super) fn bind_parts<'a, O: Float>(
 
 /// FP8 needs a Hopper GPU. Widths are multiples of 8, and the rows of other matrices are aligned to 16 bytes.
 impl Kernels {
-    /// A matrix of zeros. `cols` is rounded up to a multiple of 8, so that it can hold the transpose of any rows.
+    /// Allocates an FP8 matrix of zeros. `cols` is rounded up to a multiple of 8, so that it can hold the transpose of
+    /// a matrix with any number of rows.
     pub fn fp8_matrix(&self, rows: usize, cols: usize, scaling: Fp8Scaling) -> Result<Fp8Matrix> {
         require_fp8_kernels(self.launcher.runs_wgmma())?;
         require!(rows.max(cols) <= MAX_SIDE, "{rows} x {cols} has a side over {MAX_SIDE}");
@@ -86,8 +87,8 @@ impl Kernels {
         Ok(Fp8Matrix { storage, shape })
     }
 
-    /// Rounds `x` into `out`, and its transpose into `transposed`, in one pass. That must have [`Fp8Scaling::Blocks`].
-    /// Elements that share a scale with an infinity or a NaN all become NaN.
+    /// Rounds `x` into `out`, and its transpose into `transposed`, in one pass. `transposed` must have
+    /// [`Fp8Scaling::Blocks`]. Elements that share a scale with an infinity or a NaN all become NaN.
     pub fn quantize<'a>(
         &'a self,
         x: Matrix<'a, bf16>,

@@ -32,8 +32,8 @@ impl Pass {
 /// All-gather + linear and linear + reduce-scatter, with the memory that they communicate through.
 ///
 /// Over peer memory on Hopper each is one kernel. Elsewhere, pieces move on a second stream while those that have
-/// arrived are multiplied. Both forms give the bits of the collective and the GEMM run apart, with sums over
-/// ranks taken in `f32` and in rank order. A call only enqueues, and can be captured in a graph.
+/// arrived are multiplied. Both forms are bitwise equal to running the collective and the GEMM separately, with sums
+/// over ranks taken in `f32` and in rank order. A call only enqueues, and can be captured in a graph.
 ///
 /// Rank `r` has `rows[r]` rows, which may be 0, and every rank passes the same list. Matrices are `bf16`, and their
 /// rows are multiples of 8 elements, aligned to 16 bytes. Those that are gathered or scattered have no gaps.
@@ -62,8 +62,9 @@ pub struct FusedLinear<'c> {
 }
 
 impl Communicator<'_> {
-    /// Makes room for fused operations in which no rank gathers or keeps more than `rows` x `cols`. Every rank
-    /// calls it with the same sizes. It takes two such matrices for each rank, until the ranks end.
+    /// Allocates a workspace for fused operations in which no rank contributes or keeps more than `rows` x `cols`
+    /// elements. Every rank calls it with the same sizes. On each GPU it takes `2 * world_size` such matrices, which
+    /// stay allocated until the ranks end.
     pub fn fused(&self, rows: usize, cols: usize) -> Result<FusedLinear<'_>> {
         let rank = &*self.rank;
         let capacity = [rows as u64, cols as u64];
@@ -112,7 +113,8 @@ impl FusedLinear<'_> {
     }
 
     /// [`Self::all_gather_linear`] in FP8, which moves about half the bytes. `x` and `gathered` have
-    /// [`Fp8Scaling::Rows`](crate::Fp8Scaling::Rows). The scales travel too, so the room must be at least 192 columns wide.
+    /// [`Fp8Scaling::Rows`](crate::Fp8Scaling::Rows). The scales travel too, so the workspace must be at least 192
+    /// columns wide.
     pub fn all_gather_linear_fp8<'a>(
         &'a self,
         rows: &[usize],
@@ -176,7 +178,7 @@ impl FusedLinear<'_> {
     ) -> Result<()> {
         let rank = &*self.communicator.rank;
         let group = self.communicator.group;
-        self.communicator.in_order(|uses, stream| {
+        self.communicator.on_compute_stream(|uses, stream| {
             let (operation, gemm) = describe(uses, rows.iter().map(|&count| count as u64).collect())?;
             let op = Fused::new(Collective { group, operation }, gemm);
             let name = op.name();

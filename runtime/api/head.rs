@@ -72,7 +72,7 @@ pub(super) struct ChunkedHead {
     pub backward: Option<HeadBackward>,
 }
 
-/// A gradient that is absent costs no GEMM.
+/// The operands of the backward pass. The GEMM of a gradient that is `None` is skipped.
 #[derive(Clone, Copy)]
 pub(super) struct HeadBackward {
     pub scale: Mat,
@@ -115,7 +115,8 @@ impl ChunkedHead {
         (self.w.rows * self.w.dtype.bytes()).next_multiple_of(16)
     }
 
-    /// The workspace holds a chunk's logits, and then their statistics.
+    /// The kernels of all chunks, in order. `workspace` is the address of a chunk's logits, which their statistics
+    /// follow.
     pub(super) fn kernels(&self, chunk: u64, workspace: u64) -> Vec<Kernel<Mat>> {
         let Self { w, backward, .. } = *self;
         let mut kernels = Vec::new();
@@ -175,9 +176,11 @@ mod tests {
 
     #[test]
     fn chunks_and_the_loss_alone_give_the_results_of_one_pass() {
-        let whole = run_on_cpu(5, true);
+        let with_gradients = |chunk| run_on_cpu(chunk, true);
+        let losses_alone = |chunk| run_on_cpu(chunk, false);
+        let whole = with_gradients(5);
         assert!((whole[0] - 7f32.ln()).abs() < 1e-6, "the first token's logits are all 0");
-        for other in [run_on_cpu(2, true), run_on_cpu(2, false)] {
+        for other in [with_gradients(2), losses_alone(2)] {
             assert!(other.iter().zip(&whole).all(|(a, b)| (a - b).abs() < 1e-5), "{other:?} {whole:?}");
         }
     }

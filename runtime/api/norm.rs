@@ -41,9 +41,11 @@ impl Kernels {
         })
     }
 
-    /// The gradient of `x`, and the terms of the gain's. `residual` is added to the first: the gradient that reaches `x`
-    /// along a skip connection. The columns of `gain_terms` sum to the gain's gradient. It is `[runs, width]` for any
-    /// number of runs from 1 up, each of which is one block's work, so a few hundred are fastest.
+    /// The gradient of `x`, and partial sums of the gain's gradient. `residual` is the gradient that reaches `x` along
+    /// a skip connection, and is added to `dx`.
+    ///
+    /// `gain_terms` is `[runs, width]`, and its [`column_sums`](Self::column_sums) are the gain's gradient. `runs` may
+    /// be any number from 1 up. Each run is one thread block's work, so a few hundred are fastest.
     pub fn rms_norm_gradients<'a, T: Float>(
         &'a self,
         forward: NormInputs<'a, T>,

@@ -1,4 +1,4 @@
-//! What becomes of a kernel's values.
+//! A kernel's output, with the epilogue that is applied on the way there.
 
 use super::matrix::BufferUses;
 use super::{Float, Matrix, MatrixMut};
@@ -96,7 +96,7 @@ impl<'a, T: Float> Output<'a, T> {
         Self { bias: Some(bias), ..self }
     }
 
-    /// For a kernel that has no epilogue: its matrix, and whether to add to that.
+    /// For a kernel that can only store or accumulate: returns the output matrix, and whether to add to it.
     pub(super) fn bind_sum(self, uses: &mut BufferUses<'a>) -> Result<(Mat, bool)> {
         require!(
             self.inputs[0].is_none()

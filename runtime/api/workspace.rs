@@ -1,4 +1,4 @@
-//! Device memory that calls use for their own purposes.
+//! Temporary device memory for the public API's calls.
 
 use super::MatrixMut;
 use super::matrix::{BufferUses, Element};

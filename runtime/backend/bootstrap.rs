@@ -1,4 +1,4 @@
-//! The least that ranks need in order to find each other.
+//! The minimal host-side communication that ranks need in order to find each other.
 
 use crate::Result;
 use std::time::Duration;

@@ -12,13 +12,13 @@ use std::time::Duration;
 struct Inbox {
     /// By receiver and sender. A sender waits until its message is taken, so a pair has at most one.
     messages: BTreeMap<(usize, usize), Vec<u8>>,
-    /// The sender and the receiver of each of them.
+    /// The keys of `messages` in the order (sender, receiver), so that a sender can look up its own.
     untaken: BTreeSet<(usize, usize)>,
     /// By rank, its part of the all-gather that is under way.
     parts: BTreeMap<usize, Vec<u8>>,
     /// The result of the last all-gather. The next cannot end before every rank has taken it.
     gathered: Arc<Vec<Vec<u8>>>,
-    /// The all-gathers that have ended.
+    /// The number of all-gathers that have ended.
     gathers: u64,
     cancelled: bool,
 }
@@ -30,7 +30,7 @@ struct Mailboxes {
     timeout: Duration,
 }
 
-/// One rank's end.
+/// One rank's endpoint.
 #[derive(Clone)]
 pub struct Mailbox {
     pub rank: usize,
@@ -38,7 +38,7 @@ pub struct Mailbox {
 }
 
 impl Mailbox {
-    /// One for each rank.
+    /// Makes a connected mailbox for each of `world` ranks.
     pub fn for_world(world: usize, timeout: Duration) -> Vec<Self> {
         let mailboxes = Arc::new(Mailboxes {
             inbox: Mutex::default(),
@@ -86,9 +86,9 @@ impl Mailbox {
         }
     }
 
-    /// An all-gather whose result the ranks share. As messages between all pairs, it would grow with the square of the
+    /// An all-gather whose result all ranks share. Messages between all pairs would cost the square of the number of
     /// ranks.
-    fn share(&self, bytes: Vec<u8>) -> Result<Arc<Vec<Vec<u8>>>> {
+    fn all_gather_shared(&self, bytes: Vec<u8>) -> Result<Arc<Vec<Vec<u8>>>> {
         let Mailboxes { wakeups, timeout, .. } = &*self.mailboxes;
         let mut inbox = self.lock();
         let before = inbox.gathers;
@@ -116,7 +116,7 @@ impl Mailbox {
         self.mailboxes.wakeups.iter().for_each(Condvar::notify_one);
     }
 
-    /// Fails if any rank has.
+    /// Returns a `Cancelled` error if any rank has failed.
     pub fn check(&self) -> Result<()> {
         if self.lock().cancelled { Err(error!(Cancelled, "another rank failed")) } else { Ok(()) }
     }
@@ -139,11 +139,11 @@ impl Bootstrap for Mailbox {
     }
 
     fn all_gather_bytes(&self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.share(bytes).map(Arc::unwrap_or_clone)
+        self.all_gather_shared(bytes).map(Arc::unwrap_or_clone)
     }
 
     fn barrier(&self) -> Result<()> {
-        self.share(Vec::new()).map(drop)
+        self.all_gather_shared(Vec::new()).map(drop)
     }
 
     fn timeout(&self) -> Duration {

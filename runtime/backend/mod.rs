@@ -31,8 +31,8 @@ pub trait Rank {
     /// Returns once every rank has called it. It runs no kernel.
     fn barrier(&self) -> Result<()>;
 
-    /// Checks a program's bounds and readies it. Each step of its main routine will report when the ops that `timed`
-    /// lists, in order, ended.
+    /// Checks a program's bounds and loads it. `timed` lists indices of the main routine's ops in rising order, and
+    /// each step reports when those ops ended.
     fn load<'a>(&'a self, program: &'a Program, timed: &[usize]) -> Result<Box<dyn Executor + 'a>>;
 }
 
@@ -44,7 +44,7 @@ pub trait Executor {
     /// Sets every byte of a dense view of a persistent buffer to 0.
     fn fill_with_zeros(&mut self, view: View) -> Result<()>;
 
-    /// Copies a dense view of a persistent buffer to `bytes`, which is as long.
+    /// Copies a dense view of a persistent buffer to `bytes`, which must have the view's size.
     fn read_into(&mut self, view: View, bytes: &mut [u8]) -> Result<()>;
 
     /// The bytes of a dense view of a persistent buffer.
@@ -53,7 +53,7 @@ pub trait Executor {
         self.read_into(view, &mut bytes).map(|()| bytes)
     }
 
-    /// Runs a routine's steps back to back, from the one that its step number names, and returns when the last has
+    /// Runs `steps` steps of a routine back to back, continuing from its step counter, and returns when the last has
     /// ended. Every rank drives the same routine.
     fn drive(&mut self, routine: RoutineId, steps: u64, driver: &mut dyn Driver) -> Result<()>;
 
@@ -80,7 +80,7 @@ pub trait Driver {
     fn report(&mut self, step: Step) -> ControlFlow<()>;
 }
 
-/// A driver that only listens.
+/// A driver that passes each step's report to a callback. It feeds no data and never asks to stop.
 pub struct Reporter<'a>(pub &'a mut dyn FnMut(Step));
 
 impl Driver for Reporter<'_> {
@@ -103,9 +103,9 @@ impl Driver for Reporter<'_> {
 pub struct Step {
     /// When it began, on a clock that the ranks of one device share.
     pub began_ns: u64,
-    /// From the end of the step before, or the start of the run, on the device's clock.
+    /// The time since the previous step ended, or since the run started, on the device's clock.
     pub device_us: f64,
-    /// The same on the host's.
+    /// The same interval on the host's clock.
     pub host_us: f64,
     /// When each timed op ended, from the step's start.
     pub op_ends_us: Vec<f64>,

@@ -23,12 +23,12 @@ pub struct CpuExecutor<'a> {
     mailbox: &'a Mailbox,
     program: &'a Program,
     arena: Arena,
-    /// The arena, and after it the inbox of the fused ops.
+    /// The arena, followed by the inbox in which a fused reduce-scatter receives the ranks' partial sums.
     memory: HostMemory,
     routines: Vec<Vec<LoadedOp>>,
 }
 
-/// A fused op runs as it does over NCCL. Pieces have their inbox after the arena.
+/// Runs one op. A fused op is split up as it is over NCCL, and `inbox` is the address of its receive buffer.
 fn run_work(memory: &mut HostMemory, mailbox: &Mailbox, work: &Work<Mat>, inbox: u64) -> Result<()> {
     match work {
         Work::Kernel(kernel) => kernel.run_on_cpu(memory),
@@ -78,7 +78,7 @@ impl<'a> CpuExecutor<'a> {
         Ok(Self { mailbox, program, arena, memory, routines })
     }
 
-    /// The memory of a view, which must have so many bytes.
+    /// The memory of a view. It is an error if the view's size is not `bytes`.
     fn bytes_of(&mut self, view: View, bytes: u64) -> Result<&mut [u8]> {
         self.program.check_view(view)?;
         let mat = self.arena.resolve(0, view);

@@ -1,4 +1,4 @@
-//! A rank with no GPU: a thread that runs each kernel's CPU twin.
+//! The CPU backend. A rank is a thread that runs each kernel's *CPU twin*, which computes the same result on the host.
 
 mod collectives;
 mod executor;

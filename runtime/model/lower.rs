@@ -24,7 +24,7 @@ pub struct TokenRows {
 pub enum Feed {
     /// A stack's inputs.
     Inputs(TokenRows),
-    /// What a stack should put out.
+    /// A stack's target outputs.
     Targets(TokenRows),
     /// A column of u32: a language model's token ids, each within its vocabulary.
     Tokens(TokenRows),
@@ -55,7 +55,8 @@ pub struct EvaluationRoutine {
 pub struct Inspection {
     /// The model's output.
     pub outputs: Vec<TokenRows>,
-    /// A layer's number, and the experts that each token chose in it, as u32 with the best first.
+    /// A layer's index among those that have experts, and the experts that each token chose in it, as u32 with the best
+    /// first.
     pub choices: Vec<(usize, TokenRows)>,
 }
 
@@ -64,7 +65,7 @@ pub struct Inspection {
 pub struct LoweredModel {
     pub program: Program,
     pub parameters: Vec<Parameter>,
-    /// Those of the main routine.
+    /// The feeds of the main routine.
     pub feeds: Vec<Feed>,
     /// Present if the recipe's [`Purpose`] evaluates.
     pub evaluation: Option<EvaluationRoutine>,
@@ -116,15 +117,16 @@ impl Recipe {
             Purpose::Evaluate => Some(EvaluationRoutine { routine: RoutineId::MAIN, feeds: feeds.clone() }),
             Purpose::TrainAndEvaluate => {
                 let routine = ctx.builder.begin_routine(metric::COUNT as u64);
-                ctx.totals = totals.apart(&mut ctx.builder);
+                ctx.totals = totals.for_another_routine(&mut ctx.builder);
                 let (feeds, _) = self.emit_routine(&mut ctx, &stage, rank, RoutineKind::Evaluation);
                 Some(EvaluationRoutine { routine, feeds })
             }
         };
         let mut program =
             ctx.builder.finish().optimized(architecture.collective_policy(&layout), layout.recompute);
-        // With no later microbatch to make room for, the gradients can take memory that the backward pass frees. They stay
-        // persistent for the rewrites, which would drop the sum of a bucket that this rank has no part of.
+        // With one microbatch, the gradients can be temporaries, and reuse memory that the backward pass frees. This
+        // comes after the rewrites, which would otherwise drop as dead code the sum of a bucket that this rank updates
+        // no part of.
         if self.purpose.trains() && layout.microbatches == 1 && !self.inspect {
             for bucket in &ctx.params.buckets {
                 program.buffers[bucket.gradient.buffer].persistent = false;

@@ -55,7 +55,7 @@ pub struct Microbatch {
     pub expert_group_counts: Vec<u64>,
     /// The model's input, on a stage that reads it: a stack's rows for the local tokens, or the ids of all tokens.
     pub inputs: Option<View>,
-    /// What the model should put out for the same tokens, where the host supplies it.
+    /// The targets or labels of the same tokens, if the host supplies them.
     pub targets: Option<View>,
     /// In a language model, where its tokens stand in their documents.
     pub positions: Positions,
@@ -88,7 +88,7 @@ impl Microbatch {
     }
 }
 
-/// What layers emit their ops with.
+/// The state that layers emit their ops through: the builder, the weights and the step's totals.
 pub struct Context {
     pub builder: Builder,
     pub params: Params,
@@ -127,7 +127,7 @@ pub struct StageModule {
 }
 
 impl StageModule {
-    /// A module after which the pipeline sums no gradient.
+    /// A module that is not a block and has no gradients for the pipeline to sum over the replicas.
     pub fn new(module: impl Module + 'static) -> Self {
         Self { layer: None, ordinal: None, module: Box::new(module) }
     }

@@ -92,7 +92,8 @@ impl Optimizer {
 
         if !before_norm.is_empty() {
             builder.tag = tag(None);
-            // Totals of zero stand for a finite step that nobody asked to stop.
+            // These updates run before the real totals are known. Totals of zero mean a finite step with no request to
+            // stop.
             let zeros = builder.filled(1, total::COUNT, 0.0);
             let update_params = self.emit_step_control(builder, zeros);
             for bucket in before_norm {
@@ -206,7 +207,7 @@ fn emit_sum_of_squares(builder: &mut Builder, holders: Holders, gradient: View, 
     builder.kernel(SquaredError { input, target: None, scale: 1.0, loss: out, accumulate, gradient: None });
 }
 
-/// This rank's terms of the figures that all ranks sum at the end of a step.
+/// This rank's contributions to the totals that are all-reduced at the end of a step.
 #[derive(Clone, Copy, Default)]
 pub struct StepTotals {
     /// One row of f32: the [`total`]s, and then how often each layer chose each expert.
@@ -228,7 +229,7 @@ impl StepTotals {
     }
 
     /// Totals for another routine, which reads the same expert load.
-    pub(super) fn apart(self, builder: &mut Builder) -> Self {
+    pub(super) fn for_another_routine(self, builder: &mut Builder) -> Self {
         Self { row: builder.filled(1, self.row.mat.cols, 0.0), ..self }
     }
 

@@ -51,7 +51,7 @@ impl PipelineStage {
 struct ChunkPass {
     /// One for each of the chunk's modules.
     layers: Vec<Box<dyn Layer>>,
-    /// The [`Role::pass`] of its first module. The others' follow.
+    /// The [`Role::pass`] number of its first module. The later modules have the numbers that follow.
     first_pass: usize,
     /// The chunk's input, and after the forward pass its output.
     activation: View,
@@ -68,9 +68,9 @@ struct StageEmitter<'a> {
     ctx: &'a mut Context,
     /// By chunk and microbatch.
     passes: Vec<Vec<ChunkPass>>,
-    /// For each chunk, how many microbatches its weights' gradients hold.
+    /// For each chunk, the number of microbatches whose backward pass has been emitted.
     backward_passes_done: Vec<usize>,
-    /// A module whose gradients hold every microbatch, and have not been summed over the replicas yet.
+    /// A module whose gradients include the last microbatch, but have not yet been summed over the replicas.
     unsummed_module: Option<usize>,
     /// How many forward passes through a module have been emitted. It numbers the next.
     module_passes: usize,
@@ -91,7 +91,8 @@ impl StageEmitter<'_> {
                 modules.for_each(|module| self.forward(chunk, microbatch, module));
             }
             TaskKind::BackwardStart | TaskKind::BackwardEnd => {
-                // Each module has two gradients, and each of the two ticks takes half of them all.
+                // Each module has an input gradient and then a weight gradient. `nth` counts these from the last module
+                // back, and each of the two ticks takes half of them.
                 let count = modules.len();
                 let end = 2 * count - usize::from(self.defers_last_gradient(chunk));
                 for nth in if kind == TaskKind::BackwardStart { 0..count } else { count..end } {
@@ -106,7 +107,7 @@ impl StageEmitter<'_> {
         }
     }
 
-    /// Emits the rest, which runs beside those messages.
+    /// Emits the part of a task that comes after its tick's messages, and so overlaps with them.
     fn end_task(&mut self, Task { kind, chunk, microbatch }: Task) {
         if kind == TaskKind::BackwardEnd {
             if self.defers_last_gradient(chunk) {

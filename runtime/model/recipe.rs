@@ -17,7 +17,7 @@ const MAX_STAGES: usize = 256;
 const MAX_BATCH: u64 = 1 << 32;
 /// The most rows of a microbatch, counting a token once for each expert that it may be sent to.
 const MAX_ROWS: u64 = 1 << 30;
-/// These four bound the size of the programs, and so the host's time and memory before a run starts.
+/// This limit and the next three bound the size of the programs, and so the host's time and memory before a run starts.
 const MAX_STAGE_PASSES: usize = 1 << 14;
 const MAX_STAGE_EXPERTS: usize = 1 << 16;
 const MAX_PASSES: usize = 1 << 17;

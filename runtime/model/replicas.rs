@@ -53,7 +53,8 @@ pub fn sum_gradient_over_copies(builder: &mut Builder, bucket: &Bucket) {
     }
 }
 
-/// The holders are only part of a group, so they send each other their terms, and each adds them in the same order.
+/// Sums a gradient over the ranks that hold copies of a weight. They are only part of a group, so they cannot
+/// all-reduce. Instead they send each other their gradients, and each adds them in the same order.
 fn sum_among(builder: &mut Builder, Copies { axis, members }: &Copies, gradient: View) {
     let me = builder.group(*axis).me;
     let terms = builder.temporary(DType::F32, members.len() as u64, gradient.mat.cols);

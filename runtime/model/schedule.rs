@@ -27,7 +27,7 @@ pub enum TaskKind {
     Forward,
     /// The first tick of a backward pass, which waits for the gradient of the chunk's output.
     BackwardStart,
-    /// Its second, after which the gradient of the chunk's input is sent.
+    /// The second tick of a backward pass, after which the gradient of the chunk's input is sent.
     BackwardEnd,
 }
 
@@ -67,8 +67,9 @@ impl Schedule {
 
     /// Gives each message a tick to arrive, so that it moves while both stages work on something else.
     ///
-    /// That pays only in an interleaved schedule, whose long warm-up leaves each stage other work, and only if the tasks
-    /// have no collectives. A rank has one collective in flight at a time, so theirs would wait for the message.
+    /// That pays only in an interleaved schedule, whose long warm-up leaves each stage other work, and only if the
+    /// tasks have no collectives. A rank has one collective in flight at a time, so a task's collectives would wait for
+    /// the message.
     pub fn with_overlapped_messages(self) -> Self {
         Self { overlaps_messages: true, ..self }
     }
@@ -88,8 +89,8 @@ impl Schedule {
         schedule
     }
 
-    /// Yields for each tick the stages that have a task, in order and with it. A stage takes its next task once an earlier
-    /// tick has made that task's input, and the message with it has arrived.
+    /// For each tick, yields the `(stage, task)` pairs that run in it, in stage order. A stage takes its next task once
+    /// an earlier tick has made that task's input, and the message with it has arrived.
     pub fn ticks(&self) -> impl Iterator<Item = Vec<(usize, Task)>> {
         let stages = self.tasks.len();
         let virtual_stages = stages * self.chunks;

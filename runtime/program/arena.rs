@@ -12,10 +12,10 @@ use std::ops::Range;
 /// Enough for TMA, and for a buffer not to share a cache line.
 const ALIGNMENT: u64 = 256;
 
-/// Where each buffer is.
+/// The offset of each buffer in the allocation.
 pub struct Arena {
     offsets: Vec<u64>,
-    /// The size of the whole.
+    /// The size of the allocation.
     pub bytes: u64,
 }
 
@@ -48,9 +48,10 @@ impl Arena {
             }
         }
 
-        // Which temporary was last placed on each byte. It is finished only once all before it there are.
+        // The temporary that was last placed on each byte. Only that one has to be tracked, because it cannot finish
+        // before the earlier ones on the same bytes have.
         let mut owners = Ranges::new();
-        // What is known to have finished differs between the streams, and only grows on each.
+        // Each stream has its own free list, because the streams know of different ops that they have finished.
         let mut free_for_stream = [(); 2].map(|()| FreeSpace::new(lowest));
         for (buffer, op) in first_uses {
             self.offsets[buffer] = lowest;
@@ -88,7 +89,7 @@ impl Arena {
     }
 }
 
-/// Ranges that do not overlap: by its start, each one's end and a value.
+/// Disjoint ranges, as a map from each one's start to its end and a value.
 type Ranges<T> = BTreeMap<u64, (u64, T)>;
 
 fn remove_range<T: Copy>(ranges: &mut Ranges<T>, removed: &Range<u64>) {
@@ -104,7 +105,8 @@ fn remove_range<T: Copy>(ranges: &mut Ranges<T>, removed: &Range<u64>) {
 /// The memory that an op of one stream may take.
 struct FreeSpace {
     gaps: Ranges<()>,
-    /// The temporaries that are not yet finished, each in the queue of the first stream that still uses it, by that bound.
+    /// A queue for each stream of the temporaries that are still in use, ordered by their last use on that stream. A
+    /// temporary passes through both queues in turn, and is then free.
     waiting: [BinaryHeap<Reverse<(usize, usize)>>; 2],
 }
 

@@ -9,7 +9,7 @@ pub struct Buffer {
     pub bytes: u64,
     /// Whether it keeps its content between steps, where the host can read and write it.
     pub persistent: bool,
-    /// Makes its content before the first step. Lowering does not call it, so it allocates nothing large.
+    /// Makes its initial content. It is called only when the program is loaded, so lowering allocates nothing large.
     pub initial: Option<Arc<dyn Fn() -> Vec<u8> + Send + Sync>>,
 }
 

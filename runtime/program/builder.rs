@@ -1,4 +1,4 @@
-//! What layers write a program with.
+//! The builder through which layers allocate buffers and emit ops.
 
 use super::{
     Axis, Buffer, Collective, DType, Epilogue, Gemm, Group, Kernel, Mat, Mesh, Op, Operation, Phase, Program,
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 const FIRST_TAG: Tag = Tag { phase: Phase::Forward, layer: None, microbatch: None };
 
-/// A matrix that several ops of a step add up in, such as a gradient, as one of those ops sees it.
+/// One op's handle on a matrix that several ops of a step accumulate into, such as a gradient.
 #[derive(Clone, Copy, Debug)]
 pub struct Accumulator {
     pub out: View,
@@ -18,7 +18,7 @@ pub struct Accumulator {
 }
 
 impl Accumulator {
-    /// The epilogue of a GEMM whose result is the op's term.
+    /// The epilogue that stores a GEMM's result in `out`, or adds it there.
     pub fn epilogue(self) -> Epilogue<View> {
         if self.accumulate { Epilogue::accumulate(self.out) } else { Epilogue::store(self.out) }
     }
@@ -34,7 +34,7 @@ pub struct Builder {
     written: HashSet<(usize, u64)>,
     /// The tag of the ops that follow.
     pub tag: Tag,
-    /// Their role.
+    /// The role of the ops that follow.
     pub role: Role,
     /// Whether [`Self::dense_gemm`] gives FP8 GEMMs.
     pub fp8: bool,
@@ -140,7 +140,7 @@ impl Builder {
         Accumulator { out, accumulate: !self.is_first_write(out) }
     }
 
-    /// Makes [`Routine::feed`].
+    /// Allocates the routine's [`Routine::feed`], the buffer that the host fills before each step.
     pub fn feed(&mut self, dtype: DType, rows: u64, cols: u64) -> View {
         let view = self.temporary(dtype, rows, cols);
         self.routine.feed = Some(view);
@@ -172,7 +172,7 @@ impl Builder {
         self.push(Work::Kernel(kernel.into()));
     }
 
-    /// Emits a GEMM with fixed rows that a run in FP8 takes in that type.
+    /// Emits a dense GEMM, which runs in FP8 if [`Self::fp8`] is set.
     pub fn dense_gemm(&mut self, gemm: Gemm<View>) {
         self.push(Work::Kernel(gemm.into())).wants_fp8 = self.fp8;
     }
@@ -190,7 +190,7 @@ impl Builder {
         self.routine.ops.last_mut().into_iter().for_each(|op| op.stands_for = collectives);
     }
 
-    /// The program as it was written.
+    /// Returns the program, with no rewrite applied yet.
     pub fn finish(mut self) -> Program {
         self.program.routines.push(self.routine);
         self.program

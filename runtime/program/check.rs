@@ -15,7 +15,7 @@ pub fn check(programs: &[&Program]) -> Result<()> {
     check_chains(programs.iter().map(|program| Chain::new(program, &ranks)).collect::<Result<_>>()?)
 }
 
-/// Checks the messages among some ranks: those that the chains were made for, in the same order.
+/// Checks the messages among a subset of the ranks. `chains` has one for each rank of that subset, in rank order.
 pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
     loop {
         let mut stuck = None;
@@ -41,7 +41,7 @@ pub fn check_chains(mut chains: Vec<Chain>) -> Result<()> {
     }
 }
 
-/// Shapes fit, views stay inside their buffers, and no routine reads a temporary that it has not written.
+/// Checks that shapes fit, that views stay inside their buffers, and that no routine reads an unwritten temporary.
 fn check_alone(program: &Program) -> Result<()> {
     program.check_bounds()?;
     for routine in &program.routines {
@@ -59,10 +59,10 @@ fn check_alone(program: &Program) -> Result<()> {
 
 /// One rank's side of a collective.
 struct CollectiveSide {
-    /// The op, as messages name it.
+    /// The op's name for error messages.
     op: String,
     group: Group,
-    /// Its routine, axis and sort, which the other sides must have too.
+    /// Its routine, its axis, whether it is fused, and its operation. The other ranks' sides must have the same.
     kind: (usize, Axis, Discriminant<Work<View>>, Discriminant<Operation<Mat>>),
     sends: Vec<Transfer<Mat>>,
     receives: Vec<Transfer<Mat>>,
@@ -75,7 +75,7 @@ pub struct Chain {
 }
 
 impl Chain {
-    /// Checks a program by itself, and keeps its messages with these ranks, which are in order.
+    /// Checks a program by itself, and keeps its messages to and from the ranks in `among`, which must be sorted.
     pub fn new(program: &Program, among: &[usize]) -> Result<Self> {
         let rank = program.rank;
         check_alone(program).map_err(|error| error.within(format_args!("rank {rank}")))?;

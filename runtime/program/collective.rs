@@ -12,11 +12,11 @@ pub struct Transfer<M> {
     /// The member at the other end, which may be this rank.
     pub member: usize,
     pub data: M,
-    /// If present, the message is these rows of `data`, one to a row of the index. That packs or unpacks in the
-    /// transport itself, which NCCL cannot do.
+    /// If present, a column of indices, and the message is the rows of `data` that it lists. The transport then gathers
+    /// or scatters the rows itself, which NCCL cannot do.
     pub rows: Option<M>,
-    /// If present, the message is *routed*: this row of two `u32` on the device holds the first and the number of
-    /// the rows of `data` that it is. In an exchange, all messages are routed or none.
+    /// If present, the message is *routed*: only the device knows its size. This is a row of two `u32`, the message's
+    /// first row in `data` and its number of rows. In an exchange, either all messages are routed or none is.
     pub extent: Option<M>,
 }
 
@@ -28,7 +28,7 @@ impl<M> Transfer<M> {
 }
 
 impl Transfer<Mat> {
-    /// The message's size, or if it is routed the most that there is room for.
+    /// The message's size. For a routed message it is an upper bound.
     pub fn bytes(&self) -> u64 {
         self.rows.unwrap_or(self.data).rows * self.data.cols * self.data.dtype.bytes()
     }
@@ -114,12 +114,13 @@ fn segments(whole: Mat, counts: &[u64]) -> Vec<Transfer<Mat>> {
 }
 
 impl Collective<Mat> {
-    /// Whether the messages that arrive are added up, into the one place that they all name.
+    /// Whether it is a reduction. All its receives then name the same matrix, which gets their sum.
     pub fn sums(&self) -> bool {
         matches!(self.operation, Operation::AllReduce { .. } | Operation::ReduceScatter { .. })
     }
 
-    /// The same collective with each routed message cut to the first row and the count that `read` finds.
+    /// The same collective with fixed sizes. `read` returns the first row and the row count in a routed message's
+    /// extent.
     pub fn settled(&self, read: impl Fn(&Mat) -> [u64; 2]) -> Self {
         let mut this = self.clone();
         if let Operation::Exchange { sends, receives } = &mut this.operation {
@@ -145,8 +146,8 @@ impl Collective<Mat> {
         }
     }
 
-    /// Those of [`Self::messages`] that concern these members, which are in order. For an all-reduce it takes no
-    /// longer in a larger group.
+    /// The [`Self::messages`] to and from `members`, which must be sorted. For an all-reduce, the cost of this call
+    /// does not grow with the group.
     pub fn messages_with(&self, members: &[usize]) -> (Vec<Transfer<Mat>>, Vec<Transfer<Mat>>) {
         if let Operation::AllReduce { input, out } = self.operation {
             return [input, out]

@@ -1,4 +1,4 @@
-//! The rewrite that runs GEMMs in FP8, so that no layer knows of it.
+//! The rewrite that turns bf16 GEMMs into FP8 ones, so that layers need not know about FP8.
 //!
 //! FP8's tensor cores take only operands whose `k` runs along their rows. So every GEMM becomes a forward one, and the
 //! gradients' GEMMs get transposed copies. An activation is read once, to make both of its copies. A weight is rounded
@@ -25,7 +25,8 @@ impl Program {
     }
 }
 
-/// Has the GEMM in `op` make the FP8 copies of `next` if it can, and says whether it does.
+/// If `next` quantizes the result of the GEMM in `op`, tries to move that into the GEMM's epilogue. Returns whether it
+/// did.
 pub(super) fn quantize_in_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let (
         Work::Kernel(Kernel::Gemm(gemm)),
@@ -43,7 +44,8 @@ pub(super) fn quantize_in_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn
     fits
 }
 
-/// For each buffer, whether it is anything more than the result of an all-gather and an operand of FP8 GEMMs.
+/// For each buffer, whether it must exist in bf16. It need not if it is only an all-gather's result and an operand of
+/// FP8 GEMMs.
 fn needs_bf16(ops: &[Op], buffers: &[Buffer]) -> Vec<bool> {
     let mut needed = Vec::from_iter(buffers.iter().map(|buffer| buffer.persistent));
     for op in ops {
@@ -66,14 +68,14 @@ fn needs_bf16(ops: &[Op], buffers: &[Buffer]) -> Vec<bool> {
 /// How a GEMM needs an operand.
 #[derive(Clone, Copy)]
 enum Form {
-    AsItIs(Fp8Scaling),
+    Untransposed(Fp8Scaling),
     Transposed,
 }
 
 /// Where the FP8 copies of the activation in a buffer come from.
 #[derive(Clone, Copy)]
 enum Source {
-    /// The [`Quantize`] at this place among the ops.
+    /// The [`Quantize`] op with this index.
     Op(usize),
     /// It was gathered in FP8, and does not exist in bf16.
     Gathered(Quantized<View>),
@@ -82,7 +84,7 @@ enum Source {
 struct Rewriter<'a> {
     buffers: &'a mut Vec<Buffer>,
     ops: Vec<Op>,
-    /// By buffer, until that is written again.
+    /// The source of each buffer's FP8 copies. A write to the buffer removes its entry.
     sources: HashMap<usize, Source>,
 }
 
@@ -98,8 +100,8 @@ impl Rewriter<'_> {
                 group,
                 operation: Operation::AllGather { input, out, counts },
             }) if !needs_bf16[out.buffer] => {
-                let own = self.quantize(&op, input, Form::AsItIs(Fp8Scaling::Rows));
-                let all = self.allocate(shape(out, Form::AsItIs(Fp8Scaling::Rows)));
+                let own = self.quantize(&op, input, Form::Untransposed(Fp8Scaling::Rows));
+                let all = self.allocate(shape(out, Form::Untransposed(Fp8Scaling::Rows)));
                 let operation = Operation::AllGather { input: storage(own), out: storage(all), counts };
                 op.work = Work::Collective(Collective { group, operation });
                 gathered = Some((out.buffer, Source::Gathered(all)));
@@ -115,7 +117,8 @@ impl Rewriter<'_> {
 
     /// The FP8 form of the GEMM in `op`, once the ops that make its operands have been added.
     fn gemm(&mut self, op: &Op, Gemm { layout, a, parts, .. }: Gemm<View>) -> Gemm<View> {
-        let form = |transposed, scaling| if transposed { Form::Transposed } else { Form::AsItIs(scaling) };
+        let form =
+            |transposed, scaling| if transposed { Form::Transposed } else { Form::Untransposed(scaling) };
         let a = self.activation(op, a, form(layout.a_transposed(), Fp8Scaling::Rows));
         // A gather stays next to its GEMM, so that the two can be fused.
         let gather = self.ops.pop_if(|last| {
@@ -134,8 +137,9 @@ impl Rewriter<'_> {
     /// An FP8 copy of an activation, from the op that already reads it if there is one.
     fn activation(&mut self, user: &Op, input: View, form: Form) -> Quantized<View> {
         match (self.sources.get(&input.buffer).copied(), form) {
-            (Some(Source::Gathered(rows)), Form::AsItIs(_)) => return rows,
-            // This waits until it is needed, so that recomputation can gather the rows again rather than keep them.
+            (Some(Source::Gathered(rows)), Form::Untransposed(_)) => return rows,
+            // The transpose is made only where it is used, so that recomputation can gather the rows again rather than
+            // keep them.
             (Some(Source::Gathered(rows)), Form::Transposed) => {
                 let out = self.allocate(shape(input, form));
                 let input_scales = Some(rows.scales);
@@ -165,7 +169,7 @@ impl Rewriter<'_> {
     fn quantize(&mut self, user: &Op, input: View, form: Form) -> Quantized<View> {
         let copy = self.allocate(shape(input, form));
         let (out, transposed) = match form {
-            Form::AsItIs(_) => (Some(copy), None),
+            Form::Untransposed(_) => (Some(copy), None),
             Form::Transposed => (None, Some(copy)),
         };
         self.push(user, Quantize { input, input_scales: None, out, transposed });
@@ -186,12 +190,12 @@ impl Rewriter<'_> {
 
 fn shape(View { mat, .. }: View, form: Form) -> Fp8Shape {
     match form {
-        Form::AsItIs(scaling) => Fp8Shape { rows: mat.rows, cols: mat.cols, scaling },
+        Form::Untransposed(scaling) => Fp8Shape { rows: mat.rows, cols: mat.cols, scaling },
         Form::Transposed => Fp8Shape::of_transpose(mat.rows, mat.cols),
     }
 }
 
 /// The storage of a matrix that has a buffer to itself, and scales for each row.
 fn storage(Quantized { values, .. }: Quantized<View>) -> View {
-    View { mat: shape(values, Form::AsItIs(Fp8Scaling::Rows)).storage(0), ..values }
+    View { mat: shape(values, Form::Untransposed(Fp8Scaling::Rows)).storage(0), ..values }
 }

@@ -13,19 +13,22 @@ use gpu_kernels::gemm::MAX_PARTS;
 use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 use serde::{Deserialize, Serialize};
 
-/// Experts' rows never pass through a window's slots, which only serve to measure the link. This much is enough for that.
+/// The size of a window's slots in a workspace for experts. Their rows never pass through the slots, which are then
+/// used only to measure the link's speed.
 const EXPERT_SLOT_BYTES: u64 = 2 << 20;
 
-/// It gives the bits of the collective and the GEMM run apart, if the GEMM's sums are not split.
+/// A collective and a GEMM as one op. Its result is bitwise equal to running them separately, unless that GEMM uses
+/// split-K.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fused<M> {
-    /// An all-gather or a dispatch into the GEMM's A, or a reduce-scatter or a combine of its one output, which is then only
-    /// scratch. In FP8, what is gathered is A's [`super::kernels::Fp8Shape::storage`].
+    /// Either an all-gather or a dispatch into the GEMM's A, or a reduce-scatter or a combine of the GEMM's one output.
+    /// That output is then only scratch memory. In FP8, the all-gather moves A's [`super::kernels::Fp8Shape::storage`].
     pub collective: Collective<M>,
     pub gemm: Gemm<M>,
     /// Present for experts.
     pub routes: Option<FusedRoutes<M>>,
-    /// Whether an all-gather must leave this rank's own rows in A too. Its GEMM reads them where they were.
+    /// Whether an all-gather must also copy this rank's own rows into A. The fused GEMM does not need that copy,
+    /// because it reads them from the all-gather's input.
     pub keeps_own_rows: bool,
 }
 
@@ -45,7 +48,8 @@ impl WorkspaceSize {
         Self { rows, cols, expert_flags: 0 }
     }
 
-    /// For `held` experts on each of `members` ranks, whose GEMMs have room for `rows` x `cols` to be sent or received.
+    /// For `held` experts on each of `members` ranks, whose grouped GEMMs send or receive up to `rows` x `cols`
+    /// elements.
     pub fn experts(members: usize, held: u64, [rows, cols]: [u64; 2]) -> Self {
         Self {
             rows: rows.min(EXPERT_SLOT_BYTES.div_ceil(2 * cols.max(1))),
@@ -54,7 +58,7 @@ impl WorkspaceSize {
         }
     }
 
-    /// Enough for both.
+    /// The smallest size that is at least `self` and at least `other`.
     pub fn covering(self, other: Self) -> Self {
         Self {
             rows: self.rows.max(other.rows),
@@ -65,7 +69,7 @@ impl WorkspaceSize {
 }
 
 impl<M: Copy> Fused<M> {
-    /// One of the two dense operations.
+    /// An all-gather + linear or a linear + reduce-scatter, depending on the collective.
     pub fn new(collective: Collective<M>, gemm: Gemm<M>) -> Self {
         Self { collective, gemm, routes: None, keeps_own_rows: true }
     }
@@ -127,7 +131,8 @@ impl<M: Copy> Fused<M> {
 pub type Piece = (Work<Mat>, Option<usize>);
 
 impl Fused<Mat> {
-    /// This rank's rows, the GEMM's rows that are received or sent, and for a dense op how many of those each rank has.
+    /// Returns this rank's side of the collective, the GEMM's matrix that is received or sent, and each rank's number
+    /// of rows in that matrix. The last is empty for experts.
     pub fn rows(&self) -> (Mat, Mat, &[u64]) {
         if let Some(FusedRoutes { direction, pack, .. }) = self.routes {
             let grouped = if self.gathers() { pack.out } else { pack.input };
@@ -154,7 +159,8 @@ impl Fused<Mat> {
         WorkspaceSize::experts(self.collective.group.size, self.gemm.groups(), [grouped.rows, grouped.cols])
     }
 
-    /// For a gather, the GEMM of this rank's rows, which it reads where the caller has them.
+    /// For an all-gather, the GEMM of this rank's own rows. It reads them from the all-gather's input, so it need not
+    /// wait.
     pub fn own_gemm(&self) -> Gemm<Mat> {
         let (own, all, counts) = self.rows();
         let first = counts[..self.collective.group.me].iter().sum();
@@ -240,14 +246,14 @@ impl Fused<Mat> {
         Ok(())
     }
 
-    /// The size of the room that [`Self::pieces`] needs.
+    /// The size of the inbox of [`Self::pieces`], in which a reduce-scatter receives every rank's partial sums.
     pub fn inbox_bytes(&self) -> u64 {
         if self.collective.sums() { self.collective.group.size as u64 * self.rows().0.extent() } else { 0 }
     }
 
-    /// The op as a GEMM for each rank's rows and an exchange for each step round the ring, so that pieces move
-    /// while others are multiplied. This is how it runs where ranks cannot reach each other's memory. There, an op of
-    /// experts runs [apart](Self::apart) instead.
+    /// Splits a dense op into a GEMM for each rank's rows and an exchange for each step round the ring, so that
+    /// transfers overlap with GEMMs. This is how it runs where ranks cannot reach each other's memory. There, an op of
+    /// experts runs [unfused](Self::apart) instead.
     pub fn pieces(&self, inbox: u64) -> Vec<Piece> {
         let group = self.collective.group;
         let (own, all, counts) = self.rows();

@@ -40,7 +40,7 @@ pub struct Mesh {
     pub tp: usize,
     pub pp: usize,
     pub dp: usize,
-    /// It divides `dp`.
+    /// The size of an expert-parallel group. It divides `dp`.
     pub ep: usize,
 }
 
@@ -74,25 +74,25 @@ impl Mesh {
 pub struct Group {
     pub axis: Axis,
     pub size: usize,
-    /// The member that this rank is.
+    /// This rank's index in the group.
     pub me: usize,
     first: usize,
     stride: usize,
 }
 
 impl Group {
-    /// A member's rank.
+    /// The global rank of a member.
     pub fn rank(&self, member: usize) -> usize {
         self.first + member * self.stride
     }
 
-    /// The member that a rank is, if it is one.
+    /// The index in this group of a global rank, if it is a member.
     pub fn member(&self, rank: usize) -> Option<usize> {
         Some(rank.checked_sub(self.first)? / self.stride)
             .filter(|&member| member < self.size && self.rank(member) == rank)
     }
 
-    /// Which of its axis's groups it is.
+    /// This group's index among the groups along its axis.
     pub fn index(&self) -> usize {
         self.first / (self.stride * self.size) * self.stride + self.first % self.stride
     }

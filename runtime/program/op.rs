@@ -65,7 +65,7 @@ pub enum Role {
     Forward(usize),
     /// Part of the input gradient of the pass that has this number.
     InputGradient(usize),
-    /// Part of its weight gradients.
+    /// Part of the weight gradients of the pass that has this number.
     WeightGradient(usize),
     /// A collective whose result is not needed soon, such as a gradient sum. It never runs on the compute stream.
     Background,
@@ -120,9 +120,10 @@ pub struct Op {
     pub role: Role,
     /// Whether a collective runs on the compute stream.
     pub on_compute_stream: bool,
-    /// If present, it takes the place of what [`super::StreamOrder::overlapped`] would work out.
+    /// If present, it overrides this op's entry in [`super::StreamOrder::overlapped`].
     pub overlapped: Option<bool>,
-    /// How many of the model's collectives it does at once, in one message. They are of one size, and the log has a row for each.
+    /// The number of equally large logical collectives that it batches into one message. The operation log has a row
+    /// for each.
     pub stands_for: usize,
     /// Whether it is a bf16 GEMM that a rewrite is to turn into an FP8 one.
     pub wants_fp8: bool,
@@ -148,7 +149,7 @@ impl Op {
         accesses
     }
 
-    /// What it exchanges with other ranks, if anything, with offsets for addresses.
+    /// Its collective, if it has one. The matrices' addresses are offsets in their buffers.
     pub fn collective(&self) -> Option<Collective<Mat>> {
         match &self.work {
             Work::Kernel(_) => None,

@@ -6,8 +6,9 @@
 use super::{Kernel, Op, Program, Role, Work};
 
 impl Program {
-    /// Orders each routine's leading background ops by the first use of what they write. Each then moves to the start of
-    /// the last stretch before that use that has arithmetic to hide it behind, and no collective.
+    /// Moves the weight all-gathers that each routine starts with to shortly before their first uses, in the order of
+    /// those uses. A *stretch* is a run of ops with no collective. Each gather goes to the start of the last stretch
+    /// that has a GEMM or an attention before the first use, so that the gather overlaps with that kernel.
     pub(super) fn spread_prefetches(mut self) -> Self {
         for routine in &mut self.routines {
             let count = routine.ops.iter().take_while(|op| op.role == Role::Background).count();
@@ -16,7 +17,7 @@ impl Program {
             }
             let mut gathers = std::mem::take(&mut routine.ops);
             let ops = gathers.split_off(count);
-            // For each buffer, that place and its first use.
+            // For each buffer, the index at which to insert its gather, and the index of its first use.
             let mut places = vec![None; self.buffers.len()];
             let mut stretch = 0;
             let mut place = 0;

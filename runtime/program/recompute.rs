@@ -2,7 +2,8 @@
 //! them (Chen et al., "Training Deep Nets with Sublinear Memory Cost"; Korthikanti et al., "Reducing Activation
 //! Recomputation in Large Transformer Models").
 //!
-//! It is the last rewrite that adds or moves ops. It copies ops as the other rewrites left them, so the copies give the same bits.
+//! It is the last rewrite that adds or moves ops. It copies ops as the other rewrites left them, so the recomputed
+//! activations are bitwise equal to the originals.
 
 use super::kernels::Pointwise;
 use super::{
@@ -29,10 +30,10 @@ impl Recompute {
     /// From the fastest to the one that keeps least.
     pub const ALL: [Self; 3] = [Self::None, Self::Selective, Self::Full];
 
-    /// The work that makes again those of a forward op's results that are not to be kept.
+    /// The work that recomputes the results of a forward op that this level does not keep.
     fn replays(self, work: &Work<View>) -> Vec<Work<View>> {
         match work {
-            // The routing is small, and sorting it also counts the step's choices.
+            // The routing is always kept. It is small, and a second sort would count the step's choices twice.
             Work::Kernel(Kernel::Route(_) | Kernel::Sort(_) | Kernel::Regroup(_)) => Vec::new(),
             Work::Collective(Collective { operation: Operation::AllGather { out, .. }, .. })
                 if out.mat.dtype == DType::U32 =>
@@ -91,15 +92,15 @@ struct Replay {
 struct BlockPass {
     /// In the forward pass's order.
     replays: Vec<Replay>,
-    /// The buffers that no replay makes, or not all of.
+    /// The buffers that are kept from the forward pass, because no replay writes all of them.
     kept: BTreeSet<usize>,
-    /// The buffer that takes the place of each that has been made again.
-    remade: BTreeMap<usize, usize>,
+    /// For each buffer that has been recomputed, the new buffer that holds the result.
+    recomputed: BTreeMap<usize, usize>,
 }
 
 impl BlockPass {
     fn add_forward(&mut self, op: &Op, level: Recompute, is_private: impl Fn(usize) -> bool) {
-        let mut unmade = buffers(&op.work, Access::Write);
+        let mut not_replayed = buffers(&op.work, Access::Write);
         for work in level.replays(&op.work) {
             let writes = buffers(&work, Access::Write);
             if !writes.iter().all(|&buffer| is_private(buffer)) {
@@ -109,7 +110,7 @@ impl BlockPass {
             if let Work::Kernel(Kernel::Norm(norm)) = &work {
                 self.kept.insert(norm.scales.buffer);
             }
-            unmade.retain(|buffer| !writes.contains(buffer));
+            not_replayed.retain(|buffer| !writes.contains(buffer));
             let phase = if op.tag.phase == Phase::Forward { Phase::Recompute } else { op.tag.phase };
             let reads = buffers(&work, Access::Read);
             let op = Op {
@@ -119,7 +120,7 @@ impl BlockPass {
             };
             self.replays.push(Replay { op, reads, writes });
         }
-        self.kept.extend(unmade);
+        self.kept.extend(not_replayed);
     }
 
     /// Takes the replays that these backward ops need, in order.
@@ -162,7 +163,7 @@ impl Program {
         if self.main().ops.iter().filter(is_forward).all(|op| level.replays(&op.work).is_empty()) {
             return self;
         }
-        self.fix_overlap();
+        self.freeze_overlap();
         let users = self.users();
         let mut passes = BTreeMap::<usize, BlockPass>::new();
         let mut written = std::mem::take(&mut self.main_mut().ops).into_iter().peekable();
@@ -177,11 +178,12 @@ impl Program {
                 }
                 Role::InputGradient(id) | Role::WeightGradient(id) => {
                     let pass = passes.entry(id).or_default();
-                    // A gather that is made again must not queue behind the gradient sums that run beside these ops.
+                    // Replays go before the gradient sums that overlap with these ops, so that a repeated all-gather
+                    // does not queue behind those sums.
                     let sums = ops.iter().rev().take_while(|op: &&Op| op.role == Role::Background).count();
                     let place = ops.len() - sums;
                     ops.splice(place..place, self.replay_for(pass, &run));
-                    run.iter_mut().for_each(|op| rename(op, &pass.remade));
+                    run.iter_mut().for_each(|op| rename(op, &pass.recomputed));
                     if role == Role::WeightGradient(id) {
                         passes.remove(&id);
                     }
@@ -194,26 +196,26 @@ impl Program {
         self
     }
 
-    /// The ops that make what some backward ops need, in new buffers.
+    /// The ops that recompute, into new buffers, the activations that some backward ops need.
     fn replay_for(&mut self, pass: &mut BlockPass, backward: &[Op]) -> Vec<Op> {
         let mut ops = Vec::new();
         for Replay { mut op, writes, .. } in pass.take_replays_for(backward) {
             for buffer in writes {
-                pass.remade.entry(buffer).or_insert_with(|| {
+                pass.recomputed.entry(buffer).or_insert_with(|| {
                     self.buffers.push(self.buffers[buffer].clone());
                     self.buffers.len() - 1
                 });
             }
-            rename(&mut op, &pass.remade);
-            pass.remade.retain(|buffer, _| !pass.kept.contains(buffer));
+            rename(&mut op, &pass.recomputed);
+            pass.recomputed.retain(|buffer, _| !pass.kept.contains(buffer));
             ops.push(op);
         }
         ops
     }
 
-    /// A kernel that may run beside a collective gets fewer SMs, and that can change the order of its sums. So this is
-    /// settled before any op is added, and a copy gets its original's answer.
-    fn fix_overlap(&mut self) {
+    /// Records in each op whether it overlaps with a collective. Such a kernel gets fewer SMs, which can change the
+    /// order of its sums. So this is decided before any op is added, and a replay inherits the answer of its original.
+    fn freeze_overlap(&mut self) {
         if self.mesh.world() > 1 {
             let order = StreamOrder::new(self, self.main());
             for (op, overlapped) in self.main_mut().ops.iter_mut().zip(order.overlapped) {

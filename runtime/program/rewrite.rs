@@ -4,7 +4,7 @@ use super::fp8::quantize_in_epilogue;
 use super::{Access, Epilogue, Function, Fused, Kernel, Op, Program, Recompute, Role, Routine, Work};
 use crate::program::kernels::{Pointwise, Unpack};
 
-/// Up to this size a collective takes about as long as handing it to the other stream and back.
+/// Up to this size, a collective takes about as long as the two waits between streams that overlapping it would add.
 const SMALL_COLLECTIVE_BYTES: u64 = 2 << 20;
 
 /// How a program's collectives run.
@@ -25,7 +25,7 @@ impl Program {
         let program =
             self.without_dead_ops().fuse_epilogues().with_fp8_gemms().with_collective_policy(policy);
         let program = program.spread_prefetches().with_recomputation(recompute);
-        program.merge_neighbours(quantize_in_epilogue).without_needless_copies()
+        program.merge_neighbours(quantize_in_epilogue).skip_unused_own_rows()
     }
 
     /// Turns a pointwise op that follows a GEMM into its epilogue, and an addition that follows an unpack into its
@@ -55,8 +55,8 @@ impl Program {
         self
     }
 
-    /// Lets a fused all-gather leave out this rank's own rows where only its own GEMM reads what it gathers.
-    fn without_needless_copies(mut self) -> Self {
+    /// Lets a fused all-gather skip the copy of this rank's own rows, where no later op reads the gathered matrix.
+    fn skip_unused_own_rows(mut self) -> Self {
         for routine in 0..self.routines.len() {
             let last_uses = self.last_uses(&self.routines[routine]);
             for (index, op) in self.routines[routine].ops.iter_mut().enumerate() {
@@ -88,7 +88,8 @@ impl Program {
         self
     }
 
-    /// Offers `merge` each op and the next, and a test of whether a buffer is needed after both.
+    /// Calls `merge(op, next, needed_later)` on each pair of neighbours, and drops `next` if it returns true.
+    /// `needed_later` says whether a buffer is used after both.
     fn merge_neighbours(mut self, merge: fn(&mut Op, &Op, &dyn Fn(usize) -> bool) -> bool) -> Self {
         for routine in 0..self.routines.len() {
             let last_uses = self.last_uses(&self.routines[routine]);
@@ -105,7 +106,7 @@ impl Program {
     }
 }
 
-/// Makes one fused op of the two if it can, and says whether it did.
+/// Fuses a collective and a GEMM that are neighbours, in either order, into `first` if it can, and says whether it did.
 fn fuse_collective(first: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -> bool {
     let (collective, gemm, tag) = match (&first.work, &next.work) {
         (Work::Collective(collective), Work::Kernel(Kernel::Gemm(gemm))) => (collective, gemm, first.tag),
@@ -137,8 +138,8 @@ fn fuse_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -
         return false;
     };
     let [(_, plain)] = &mut gemm.parts[..] else { return false };
-    // These functions can pass their argument on as a second result.
-    let passes_on =
+    // These functions can also store their argument, as a second output.
+    let can_store_argument =
         matches!(epilogue.function, Function::Gelu | Function::SwiGlu) && epilogue.second.is_none();
     let keep = needed_later(input.buffer);
     let fits = plain.function == Function::Store
@@ -146,7 +147,7 @@ fn fuse_epilogue(op: &mut Op, next: &Op, needed_later: &dyn Fn(usize) -> bool) -
         && plain.second.is_none()
         && (epilogue.bias.is_none() || (plain.bias.is_none() && !keep))
         && epilogue.out.mat.dtype == input.mat.dtype
-        && (passes_on || !keep)
+        && (can_store_argument || !keep)
         && epilogue.inputs.iter().flatten().all(|other| other.buffer != input.buffer)
         && [Some(epilogue.out), epilogue.second]
             .iter()

@@ -19,9 +19,10 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FusedRoutes<M> {
     pub direction: Direction,
-    /// The kernel between the two, where they run apart. The matrix that it shares with the all-to-all is only scratch.
+    /// The kernel that runs between the two in the unfused form. The matrix that it shares with the all-to-all is only
+    /// scratch memory.
     pub pack: Pack<M>,
-    /// These three are [`Regroup`]'s.
+    /// `all_counts`, `lengths` and `origins` are the [`Regroup`] kernel's tables of the same names.
     pub all_counts: M,
     pub lengths: M,
     pub origins: M,
@@ -57,7 +58,7 @@ impl ExpertRoutes {
         self.regroup.row_of_arrival.mat.rows
     }
 
-    /// The most that they take once each expert's are padded.
+    /// The most rows that the arrivals take once each expert's rows are padded.
     pub fn padded_rows(&self) -> u64 {
         self.regroup.arrival_of_row.mat.rows
     }
@@ -119,7 +120,7 @@ impl Program {
     pub(super) fn fuse_experts(mut self) -> Self {
         for routine in 0..self.routines.len() {
             let last_uses = self.last_uses(&self.routines[routine]);
-            // By the buffer of their counts.
+            // The `Regroup` kernels seen so far, keyed by the buffer of their `counts`.
             let mut regroups = HashMap::new();
             let ops = &mut self.routines[routine].ops;
             for (index, op) in std::mem::take(ops).into_iter().enumerate() {
@@ -138,7 +139,7 @@ impl Program {
     }
 }
 
-/// The three ops as one, if they are the unfused form of one.
+/// Fuses three ops, if they are exactly the unfused form of a dispatch + linear or a linear + combine.
 fn fuse(
     ops: &[Op; 3],
     regroups: &HashMap<usize, Regroup<View>>,

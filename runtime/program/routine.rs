@@ -4,12 +4,12 @@ use super::{Buffer, Mesh, Op, View};
 use crate::Result;
 use crate::error::{error, require};
 
-/// A list of ops that the host runs a step at a time, such as training or evaluation. Running its ops in order gives
-/// its meaning; an executor may overlap those that are independent.
+/// A list of ops that the host runs a step at a time, such as training or evaluation. Its result is defined as that of
+/// running the ops in order, but an executor may overlap those that are independent.
 #[derive(Clone, Default)]
 pub struct Routine {
     pub ops: Vec<Op>,
-    /// The number of this routine's steps done, as two words. The executor raises it after each.
+    /// The number of steps that this routine has run, as two `u32` with the low one first. The executor increments it.
     pub step: View,
     /// A row of f32 that the executor reports after each step. It starts as zeros.
     pub metrics: View,

@@ -32,7 +32,7 @@ struct BufferUse {
 }
 
 impl StreamOrder {
-    /// That of each routine of a program.
+    /// The stream order of each of a program's routines.
     pub fn of_each(program: &Program) -> Vec<Self> {
         program.routines.iter().map(|routine| Self::new(program, routine)).collect()
     }

@@ -20,13 +20,14 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-/// The number that a timeout records for every op. See [`ForeignGroup::on_timeout`], which reads it as a count of rows.
+/// The op number that a timeout records, for every op here. It is large because [`ForeignGroup::on_timeout`] also reads
+/// it as a count of rows.
 const OP: u32 = 1 << 30;
 /// The widest result.
 const MAX_COLS: u64 = 1 << 19;
 /// The K of the GEMM that fills results with NaN: the least that TMA takes.
 const NAN_DEPTH: u64 = 8;
-/// The least room for one rank's rows, in elements. With less, the link's speed could not be measured.
+/// The smallest workspace slot for one rank's rows, in elements. With less, the link's speed could not be measured.
 const MIN_SLOT: u64 = 8 << 20;
 
 /// One fused operation, in which every rank has equally many rows.
@@ -41,7 +42,7 @@ pub struct FusedCall {
 /// Other ranks' kernels and captured graphs may use its memory at any time, so that is never freed.
 pub struct ForeignGroup {
     rank: ManuallyDrop<CudaRank>,
-    /// Each with the most rows and columns that it takes.
+    /// Each workspace, with the most rows and columns that it takes.
     workspaces: Vec<([u64; 2], Rc<Workspace>)>,
     /// `[MAX_COLS, NAN_DEPTH]` of NaN.
     nans: ManuallyDrop<DeviceMemory>,
@@ -57,7 +58,8 @@ pub struct ForeignGroup {
 unsafe impl Send for ForeignGroup {}
 
 impl ForeignGroup {
-    /// Every rank calls it, as for [`crate::Communicator::attach`].
+    /// Joins the group that `bootstrap` connects, on the GPU `ordinal`. Every rank calls it. The requirements are those
+    /// of [`crate::Communicator::attach`].
     pub fn attach(ordinal: usize, bootstrap: impl Bootstrap + Send + 'static) -> Result<Self> {
         Gpu::as_guest(ordinal, |gpu| {
             let rank = attach_rank(gpu, bootstrap)?;
@@ -87,8 +89,9 @@ impl ForeignGroup {
         self.workspace(shape).is_some()
     }
 
-    /// Makes that room. Every rank calls it, with the same shape. Earlier workspaces stay, because a graph may use
-    /// them, so the rows are rounded up to a power of two to keep them few.
+    /// Allocates a workspace for this many rows and columns on each rank. Every rank calls it, with the same shape.
+    /// Earlier workspaces stay, because a graph may use them, so the rows are rounded up to a power of two to keep them
+    /// few.
     pub fn reserve(&mut self, [rows, cols]: [u64; 2]) -> Result<()> {
         let room = [rows.next_power_of_two().max(MIN_SLOT / cols.max(8)), cols];
         let workspace = Gpu::as_guest(self.ordinal(), |_| {
@@ -112,7 +115,8 @@ impl ForeignGroup {
         FusedCall { op: Fused::new(self.all_gather(x, gathered), gemm), results }
     }
 
-    /// The same in FP8. `x` and `gathered` are the storage of matrices with this many columns and scales for each row.
+    /// [`Self::all_gather_linear`] in FP8. `x` and `gathered` are the storage of FP8 matrices that have `cols` columns,
+    /// and scales for each row.
     pub fn all_gather_linear_fp8(
         &self,
         [x, gathered]: [Mat; 2],
@@ -125,7 +129,7 @@ impl ForeignGroup {
         FusedCall { op: Fused::new(self.all_gather(x, gathered), gemm), results }
     }
 
-    /// Every rank has equally many rows.
+    /// An all-gather in which every rank has equally many rows.
     fn all_gather(&self, input: Mat, out: Mat) -> Collective<Mat> {
         let group = self.rank.world();
         Collective {
@@ -162,7 +166,7 @@ impl ForeignGroup {
     /// results and all later ones are NaN, and [`Self::check`] fails from then on.
     ///
     /// # Safety
-    /// As for [`super::ForeignDevice::run`].
+    /// The call's matrices must meet the requirements of [`super::ForeignDevice::run`].
     pub unsafe fn run(
         &mut self,
         on: &ForeignStream,
@@ -180,10 +184,11 @@ impl ForeignGroup {
         self.rank.launcher.timeout = timeout;
         Gpu::as_guest(ordinal, |_| {
             let action = self.prepare(call.op, omit)?.without_pdl();
-            // A grouped GEMM is never split along K.
+            // These kernels need no memory for partial sums, because a grouped GEMM never uses split-K.
             let on_timeout = on.prepare(&self.on_timeout(&call.results)?, PartialSums::NONE)?;
             let stream = &on.stream;
-            // A graph cannot wait for work outside it, so whoever replays one keeps the order.
+            // A graph cannot wait for work outside it, so whoever replays one must order it after the group's other
+            // operations.
             let in_graph = stream.is_capturing()?;
             if !in_graph && self.last_stream.is_some_and(|last| last != stream.raw() as usize) {
                 stream.wait_for(&self.last_operation)?;
@@ -218,7 +223,7 @@ impl ForeignGroup {
         }
     }
 
-    /// Kernels that do nothing unless a wait has run out. Then they tell the host, and fill the results with NaN.
+    /// Kernels that do nothing unless a wait has timed out. Then they tell the host, and fill the results with NaN.
     ///
     /// The high half of the status word is 0 while all is well, and [`OP`] afterwards. Both kernels read their number of
     /// rows from it, so they write either none or all.

@@ -36,7 +36,7 @@ pub struct ForeignStream {
 }
 
 impl ForeignStream {
-    /// It may be made while `stream` is being captured.
+    /// Wraps a raw `CUstream` on the GPU `ordinal`. It may be called while `stream` is being captured.
     ///
     /// # Safety
     /// `stream` must be a stream of that GPU's primary context whenever this is used.
@@ -81,7 +81,7 @@ impl PartialSums {
 }
 
 impl ForeignDevice {
-    /// Takes that memory from an operation's temporaries.
+    /// Reserves the memory for partial sums among an operation's temporaries. The CPU needs none.
     pub fn partial_sums(&self, temporaries: &mut Temporaries) -> PartialSums {
         let Self::Gpu(on) = self else { return PartialSums::NONE };
         let bytes = Scratch::partial_bytes(on.launcher.multiprocessors);
@@ -91,8 +91,8 @@ impl ForeignDevice {
     /// Checks all the kernels, and then enqueues them on the GPU or runs them on the CPU.
     ///
     /// # Safety
-    /// Every matrix and the partial sums must lie in this device's memory, and stay there until the kernels have run. Nothing else may write
-    /// to any of them meanwhile, or read those that the kernels write.
+    /// Every matrix and the partial sums must lie in this device's memory, and stay there until the kernels have run.
+    /// Nothing else may write to any of them meanwhile, or read those that the kernels write.
     pub unsafe fn run(&self, kernels: &[Kernel<Mat>], partials: PartialSums) -> Result<()> {
         match self {
             Self::Cpu => {
@@ -145,7 +145,8 @@ unsafe fn run_on_cpu(kernel: &Kernel<Mat>) -> Result<()> {
     for Staged { outside, inside, .. } in copies.iter().filter(|copy| copy.written) {
         for row in 0..outside.rows {
             let bytes = memory.row(inside, row);
-            // SAFETY: as above.
+            // SAFETY: the caller promises that the row exists and that nothing else uses it, and it is as long as its
+            // copy.
             unsafe { bytes.as_ptr().copy_to(outside.at(row, 0) as *mut u8, bytes.len()) };
         }
     }

@@ -42,7 +42,7 @@ pub struct ForeignLinear {
     pub b: Mat,
     pub bias: Option<Mat>,
     pub gelu: bool,
-    /// Takes GELU's argument.
+    /// If present, it receives GELU's argument, for the backward pass.
     pub before_gelu: Option<Mat>,
     pub out: Mat,
 }
@@ -113,7 +113,7 @@ impl ForeignExperts {
 pub enum ForeignDocuments {
     /// A column with each one's first token, and then the end of the last.
     Bounds(Mat),
-    /// This many are equally long.
+    /// This many documents, all of the same length.
     Even(u64),
 }
 
@@ -147,7 +147,7 @@ impl ForeignAttention {
         vec![tiles, forward.into()]
     }
 
-    /// `out` and `log_sums` hold what [`Self::forward`] wrote.
+    /// The kernels that write `d_qkv`. `out` and `log_sums` must hold what [`Self::forward`] wrote.
     pub fn backward(&self, d_out: Mat, d_qkv: [Mat; 3], temporaries: &mut Temporaries) -> Vec<Kernel<Mat>> {
         let (tiles, forward) = self.tiles_and_forward(temporaries);
         let scratch =

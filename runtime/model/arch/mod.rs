@@ -32,7 +32,8 @@ pub struct ModelSizes {
 
 /// What lowering, checkpoints and plans ask of a model.
 pub trait Architecture {
-    /// Refuses its own sizes, and what a recipe asks that it cannot do. The layout's sizes are within their limits.
+    /// Checks the model's sizes, and that it supports the recipe. The caller has checked the layout's sizes against
+    /// their limits.
     fn validate(&self, recipe: &Recipe) -> Result<()>;
 
     fn sizes(&self) -> ModelSizes;
@@ -86,14 +87,14 @@ pub struct CheckpointKey {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ResumeRule {
     MayChange,
-    /// It must, and a flag gives it.
+    /// The value must stay the same, and comes from a flag.
     SameFlag,
-    /// It must, and `config.json` gives it.
+    /// The value must stay the same, and comes from `config.json`.
     SameConfigKey,
 }
 
 impl CheckpointKey {
-    /// A setting that a resumed run must keep.
+    /// A flag that a resumed run must keep.
     pub fn fixed(name: &'static str, value: impl ToString) -> Self {
         Self { name, value: value.to_string(), rule: ResumeRule::SameFlag }
     }
@@ -113,7 +114,7 @@ impl CheckpointKey {
 pub struct ModuleImport {
     /// Each weight, and the names that it may have there, in the order to try them.
     pub weights: Vec<(Weight, Vec<String>)>,
-    /// A tensor whose name starts with one of these belongs to the module. If it is none of `weights`, then leaving it
-    /// out would compute another function, and the file is refused.
+    /// A tensor whose name starts with one of these belongs to the module. If such a tensor is not among `weights`, the
+    /// file is refused, because ignoring the tensor would change what the model computes.
     pub exclusive_prefixes: Vec<String>,
 }

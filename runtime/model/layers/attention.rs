@@ -1,6 +1,6 @@
-//! Causal self-attention with RoPE, whose heads are dealt out over the tensor-parallel group.
+//! Causal self-attention with RoPE, whose heads are sharded over the tensor-parallel group.
 //!
-//! Each rank puts out one term of the result, so it belongs inside [`super::collectives::tensor_parallel`].
+//! Each rank computes a partial sum of the result, so it belongs inside [`super::collectives::tensor_parallel`].
 
 use super::linear::Linear;
 use super::sequential::Sequential;
@@ -121,7 +121,7 @@ struct RotaryAttention {
     config: AttentionConfig,
     query_heads: u64,
     kv_heads: u64,
-    /// Those of the norms on q and on k.
+    /// The gains of the norms on q and on k, if the model has those norms.
     gains: Option<[ParamId; 2]>,
 }
 
@@ -131,7 +131,7 @@ impl RotaryAttention {
         qkv.cols(0, (self.query_heads + self.kv_heads) * self.config.head_width)
     }
 
-    /// The columns of q and k in one matrix, and those of v in another.
+    /// Returns `[q, k, v]`, with q and k taken from the columns of `qk`, and v from those of `qkv`.
     fn split(&self, qk: View, qkv: View) -> [View; 3] {
         let q_width = self.query_heads * self.config.head_width;
         let kv_width = self.kv_heads * self.config.head_width;

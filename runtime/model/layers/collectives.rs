@@ -4,10 +4,10 @@ use super::sequential::Sequential;
 use crate::model::module::{Context, Layer, Microbatch, Module};
 use crate::program::{Axis, Builder, Operation, View};
 
-/// Wraps a module whose ranks each take all tokens and put out one term of the result.
+/// Wraps a module whose ranks each take all tokens and compute a partial sum of the result.
 ///
-/// The terms are all-reduced. With sequence parallelism the tokens are all-gathered before it, and the terms are
-/// reduce-scattered after it.
+/// The partial sums are all-reduced. With sequence parallelism the tokens are all-gathered before the module, and the
+/// partial sums are reduce-scattered after it.
 pub fn tensor_parallel(inner: impl Module + 'static) -> Sequential {
     Sequential::default().then(TensorParallelEdge::Enter).then(inner).then(TensorParallelEdge::Leave)
 }
@@ -16,7 +16,7 @@ pub fn tensor_parallel(inner: impl Module + 'static) -> Sequential {
 pub enum TensorParallelEdge {
     /// Gives every rank all tokens.
     Enter,
-    /// Sums the ranks' terms.
+    /// Adds up the ranks' partial sums.
     Leave,
 }
 
@@ -49,8 +49,11 @@ pub enum Flow {
     AllGather(Vec<u64>),
 }
 
-/// Where the two flows are each other's transposes, and every member goes on to compute the same loss, the gradient
-/// is that of the members' losses added up. With `Identity` opposite `AllReduce` it is that of one member's loss.
+/// A layer that runs one collective in the forward pass and another in the backward pass.
+///
+/// Suppose that every member goes on to compute the same loss. If the two flows are each other's transposes, the
+/// gradient is that of the sum of the members' losses. If `Identity` is paired with `AllReduce`, it is that of one
+/// member's loss.
 #[derive(Clone)]
 pub struct CollectiveLayer {
     pub axis: Axis,

@@ -19,7 +19,7 @@ pub struct VocabularyShard {
 }
 
 impl VocabularyShard {
-    /// Whether each of `tp` ranks has at least one aligned run of rows.
+    /// Whether each of `tp` ranks can have at least `ALIGNMENT` rows, so that every shard starts at a multiple of that.
     pub fn is_aligned(vocabulary: u64, tp: usize) -> bool {
         vocabulary / ALIGNMENT >= tp as u64
     }
@@ -38,8 +38,8 @@ impl VocabularyShard {
     }
 }
 
-/// A model's first layer. Each rank puts out the rows of its own tokens and zeros for the rest, so the ranks' results
-/// must be summed.
+/// A model's first layer. Each rank looks up the tokens in its shard of the vocabulary and writes zeros for the rest,
+/// so the ranks' results must be summed.
 #[derive(Clone, Copy)]
 pub struct TokenEmbedding {
     pub shard: VocabularyShard,
@@ -80,7 +80,8 @@ impl Layer for TokenEmbeddingLayer {
         let builder = &mut ctx.builder;
         let copy = |input, out| Pointwise { input, epilogue: Epilogue::store(out) };
 
-        // The padding token's row is put back afterwards. It may hold a tied head's gradient.
+        // The kernel also adds to the padding token's row, so that row is restored afterwards. It cannot simply be
+        // zeroed, because it may hold a tied head's gradient.
         let padding =
             self.module.padding_token.and_then(|token| token.checked_sub(first_token)).map(u64::from);
         let restore = padding.filter(|&row| row < out.mat.rows).map(|row| {

@@ -28,8 +28,8 @@ pub struct ExpertsConfig {
     pub batch: u64,
 }
 
-/// SwiGLU experts, split over the expert-parallel group, and each sharded like a dense network. As with those, each
-/// tensor-parallel rank puts out one term of the result.
+/// SwiGLU experts, split over the expert-parallel group. Each expert is also sharded like a dense MLP, so each
+/// tensor-parallel rank computes a partial sum of the result.
 pub struct Experts {
     config: ExpertsConfig,
     /// `[experts, d_model]`.

@@ -15,7 +15,7 @@ const CHUNK_BYTES: u64 = 1 << 30;
 const CHUNK_ALIGNMENT: u64 = 256;
 
 /// The logits and their cross-entropy with the microbatch's labels. It takes all of the microbatch's tokens, and its
-/// gradient is one term of the sum over the tensor-parallel group.
+/// input gradient is a partial sum, to be added up over the tensor-parallel group.
 ///
 /// It works through the tokens in chunks. Each chunk's logits become their own gradient, and both gradient GEMMs follow
 /// at once, all in the forward pass. So no logits are kept for the backward pass.
@@ -41,7 +41,8 @@ struct CrossEntropyHeadLayer {
 }
 
 impl CrossEntropyHeadLayer {
-    /// It is the same on every tensor-parallel rank, since they gather each chunk's statistics.
+    /// The tokens in a chunk. It must be the same on every tensor-parallel rank, since they gather each chunk's
+    /// statistics.
     fn chunk_tokens(&self, x: View, tp: usize) -> u64 {
         let bytes = CHUNK_TOKENS * self.shard.vocabulary.div_ceil(tp as u64) * x.mat.dtype.bytes();
         let most = if bytes > CHUNK_BYTES { CHUNK_TOKENS / 2 } else { CHUNK_TOKENS };
@@ -74,8 +75,8 @@ impl CrossEntropyHeadLayer {
     fn report(&self, ctx: &mut Context, losses: View) {
         let builder = &mut ctx.builder;
         if builder.group(Axis::Tp).me > 0 {
-            // Every member has the same losses, and the first reports them. In an evaluation the others keep theirs, or
-            // their side of its collectives would be dropped as unused.
+            // Every member has the same losses, and only the first reports them. In an evaluation the others make
+            // theirs persistent. Otherwise their side of the all-gathers would be dropped as dead code.
             if self.scale.is_none() {
                 builder.keep(losses);
             }

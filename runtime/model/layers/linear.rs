@@ -12,7 +12,7 @@ pub struct Linear {
     bias: Option<ParamId>,
     /// The number of tokens of each expert, which makes the GEMMs grouped ones. See [`Gemm::counts`].
     counts: Option<View>,
-    /// Whether a run in FP8 takes its GEMMs in that type.
+    /// Whether its GEMMs run in FP8 when the model does.
     allows_fp8: bool,
     x: View,
     dy: View,
@@ -113,6 +113,8 @@ impl Layer for SwiGlu {
         let y = ctx.builder.like(gate);
         self.gate_up.x = x;
         self.halves = [gate, up];
+        // With experts, gate and up weights alternate down the stack. Each half is a view of all but `hidden` rows, and
+        // `gap` skips the other half's rows between experts.
         let half = |first| weight.rows(first, weight.mat.rows - hidden);
         let bias = |first| self.gate_up.bias.map(|bias| ctx.params.value(bias).cols(first, hidden));
         let stored = Epilogue { bias: bias(0), ..Epilogue::store(gate) };

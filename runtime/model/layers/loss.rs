@@ -6,7 +6,7 @@ use crate::program::{Accumulator, Builder, View};
 /// One microbatch's term of a mean squared error.
 pub struct MeanSquaredError {
     pub output: View,
-    /// Zeros, if there are none.
+    /// Without targets, the output is compared with zeros.
     pub targets: Option<View>,
     /// The tokens that the mean is taken over, in all microbatches.
     pub total_tokens: u64,

@@ -1,6 +1,6 @@
 //! Feed-forward networks whose hidden width is sharded over the tensor-parallel group.
 //!
-//! Each rank puts out one term of the result, so they belong inside [`super::collectives::tensor_parallel`].
+//! Each rank computes a partial sum of the result, so they belong inside [`super::collectives::tensor_parallel`].
 
 use super::activation::Gelu;
 use super::linear::{Linear, SwiGlu};

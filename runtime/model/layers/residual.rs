@@ -7,7 +7,7 @@ use crate::model::params::{Init, ParamId, Weight, WeightShape, WeightTable};
 use crate::program::kernels::Pointwise;
 use crate::program::{Axis, Epilogue, Function, View};
 
-/// What a [`Residual`] has round its inner module.
+/// The norm and the bias that a [`Residual`] puts around its inner module.
 pub struct ResidualConfig {
     pub d_model: u64,
     /// The name of the norm's gain. With none there is neither a norm nor a skip connection.
@@ -18,7 +18,8 @@ pub struct ResidualConfig {
     pub bias_name: Option<String>,
     /// Whether weight decay applies to the gain and the bias.
     pub decays: bool,
-    /// With sequence parallelism each tensor-parallel rank sees other tokens here, so their gradients are summed too.
+    /// With sequence parallelism each tensor-parallel rank sees different tokens here, so the gradients of the gain and
+    /// the bias are also summed over those ranks.
     pub sequence_parallel: bool,
 }
 

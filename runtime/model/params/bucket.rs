@@ -18,7 +18,7 @@ pub struct StateFormat {
     pub sharded: bool,
 }
 
-/// How much of a weight's state there is. Each has all that the one before has.
+/// How much state a rank keeps for each weight. Each variant includes the ones before it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum KeptState {
     /// Only what the layers multiply by.
@@ -51,7 +51,7 @@ pub struct Bucket {
 /// How the replicas divide a bucket. All of them hold its values and its gradient whole.
 pub struct Sharding {
     pub axis: Axis,
-    /// Each replica's number of the rows of `values` and of `gradient`.
+    /// For each replica, its number of rows of `values` and of `gradient`.
     pub counts: Vec<u64>,
     pub values: View,
     pub gradient: View,
@@ -60,7 +60,8 @@ pub struct Sharding {
 }
 
 impl Sharding {
-    /// Divides two rows, whose first `count` elements are weights. The rest is padding.
+    /// Divides a bucket's values and its gradient among the replicas. Each is one row, of `count` elements and then
+    /// padding.
     fn new(replicas: Group, values: View, gradient: View, count: u64) -> Self {
         let padded = values.mat.cols;
         let part = |member| part_of(count, replicas.size, member, padded);
@@ -100,18 +101,18 @@ fn elements(weights: &[Weight]) -> u64 {
     weights.iter().filter_map(Weight::shard).map(|region| region.rows * region.cols).sum()
 }
 
-/// The elements in a replica's part of so many. The last replicas may have fewer, or none.
+/// The length of a full part when `elements` are divided among `replicas`. The last replicas may get fewer, or none.
 fn part_length(elements: u64, replicas: usize) -> u64 {
     elements.div_ceil(replicas as u64).next_multiple_of(PART_ALIGNMENT)
 }
 
-/// One replica's part of so many elements, cut off at `limit`.
+/// The range of `elements` that one replica gets, cut off at `limit`.
 fn part_of(elements: u64, replicas: usize, member: usize, limit: u64) -> Range<u64> {
     let start = |member: usize| limit.min(part_length(elements, replicas) * member as u64);
     start(member)..start(member + 1)
 }
 
-fn kept_row(builder: &mut Builder, dtype: DType, length: u64) -> View {
+fn persistent_row(builder: &mut Builder, dtype: DType, length: u64) -> View {
     let view = builder.temporary(dtype, 1, length);
     builder.keep(view)
 }
@@ -119,8 +120,9 @@ fn kept_row(builder: &mut Builder, dtype: DType, length: u64) -> View {
 impl Bucket {
     /// Allocates the state of some weights that this rank has shards of.
     ///
-    /// They make one bucket, unless they are sharded and differ in their `copies`. Each run of them is then divided by
-    /// itself, so that the holders of a copy update the same elements of it.
+    /// The weights make one bucket, unless the optimiser is sharded and they differ in their `copies`. Each run of
+    /// weights with equal `copies` is then its own bucket, so that all holders of a copy update the same elements of
+    /// it.
     pub(super) fn allocate(
         builder: &mut Builder,
         format: StateFormat,
@@ -139,7 +141,7 @@ impl Bucket {
         };
         let own_row = |builder: &mut Builder, run: &[Weight]| {
             let own = own_elements(run);
-            kept_row(builder, DType::F32, own.end - own.start)
+            persistent_row(builder, DType::F32, own.end - own.start)
         };
         // NCCL is fastest with equal parts. Only the last run has room for padding, which nothing but collectives touch.
         let last = elements(runs[runs.len() - 1]);
@@ -148,9 +150,9 @@ impl Bucket {
 
         // The master weights come first, then the gradient, the rounded values and the moments.
         let masters = Vec::from_iter(runs.iter().map(|run| is_rounded.then(|| own_row(builder, run))));
-        let unrounded = (!is_rounded).then(|| kept_row(builder, format.dtype, length));
-        let gradient = trains.then(|| kept_row(builder, DType::F32, length));
-        let values = unrounded.unwrap_or_else(|| kept_row(builder, format.dtype, length));
+        let unrounded = (!is_rounded).then(|| persistent_row(builder, format.dtype, length));
+        let gradient = trains.then(|| persistent_row(builder, DType::F32, length));
+        let values = unrounded.unwrap_or_else(|| persistent_row(builder, format.dtype, length));
         let whole = WholeRows { values, gradient };
 
         let mut buckets = Vec::new();
@@ -180,7 +182,7 @@ impl Bucket {
         (whole, buckets)
     }
 
-    /// Lists the elements `own` of the bucket, weight by weight.
+    /// Lists the bucket's elements in the range `own` as rectangles of its weights.
     fn rectangles(&self, builder: &Builder, own: Range<u64>) -> Vec<Parameter> {
         let mut parameters = Vec::new();
         let mut start = 0;

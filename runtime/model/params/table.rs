@@ -26,7 +26,7 @@ pub struct WeightTable {
     /// The buckets that a new weight may join.
     open_buckets: Vec<usize>,
     /// A bucket with fewer elements than this stays open for later modules.
-    least_bucket_elements: usize,
+    min_bucket_elements: usize,
     /// The standard deviation of random weights.
     deviation: f32,
 }
@@ -60,7 +60,7 @@ impl WeightTable {
             buckets: Vec::new(),
             module: OpenModule::default(),
             open_buckets: Vec::new(),
-            least_bucket_elements: 0,
+            min_bucket_elements: 0,
             deviation: STANDARD_DEVIATION,
         }
     }
@@ -70,10 +70,11 @@ impl WeightTable {
         self.deviation = deviation;
     }
 
-    /// Lets later modules add to a bucket until it is large, so that a step has few sums and updates. A bucket is summed
-    /// when the backward pass has ended for its first module, so those of replicas stay small enough to overlap.
+    /// Lets later modules add to a bucket until it is large, so that a step has few collectives and updates. A bucket's
+    /// sum cannot start until its first module's backward pass has ended. So with several replicas the threshold is
+    /// lower, which lets the sums overlap with the backward pass.
     pub fn join_small_buckets(&mut self) {
-        self.least_bucket_elements = if self.mesh.dp > 1 { 1 << 23 } else { 1 << 28 };
+        self.min_bucket_elements = if self.mesh.dp > 1 { 1 << 23 } else { 1 << 28 };
     }
 
     /// This rank's group along an axis.
@@ -94,10 +95,10 @@ impl WeightTable {
         StageModule { layer: self.module.layer, ordinal: Some(self.module.ordinal), module: Box::new(module) }
     }
 
-    /// Keeps the weights that follow out of the buckets of those before, except small ones that may be joined.
-    /// Otherwise weights share a bucket whenever they are replicated, summed and decayed alike.
+    /// Closes the open buckets, so that the weights that follow start new ones. After [`Self::join_small_buckets`],
+    /// small buckets stay open. Weights share an open bucket whenever they are replicated, summed and decayed alike.
     pub fn begin_bucket(&mut self) {
-        self.open_buckets.retain(|&bucket| self.buckets[bucket].elements < self.least_bucket_elements);
+        self.open_buckets.retain(|&bucket| self.buckets[bucket].elements < self.min_bucket_elements);
     }
 
     /// Random initial values for the next weight that is declared.
@@ -223,7 +224,7 @@ impl Params {
         self.views[id.0].value
     }
 
-    /// Layers write it through [`crate::model::module::Context::gradient`].
+    /// A weight's gradient. Layers write it through [`crate::model::module::Context::gradient`].
     pub(in crate::model) fn gradient(&self, id: ParamId) -> View {
         self.views[id.0].gradient
     }

@@ -15,7 +15,7 @@ pub fn expect(name: &str, mat: &Mat, dtype: DType, rows: u64, cols: u64) -> Resu
     Ok(())
 }
 
-/// An operand that is given has the type and shape of `like`.
+/// Checks that an operand, if it is present, has the type and shape of `like`.
 pub fn expect_like<'a>(name: &str, mat: impl Into<Option<&'a Mat>>, like: &Mat) -> Result<()> {
     mat.into().map_or(Ok(()), |mat| expect(name, mat, like.dtype, like.rows, like.cols))
 }
@@ -29,13 +29,13 @@ pub fn expect_float(name: &str, mat: &Mat) -> Result<()> {
     Ok(())
 }
 
-/// Any dense matrix of `count` elements will do.
+/// Checks for a dense matrix of `count` elements, in any shape.
 pub fn expect_list(name: &str, mat: &Mat, dtype: DType, count: u64) -> Result<()> {
     require!(mat.is_dense(), "the {name} must have no gaps between its rows");
     expect(name, &mat.flattened(), dtype, 1, count)
 }
 
-/// A dense matrix of one column.
+/// Checks for a dense matrix of one column.
 pub fn expect_column(name: &str, mat: &Mat, dtype: DType, rows: u64) -> Result<()> {
     expect(name, mat, dtype, rows, 1).and(expect_list(name, mat, dtype, rows))
 }

@@ -26,7 +26,7 @@ fn expect_statistics(statistics: &Mat, tokens: u64) -> Result<()> {
     expect("stack of statistics", statistics, DType::F32, ranks * tokens, STATISTICS)
 }
 
-/// What a twin knows of a token that is not ignored.
+/// The label of a token that is not ignored, as the CPU twins use it.
 #[derive(Clone, Copy)]
 struct Target {
     /// The label's column, if it is in this shard.
@@ -53,7 +53,7 @@ fn exponentials(logits: &[f32], max: f32, out: &mut [f32]) {
 }
 
 impl Target {
-    /// It also leaves the logits' [`exponentials`] in `out`.
+    /// Returns the softmax statistics of one token's logits, and leaves their [`exponentials`] in `out`.
     #[inline(always)]
     fn statistics(self, logits: &[f32], out: &mut [f32]) -> Statistics {
         let max = max_of(Statistics::EMPTY.max, logits);

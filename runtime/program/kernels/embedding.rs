@@ -111,7 +111,9 @@ impl KernelOp for EmbeddingGradient {
                 let terms = memory.read(&gradient.slice_rows(place, 1));
                 sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += f64::from(term));
             }
-            memory.store_or_add(&out.slice_rows(row, 1), true, &sums);
+            // `out` was zeroed above unless the kernel accumulates, so adding is right in both cases.
+            let add = true;
+            memory.store_or_add(&out.slice_rows(row, 1), add, &sums);
         }
     }
 

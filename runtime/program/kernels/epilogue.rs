@@ -1,4 +1,4 @@
-//! What becomes of values on their way out: as a GEMM's epilogue, or as a kernel of its own.
+//! Elementwise epilogues (a bias, an activation, a residual), fused into a GEMM or run as a kernel of their own.
 
 use super::checks::{expect, expect_float, expect_like};
 use super::host_math::round_all;
@@ -11,7 +11,7 @@ use crate::program::{DType, Function, Mat};
 use gpu_kernels::pointwise::{DEPTH, EpilogueArgs, PointwiseArgs};
 use gpu_kernels::table;
 
-/// Where values go, and through which [`Function`].
+/// A [`Function`] to apply to each value, with the matrices that it reads and writes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Epilogue<M> {
     pub function: Function,
@@ -76,7 +76,8 @@ impl Epilogue<Mat> {
         }
     }
 
-    /// The Hopper epilogue moves eight columns at a time, keeps strides in 32 bits, and into f32 it only stores or accumulates.
+    /// Whether the Hopper GEMM can run it. That epilogue moves eight columns at a time and keeps strides in 32 bits,
+    /// and it can only store or accumulate an f32 output.
     pub fn suits_wgmma(&self) -> bool {
         let plain = *self == Self::store(self.out) || *self == Self::accumulate(self.out);
         let vector_width = 16 / self.out.dtype.bytes();

@@ -13,29 +13,30 @@ use gpu_kernels::gemm::schedule::GROUP_ALIGNMENT;
 /// The longest side of a GEMM: TMA's coordinates are signed 32-bit numbers, and tiles overhang.
 const MAX_SIDE: u64 = (1 << 31) - 1024;
 
-/// One matrix times one or several others.
+/// One matrix A times one or several matrices B.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gemm<M> {
     pub layout: Layout,
     pub a: M,
-    /// Each B, and what becomes of its GEMM. An epilogue may read what an earlier one stored.
+    /// Each B with its epilogue. An epilogue may read what an earlier one stored.
     pub parts: Vec<(M, Epilogue<M>)>,
-    /// Routed rows: one row of counts on the device, with A's rows as their capacity. Each group's rows start at a
-    /// multiple of 64, with zeros between. The groups' weights, or their gradients, are stacked down the rows.
+    /// If present, this is a grouped GEMM, and these are the groups' row counts on the device. A's rows bound their
+    /// total. Each group's rows start at a multiple of 64, with zeros between. The groups' weights, or their gradients,
+    /// are stacked one below the other.
     pub counts: Option<M>,
-    /// Rows of something else that lie between one group's weight and the next's.
+    /// The number of rows of B to skip between one group's weight and the next, as where gate and up weights alternate.
     pub gap: u64,
     /// For FP8 operands, the [`Quantized::scales`] of A and then of each B. Otherwise it is empty.
     pub scales: Vec<M>,
 }
 
 impl<M: Copy> Gemm<M> {
-    /// A GEMM with one B and fixed rows.
+    /// A dense (not grouped) GEMM with one B.
     pub fn new(layout: Layout, a: M, b: M, epilogue: Epilogue<M>) -> Self {
         Self::with_parts(layout, a, vec![(b, epilogue)])
     }
 
-    /// A GEMM with several B and fixed rows.
+    /// A dense GEMM with several B.
     pub fn with_parts(layout: Layout, a: M, parts: Vec<(M, Epilogue<M>)>) -> Self {
         Self { layout, a, parts, counts: None, gap: 0, scales: Vec::new() }
     }
@@ -64,7 +65,7 @@ impl<M: Copy> Gemm<M> {
 }
 
 impl Gemm<Mat> {
-    /// The number of groups, 1 where rows are fixed.
+    /// The number of groups, which is 1 for a dense GEMM.
     pub fn groups(&self) -> u64 {
         self.counts.map_or(1, |counts| counts.rows * counts.cols)
     }
@@ -94,7 +95,7 @@ impl Gemm<Mat> {
         Self { a: self.a.slice_rows(first, count), parts, scales, ..*self }
     }
 
-    /// FP8 has only the Hopper loop, so its operands must suit that on every device.
+    /// Only the Hopper main loop supports FP8, so the operands must meet its requirements on every device.
     fn validate_fp8(&self) -> Result<()> {
         require!(
             self.layout == Layout::Forward

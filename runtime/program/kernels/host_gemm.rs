@@ -14,7 +14,7 @@ use std::ops::Range;
 const MAX_SIDE: u64 = 1024;
 /// A tile's sides are multiples of this, which every vector width divides.
 const SIDE_STEP: u64 = 16;
-/// The fewest multiply-adds that are worth cutting in two.
+/// A tile with fewer multiply-adds than this is not worth splitting between cores.
 const MIN_SPLIT_WORK: u64 = 1 << 22;
 
 /// The part of an operand that one tile needs.

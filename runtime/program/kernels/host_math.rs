@@ -4,7 +4,7 @@ use crate::program::DType;
 use crate::values::round;
 use std::array::from_fn;
 
-/// Partial results that a reduction keeps apart, so that they fill a few vectors.
+/// The number of independent accumulators in a reduction, enough to fill a few SIMD registers.
 const LANES: usize = 16;
 
 /// Runs `work` with the widest vectors and the fused multiply-add of this CPU. Only code that is inlined into it gains,
@@ -68,7 +68,7 @@ pub fn exp2(x: f32) -> f32 {
         std::f32::consts::LN_2,
         1.0,
     ];
-    /// A sum with this is rounded to a whole number, and its lowest bits are that number's exponent field.
+    /// Adding this rounds `x` to an integer `n`, and leaves the exponent field of `2^n` in the sum's lowest bits.
     const ROUNDER: f32 = (3 << 22) as f32 + 127.0;
     let x = x.clamp(-127.0, 128.0);
     let rounded = x + ROUNDER;

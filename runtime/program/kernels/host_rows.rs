@@ -167,7 +167,8 @@ impl HostMemory {
         )
     }
 
-    /// Maps `count` pieces of about `width` elements. `piece` gives a matrix's, which is one row or a part of one.
+    /// Calls `work` on `count` pieces of about `width` elements each. `piece(mat, index)` returns that piece of a
+    /// matrix, which is one row or a part of one.
     fn map_pieces<const I: usize, const O: usize, R: Send>(
         &mut self,
         [count, width]: [u64; 2],

@@ -13,7 +13,7 @@ use gpu_kernels::scratch::Scratch;
 use gpu_kernels::sweep::{Sweep, THREADS};
 use gpu_kernels::table::Entry;
 
-/// Takes one kernel's launches. The GPU's launcher implements it, so nothing here calls the driver.
+/// Collects one kernel's launches. The GPU's launcher implements it, so nothing here calls the driver.
 pub trait LaunchList {
     /// Adds a launch of `blocks` blocks.
     fn push<A: 'static>(&mut self, entry: Entry<A>, blocks: u64, argument: A) -> Result<()>;
@@ -21,7 +21,7 @@ pub trait LaunchList {
     /// Adds a GEMM's launches, with tiles that suit the GPU.
     fn push_gemm(&mut self, gemm: &Gemm<Mat>) -> Result<()>;
 
-    /// Adds the launch of a GEMM whose epilogue makes copies of its [`Gemm::roundable_result`].
+    /// Adds the launch of a GEMM whose epilogue writes FP8 copies of its [`Gemm::roundable_result`].
     fn push_quantizing_gemm(&mut self, gemm: &Gemm<Mat>, copies: Fp8Copies) -> Result<()>;
 
     /// How many multiprocessors the kernel may take.
@@ -34,7 +34,7 @@ pub trait LaunchList {
     /// `box_rows` x 64.
     fn tensor_map(&self, mat: &Mat, groups_and_spacing: [u64; 2], box_rows: u32) -> Result<TensorMap>;
 
-    /// Room for partial sums.
+    /// Scratch memory for partial sums and counters.
     fn scratch(&self) -> Scratch;
 
     /// The deadline of this kernel's waits.
@@ -57,21 +57,21 @@ pub trait LaunchList {
     }
 }
 
-/// Elements in a vector: 16 bytes of the widest type if every matrix allows it, else one.
+/// The elements in one vector load: 16 bytes of the widest type if every matrix is aligned for that, and otherwise one.
 pub fn vector_width(mats: &[Mat]) -> u32 {
     let given = || mats.iter().filter(|mat| **mat != Mat::default());
     let vector_width = 16 / given().map(|mat| mat.dtype.bytes()).max().unwrap_or(4);
     if given().all(|mat| mat.splits_into(vector_width)) { vector_width as u32 } else { 1 }
 }
 
-/// A sweep over the first of the matrices.
+/// The grid of an elementwise kernel over the first of the matrices, with a vector width that suits them all.
 pub fn sweep(mats: &[Mat], depth: usize) -> Result<Sweep> {
     let Mat { rows, cols, .. } = mats[0];
     Sweep::new(rows, cols, vector_width(mats), depth as u32)
         .ok_or_else(|| error!(Input, "{rows} x {cols} is too large"))
 }
 
-/// Matrices of one shape, each as a single row if all are dense. Rows then need not be whole vectors.
+/// Flattens matrices of one shape to a single row each, if all are dense. Their rows then need not be whole vectors.
 pub fn flat<const N: usize>(mats: [Mat; N]) -> [Mat; N] {
     let flatten = |mat: Mat| if mat == Mat::default() { mat } else { mat.flattened() };
     if mats.iter().all(Mat::is_dense) { mats.map(flatten) } else { mats }

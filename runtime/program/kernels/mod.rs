@@ -60,7 +60,7 @@ pub use routing::padded_rows;
 use super::{Access, Mat};
 use crate::Result;
 
-/// All that the runtime knows of a kernel, beside what its `map` says that it reads and writes.
+/// What each kernel implements, in addition to the `map` method that lists the matrices that it reads and writes.
 trait KernelOp {
     /// Its name in messages and traces.
     fn name(&self) -> &'static str;
@@ -83,15 +83,15 @@ trait KernelOp {
 /// What `runtime plan` charges for a kernel: the longer of its arithmetic and its memory traffic.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Cost {
-    /// On the tensor cores.
+    /// The FLOPs on the tensor cores.
     pub flops: f64,
-    /// Read from and written to the GPU's memory.
+    /// The bytes read from and written to the GPU's memory.
     pub bytes: f64,
     /// Whether these figures are for buffers of routed tokens, of which a step fills only a part.
     pub routed: bool,
 }
 
-/// The size of a matrix's elements.
+/// The total bytes of a matrix's elements, without the gaps between its rows.
 fn bytes(mat: &Mat) -> f64 {
     mat.rows as f64 * mat.cols as f64 * mat.dtype.bytes() as f64
 }
@@ -112,7 +112,8 @@ macro_rules! kernels {
         })*
 
         impl<M: Copy> Kernel<M> {
-            /// The same kernel with every matrix passed through `f`. Stream order and memory follow from this.
+            /// The same kernel with every matrix passed through `f`. The streams' waits and the arena's layout are
+            /// derived from the accesses that this reports.
             pub fn map<N>(&self, f: impl FnMut(M, Access) -> N) -> Kernel<N> {
                 match self {
                     $(Self::$name(kernel) => Kernel::$name(kernel.map(f)),)*

@@ -76,7 +76,7 @@ operands! {
 }
 
 impl NormGradient {
-    /// A good number of runs: enough blocks to fill a GPU, whose terms are still few beside the tokens.
+    /// The number of rows to give `gain_terms`: enough blocks to fill a GPU, but far fewer than there are tokens.
     pub fn runs(tokens: u64) -> u64 {
         tokens.div_ceil(16).clamp(1, 512)
     }

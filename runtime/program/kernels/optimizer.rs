@@ -110,7 +110,7 @@ operands! {
     with { betas: [f32; 2], epsilon: f32, weight_decay: f32, }
 }
 
-/// The elements behind each of [`AdamW::squares`]: a warp's vectors of four.
+/// The gradient elements that add up to one element of [`AdamW::squares`]: as many as one warp loads.
 const SQUARES_IN_A_SUM: usize = 32 * 4 * DEPTH;
 
 impl AdamW {

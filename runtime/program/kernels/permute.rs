@@ -1,4 +1,4 @@
-//! Rows picked by an index, and their weighted sum back.
+//! Gathering rows by an index, and the weighted sum that puts them back.
 
 use super::checks::{expect, expect_float, expect_like, expect_list};
 use super::launch::sweep;
@@ -10,7 +10,8 @@ use gpu_kernels::permute::{DEPTH, PermuteArgs};
 use gpu_kernels::{operands, table};
 
 operands! {
-    /// `out[r] = input[index[r]]`, or zeros where that is past the last row. `limit` holds how many rows are wanted.
+    /// `out[r] = input[index[r]]`, or zeros where the index is past the last row. If `limit` is given, it holds the
+    /// number of rows of `out` to write.
     Pack
     reads { input, index, }
     may_read { limit, }

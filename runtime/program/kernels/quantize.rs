@@ -88,12 +88,12 @@ impl Fp8Shape {
 /// Rounds a matrix to FP8, as it is or transposed or both, in one pass.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Quantize<M = Mat> {
-    /// bf16 or, with scales, what this kernel made of bf16 under [`Fp8Scaling::Rows`].
+    /// A bf16 matrix or, if `input_scales` is given, an FP8 matrix with [`Fp8Scaling::Rows`].
     pub input: M,
     pub input_scales: Option<M>,
     /// The shape of its scales says which [`Fp8Scaling`] it gets.
     pub out: Option<Quantized<M>>,
-    /// Of [`Fp8Shape::of_transpose`]. The columns past the input's last row get zeros.
+    /// The transposed copy, in the shape [`Fp8Shape::of_transpose`]. The columns past the input's last row get zeros.
     pub transposed: Option<Quantized<M>>,
 }
 
@@ -212,7 +212,7 @@ pub(super) unsafe fn read_scaled(
     }
 }
 
-/// Fills a matrix with the elements of each row and column.
+/// Quantizes the values `element(row, col)` into `out`, choosing a scale for each block.
 fn round_into(memory: &mut HostMemory, out: &Quantized, element: impl Fn(u64, u64) -> f32) {
     let Quantized { values, scales } = out;
     let height = 1 << out.shared_rows_log2();

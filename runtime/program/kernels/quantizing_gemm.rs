@@ -7,12 +7,12 @@ use crate::error::{error, require};
 use crate::program::{Access, Function, Mat};
 use gpu_kernels::fp8::BLOCK;
 
-/// A GEMM and the [`Quantize`] of its [`Gemm::roundable_result`], with the bits of the two. That result is scratch: the CPU
-/// passes through it, and the GPU leaves it alone.
+/// A GEMM fused with the [`Quantize`] of its [`Gemm::roundable_result`], bitwise equal to running the two separately.
+/// The bf16 result is only scratch memory: the CPU twin writes it, and the GPU never does.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuantizingGemm<M = Mat> {
     pub gemm: Gemm<M>,
-    /// With scales for each row.
+    /// The FP8 copy of the result, with scales for each row.
     pub out: Option<Quantized<M>>,
     pub transposed: Option<Quantized<M>>,
 }
@@ -28,8 +28,8 @@ impl<M: Copy> QuantizingGemm<M> {
 }
 
 impl Gemm<Mat> {
-    /// The bf16 matrix that an FP8 GEMM with no bias can round in its epilogue: SwiGLU's result, or its two gradients side
-    /// by side. No block of a scale may have columns of both gradients.
+    /// The bf16 matrix that an FP8 GEMM with no bias can quantize in its epilogue: SwiGLU's result, or its two
+    /// gradients side by side. No scaling block may span columns of both gradients.
     pub fn roundable_result(&self) -> Option<Mat> {
         let is_plain = self.is_fp8() && self.parts.iter().all(|(_, epilogue)| epilogue.bias.is_none());
         match &self.parts[..] {

@@ -12,15 +12,15 @@ use gpu_kernels::scratch::Scratch;
 use gpu_kernels::sweep::THREADS;
 use gpu_kernels::{operands, table};
 
-/// A piece of an absent target.
+/// Stands in for a piece of the target where there is no target.
 static ZEROS: [f32; PIECE_ELEMENTS as usize] = [0.0; _];
 
-/// It starts from +0, where `Iterator::sum` starts from -0.
+/// Adds up partial sums. It starts from +0, whereas `Iterator::sum` starts from -0.
 fn sum_of_pieces(sums: Vec<f64>) -> f64 {
     sums.iter().fold(0.0, |total, sum| total + sum)
 }
 
-/// What a sum leaves.
+/// What a sum reduces a matrix to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Over {
     /// One number.
@@ -70,7 +70,7 @@ impl KernelOp for Sum {
         let entry = match over {
             Over::All => {
                 let (blocks, args) =
-                    total(launches, [input, Mat::default(), Mat::default()], out, 1.0, accumulate)?;
+                    total_sum(launches, [input, Mat::default(), Mat::default()], out, 1.0, accumulate)?;
                 return launches.push(table::sum, blocks, args);
             }
             Over::EachRow => table::sum_rows,
@@ -169,13 +169,14 @@ impl KernelOp for SquaredError {
 
     fn launch(&self, launches: &mut impl LaunchList) -> Result<()> {
         let mats = [self.input, self.target.unwrap_or_default(), self.gradient.unwrap_or_default()];
-        let (blocks, args) = total(launches, mats, self.loss, self.scale, self.accumulate)?;
+        let (blocks, args) = total_sum(launches, mats, self.loss, self.scale, self.accumulate)?;
         launches.push(table::squared_error, blocks, args)
     }
 }
 
-/// The grid and argument for an input, target and gradient. An empty input still has its 0 written.
-fn total(
+/// The grid and argument of a sum to one number, for `[input, target, gradient]`. An empty input still has its 0
+/// written.
+fn total_sum(
     launches: &impl LaunchList,
     mats: [Mat; 3],
     out: Mat,
@@ -198,7 +199,7 @@ fn total(
     Ok((sweep.patches.clamp(1, reduce::MAX_PARTIALS).into(), args))
 }
 
-/// The grid and argument for inputs of one shape.
+/// The grid and argument of a sum along rows or columns, for inputs of one shape.
 pub(super) fn axis_sum(
     launches: &impl LaunchList,
     inputs: &[Mat],

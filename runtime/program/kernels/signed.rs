@@ -1,4 +1,5 @@
-//! Labels and counts as another framework holds them. [`gpu_kernels::signed`] has their form.
+//! Kernels for labels and counts that are signed integers, as in PyTorch. [`gpu_kernels::signed`] describes their
+//! layout.
 
 use super::checks::{expect, expect_column};
 use super::{ExpertCounts, HostMemory, KernelOp, LaunchList, ScaledLoss, Targets};

@@ -61,7 +61,7 @@ pub struct Decoder {
     pub layers: usize,
     pub d_model: u64,
     pub heads: u64,
-    /// It divides `heads`.
+    /// The number of key and value heads. It divides `heads`.
     pub kv_heads: u64,
     pub head_width: u64,
     /// The hidden width of a layer that has no experts.
@@ -71,9 +71,9 @@ pub struct Decoder {
     pub tied: bool,
     /// Whether the q, k and v projections have biases.
     pub qkv_bias: bool,
-    /// Whether attention's output projection has one.
+    /// Whether attention's output projection has a bias.
     pub output_bias: bool,
-    /// Whether the three projections of a layer's MLP have them.
+    /// Whether the three projections of a layer's MLP have biases.
     pub mlp_bias: bool,
     /// Whether each head of q and k has an RMS norm before RoPE.
     pub qk_norm: bool,
@@ -96,7 +96,7 @@ pub struct Decoder {
 pub struct DecoderExperts {
     pub count: usize,
     pub top_k: usize,
-    /// The hidden width of each.
+    /// The hidden width of each expert.
     pub hidden: u64,
     /// Whether a token's weights are scaled to add up to 1 over its chosen experts.
     pub renormalize: bool,
@@ -104,7 +104,7 @@ pub struct DecoderExperts {
     pub balance: f32,
     /// Only every layer whose number, counted from 1, is a multiple of this has experts.
     pub sparse_step: usize,
-    /// A bit for each layer that has an MLP all the same.
+    /// Bit `i` is set if layer `i` has a dense MLP whatever `sparse_step` says: the config's `mlp_only_layers`.
     pub dense_layers: u128,
 }
 
@@ -114,7 +114,7 @@ impl Decoder {
         use Family::*;
         let config = ConfigObject::new(config, "it")?;
         let family = family(config)?;
-        refuse_other_functions(config, family)?;
+        reject_unsupported_keys(config, family)?;
         let d_model = config.required_count("hidden_size")?;
         let heads = config.required_count("num_attention_heads")?;
         let kv_heads = match family {
@@ -124,25 +124,25 @@ impl Decoder {
             Qwen2 | Qwen3 => 32,
             Qwen3Moe => 4,
         };
-        let usual_width = if family == Qwen3 { 128 } else { d_model / heads.max(1) };
+        let default_width = if family == Qwen3 { 128 } else { d_model / heads.max(1) };
         let attention_bias = matches!(family, Llama | Qwen3 | Qwen3Moe) && config.flag("attention_bias")?;
-        let usual_positions = match family {
+        let default_positions = match family {
             Llama => 2048,
             Mistral | Mixtral => 131_072,
             Qwen2 | Qwen3 | Qwen3Moe => 32_768,
         };
-        let max_positions = config.count("max_position_embeddings")?.unwrap_or(usual_positions);
+        let max_positions = config.count("max_position_embeddings")?.unwrap_or(default_positions);
         let layers = config.required_count("num_hidden_layers")?;
         require_within("num_hidden_layers", layers, MAX_LAYERS)?;
         let vocabulary = config.required_count("vocab_size")?;
-        let usual_epsilon = if family == Mixtral { 1e-5 } else { 1e-6 };
+        let default_epsilon = if family == Mixtral { 1e-5 } else { 1e-6 };
         let decoder = Self {
             family,
             layers: layers as usize,
             d_model,
             heads,
             kv_heads,
-            head_width: config.count("head_dim")?.unwrap_or(usual_width),
+            head_width: config.count("head_dim")?.unwrap_or(default_width),
             hidden: config.required_count("intermediate_size")?,
             vocabulary,
             tied: config.flag("tie_word_embeddings")?,
@@ -150,7 +150,7 @@ impl Decoder {
             output_bias: attention_bias,
             mlp_bias: family == Llama && config.flag("mlp_bias")?,
             qk_norm: matches!(family, Qwen3 | Qwen3Moe),
-            epsilon: config.number("rms_norm_eps")?.unwrap_or(usual_epsilon) as f32,
+            epsilon: config.number("rms_norm_eps")?.unwrap_or(default_epsilon) as f32,
             rope: RopeConfig::read(config, family, max_positions)?,
             sliding_window: sliding_window(config, family, layers)?,
             max_positions,
@@ -214,7 +214,7 @@ fn family(config: ConfigObject) -> Result<Family> {
 }
 
 /// Refuses the keys that ask for something other than a family's plain causal language model.
-fn refuse_other_functions(config: ConfigObject, family: Family) -> Result<()> {
+fn reject_unsupported_keys(config: ConfigObject, family: Family) -> Result<()> {
     /// Each of these changes nothing only while it is null, false or 0.
     const MUST_BE_OFF: [&str; 11] = [
         "quantization_config",
@@ -254,11 +254,12 @@ fn refuse_other_functions(config: ConfigObject, family: Family) -> Result<()> {
     Ok(())
 }
 
-/// The window of the layers that have one.
+/// The sliding window of attention, if any layer uses one.
 fn sliding_window(config: ConfigObject, family: Family, layers: u64) -> Result<Option<u64>> {
     use Family::*;
-    let usual = (!config.has("sliding_window") && !matches!(family, Llama | Mixtral)).then_some(4096);
-    let window = config.count("sliding_window")?.or(usual);
+    let default_window =
+        (!config.has("sliding_window") && !matches!(family, Llama | Mixtral)).then_some(4096);
+    let window = config.count("sliding_window")?.or(default_window);
     let types = config.list("layer_types")?;
     for kind in types.unwrap_or_default() {
         require!(
@@ -277,7 +278,7 @@ fn sliding_window(config: ConfigObject, family: Family, layers: u64) -> Result<O
     Ok(window.filter(|_| is_used))
 }
 
-/// As in PyTorch, a negative index counts from the end.
+/// Reads `pad_token_id`. As in PyTorch, a negative index counts from the end.
 fn padding_token(config: ConfigObject, vocabulary: u64) -> Result<Option<u32>> {
     let Some(value) = config.get("pad_token_id") else { return Ok(None) };
     let size = vocabulary.min(MAX_VOCABULARY) as i64;
@@ -287,7 +288,7 @@ fn padding_token(config: ConfigObject, vocabulary: u64) -> Result<Option<u32>> {
     Ok(Some(index.rem_euclid(size) as u32))
 }
 
-/// A model in which no layer has experts gets none.
+/// Reads the experts' settings. It returns `None` if no layer has experts.
 fn experts(config: ConfigObject, family: Family, layers: usize) -> Result<Option<DecoderExperts>> {
     let count = config.count("num_local_experts")?.or(config.count("num_experts")?);
     let top_k = config.count("num_experts_per_tok")?;

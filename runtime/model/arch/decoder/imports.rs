@@ -1,4 +1,4 @@
-//! Where a decoder's weights may be in a Hugging Face checkpoint, beside the names that we give them.
+//! The other names and layouts that a decoder's weights may have in a Hugging Face checkpoint.
 
 use super::Decoder;
 use super::modules::{EMBEDDING, HEAD};

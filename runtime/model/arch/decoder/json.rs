@@ -49,7 +49,7 @@ impl<'a> ConfigObject<'a> {
         self.typed(key, "a number", Value::as_f64)
     }
 
-    /// False if it is absent.
+    /// A key's boolean value, or false if it is absent or null.
     pub fn flag(self, key: &str) -> Result<bool> {
         Ok(self.typed(key, "true or false", Value::as_bool)?.unwrap_or(false))
     }

@@ -24,7 +24,7 @@ use crate::model::pipeline::PipelineStage;
 use crate::model::recipe::require_fp8_widths;
 use crate::model::{DataSource, Feed, Parallelism, Purpose, Recipe, RoutineKind, Weight};
 use crate::program::{Axis, Builder, CollectivePolicy, Mesh};
-use modules::{ModuleMaker, RunShape};
+use modules::{ModuleBuilder, RunShape};
 use std::ops::Range;
 
 impl Decoder {
@@ -102,21 +102,21 @@ impl Architecture for Decoder {
     }
 
     fn elements(&self) -> u64 {
-        self.census().elements
+        self.weight_counts().elements
     }
 
     fn weights(&self, seed: u64) -> Vec<Weight> {
         let mut table = WeightTable::new(Mesh::new(1, 1, 1), 0, seed);
         let run = RunShape { purpose: Purpose::Train, batch: 1, seq_len: 1, sequence_parallel: false };
-        let mut maker = ModuleMaker::new(self, run, &mut table);
-        maker.embedding();
-        maker.layers(0..self.layers);
-        maker.head();
+        let mut module_builder = ModuleBuilder::new(self, run, &mut table);
+        module_builder.embedding();
+        module_builder.layers(0..self.layers);
+        module_builder.head();
         table.into_weights()
     }
 
     fn weight_count(&self) -> usize {
-        self.census().tensors as usize
+        self.weight_counts().tensors as usize
     }
 
     fn flops_per_token(&self, seq_len: u64) -> f64 {
@@ -136,14 +136,14 @@ impl Architecture for Decoder {
         let Recipe { purpose, batch, seq_len, parallelism: layout, .. } = *recipe;
         let stage = table.group(Axis::Pp).me;
         let run = RunShape { purpose, batch, seq_len, sequence_parallel: layout.sp };
-        let mut maker = ModuleMaker::new(self, run, table);
+        let mut module_builder = ModuleBuilder::new(self, run, table);
         let mut chunks = Vec::new();
         for (chunk, layers) in
             self.chunk_layers(recipe).into_iter().enumerate().skip(stage).step_by(layout.pp)
         {
-            let mut modules = Vec::from_iter((chunk == 0).then(|| maker.embedding()));
-            modules.extend(maker.layers(layers));
-            modules.extend((chunk + 1 == layout.pp * layout.chunks).then(|| maker.head()));
+            let mut modules = Vec::from_iter((chunk == 0).then(|| module_builder.embedding()));
+            modules.extend(module_builder.layers(layers));
+            modules.extend((chunk + 1 == layout.pp * layout.chunks).then(|| module_builder.head()));
             chunks.push(modules);
         }
         PipelineStage { chunks, dtype: recipe.dtype, width: self.d_model }

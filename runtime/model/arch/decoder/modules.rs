@@ -1,6 +1,7 @@
 //! A decoder's modules, and the names of their weights.
 //!
-//! The order in which a module declares its weights numbers their random draws, and orders a checkpoint.
+//! The order in which a module declares its weights decides their random initial values, and their order in a
+//! checkpoint.
 
 use super::{Decoder, DecoderExperts, Family};
 use crate::model::layers::attention::{AttentionConfig, self_attention};
@@ -32,7 +33,7 @@ pub(super) struct RunShape {
 }
 
 /// Builds one rank's modules, in the model's order.
-pub(super) struct ModuleMaker<'a> {
+pub(super) struct ModuleBuilder<'a> {
     decoder: &'a Decoder,
     run: RunShape,
     table: &'a mut WeightTable,
@@ -40,7 +41,7 @@ pub(super) struct ModuleMaker<'a> {
     embedding: Option<VocabularyShard>,
 }
 
-impl<'a> ModuleMaker<'a> {
+impl<'a> ModuleBuilder<'a> {
     pub fn new(decoder: &'a Decoder, run: RunShape, table: &'a mut WeightTable) -> Self {
         table.set_deviation(decoder.initial_deviation);
         table.join_small_buckets();

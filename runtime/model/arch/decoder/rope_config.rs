@@ -33,8 +33,8 @@ impl RopeConfig {
             None => Err(error!(Input, "RoPE's settings have no {key}")),
         };
         let parameter = |key| positive(key, parameters.number(key)?);
-        let usual_theta = if family == Family::Mixtral { 1e6 } else { 1e4 };
-        let theta = parameters.number("rope_theta")?.or(config.number("rope_theta")?).or(Some(usual_theta));
+        let default_theta = if family == Family::Mixtral { 1e6 } else { 1e4 };
+        let theta = parameters.number("rope_theta")?.or(config.number("rope_theta")?).or(Some(default_theta));
         let scaling = match parameters.text("rope_type")?.or(parameters.text("type")?).unwrap_or("default") {
             "default" => RopeScaling::Default,
             "linear" => RopeScaling::Linear { factor: parameter("factor")? },

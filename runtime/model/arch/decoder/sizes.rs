@@ -6,12 +6,12 @@ use std::ops::Range;
 
 /// A number of tensors, and of the elements in them.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Census {
+pub(super) struct WeightCounts {
     pub tensors: u64,
     pub elements: u64,
 }
 
-impl Census {
+impl WeightCounts {
     fn add(&mut self, tensors: u64, elements_in_each: u64) {
         self.tensors += tensors;
         self.elements = self.elements.saturating_add(tensors * elements_in_each);
@@ -20,30 +20,30 @@ impl Census {
 
 impl Decoder {
     /// Counts the weights without listing them.
-    pub(super) fn census(&self) -> Census {
+    pub(super) fn weight_counts(&self) -> WeightCounts {
         let Self { d_model, hidden, head_width, .. } = *self;
         let q_width = self.heads * head_width;
         let kv_width = self.kv_heads * head_width;
-        let mut census = Census::default();
-        census.add(if self.tied { 1 } else { 2 }, self.vocabulary * d_model);
-        census.add(1, d_model);
+        let mut counts = WeightCounts::default();
+        counts.add(if self.tied { 1 } else { 2 }, self.vocabulary * d_model);
+        counts.add(1, d_model);
         for layer in 0..self.layers {
-            census.add(2, q_width * d_model);
-            census.add(2, kv_width * d_model);
-            census.add(self.qkv_bias.into(), q_width);
-            census.add(2 * u64::from(self.qkv_bias), kv_width);
-            census.add(2 * u64::from(self.qk_norm), head_width);
-            census.add(2 + u64::from(self.output_bias), d_model);
+            counts.add(2, q_width * d_model);
+            counts.add(2, kv_width * d_model);
+            counts.add(self.qkv_bias.into(), q_width);
+            counts.add(2 * u64::from(self.qkv_bias), kv_width);
+            counts.add(2 * u64::from(self.qk_norm), head_width);
+            counts.add(2 + u64::from(self.output_bias), d_model);
             if let Some(experts) = self.experts_of(layer) {
-                census.add(3 * experts.count as u64, experts.hidden * d_model);
-                census.add(1, experts.count as u64 * d_model);
+                counts.add(3 * experts.count as u64, experts.hidden * d_model);
+                counts.add(1, experts.count as u64 * d_model);
             } else {
-                census.add(3, hidden * d_model);
-                census.add(2 * u64::from(self.mlp_bias), hidden);
-                census.add(self.mlp_bias.into(), d_model);
+                counts.add(3, hidden * d_model);
+                counts.add(2 * u64::from(self.mlp_bias), hidden);
+                counts.add(self.mlp_bias.into(), d_model);
             }
         }
-        census
+        counts
     }
 
     /// A token's FLOPs in one layer's forward pass. Under the causal mask it attends to half of a sequence on average.
@@ -61,8 +61,9 @@ impl Decoder {
         2.0 * (self.vocabulary * self.d_model) as f64
     }
 
-    /// The layers of each of `count` chunks. The last one also has the head, so it takes as many layers as make the
-    /// costliest chunk cheapest, which may be none. The others share the rest evenly, and each has at least one.
+    /// The layers of each of `count` chunks. The last chunk also has the head, so it gets the number of layers, perhaps
+    /// none, that minimises the FLOPs of the largest chunk. The other chunks split the rest evenly, and each has at
+    /// least one.
     pub(super) fn balanced_chunks(&self, count: usize, seq_len: u64) -> Vec<Range<usize>> {
         let mut flops_before = vec![0.0];
         for layer in 0..self.layers {

@@ -136,7 +136,7 @@ struct LossLayer {
 }
 
 impl LossLayer {
-    /// Has the teacher make the targets, unless they are there.
+    /// Emits the teacher's targets, unless the host feeds the targets or they have been emitted already.
     fn make_targets(&mut self, builder: &mut Builder) {
         if let Some(teacher) = self.module.teacher.filter(|_| self.targets.is_none()) {
             let inputs = self.input.emit(builder);

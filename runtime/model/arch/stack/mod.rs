@@ -25,7 +25,7 @@ use crate::program::kernels::ExpertWeighting;
 use crate::program::{Axis, Builder, CollectivePolicy, Mesh};
 use ends::{StackInput, StackLoss};
 use gpu_kernels::routing::MAX_EXPERTS;
-use names::{BlockNames, Spelling};
+use names::{BlockNames, NamingScheme};
 use std::ops::Range;
 
 /// The function `f` of a block `x + f(rmsnorm(x))`.
@@ -79,7 +79,8 @@ struct BlockSettings {
 }
 
 impl Stack {
-    /// Builds one block. The order in which it declares its weights numbers their random draws and orders a checkpoint.
+    /// Builds one block. The order in which it declares its weights decides their random initial values, and their
+    /// order in a checkpoint.
     fn block(
         &self,
         table: &mut WeightTable,
@@ -131,7 +132,7 @@ impl Stack {
 
     /// The number of elements in one block's weights.
     pub fn block_elements(&self) -> u64 {
-        let weights = self.block_weights(0, &BlockNames::new(Spelling::Ours, 0), 0);
+        let weights = self.block_weights(0, &BlockNames::new(NamingScheme::Ours, 0), 0);
         weights.iter().map(|weight| weight.rows() * weight.cols()).sum()
     }
 
@@ -187,12 +188,12 @@ impl Architecture for Stack {
     }
 
     fn weights(&self, seed: u64) -> Vec<Weight> {
-        let of_layer = |layer| self.block_weights(layer, &BlockNames::new(Spelling::Ours, layer), seed);
+        let of_layer = |layer| self.block_weights(layer, &BlockNames::new(NamingScheme::Ours, layer), seed);
         (0..self.layers).flat_map(of_layer).collect()
     }
 
     fn weight_count(&self) -> usize {
-        self.layers * self.block_weights(0, &BlockNames::new(Spelling::Ours, 0), 0).len()
+        self.layers * self.block_weights(0, &BlockNames::new(NamingScheme::Ours, 0), 0).len()
     }
 
     fn flops_per_token(&self, _seq_len: u64) -> f64 {
@@ -225,7 +226,7 @@ impl Architecture for Stack {
                 modules.push(StageModule::new(StackInput::new(recipe)));
             }
             for layer in layers.clone() {
-                modules.push(self.block(table, layer, &BlockNames::new(Spelling::Ours, layer), settings));
+                modules.push(self.block(table, layer, &BlockNames::new(NamingScheme::Ours, layer), settings));
             }
             if layers.end == self.layers {
                 modules.push(StageModule::new(StackLoss::new(self, recipe, builder)));

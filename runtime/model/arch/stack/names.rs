@@ -6,7 +6,7 @@ use crate::model::layers::mlp::ProjectionNames;
 
 /// A way to name a block's weights.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Spelling {
+pub(super) enum NamingScheme {
     /// In our checkpoints and exports.
     Ours,
     /// In a Hugging Face causal language model.
@@ -19,7 +19,7 @@ pub(super) enum Spelling {
 
 /// The names in one block, or in one of its experts.
 pub(super) struct BlockNames {
-    spelling: Spelling,
+    scheme: NamingScheme,
     /// What every name in the block starts with.
     block: String,
     /// What the names in its function `f` start with.
@@ -27,17 +27,17 @@ pub(super) struct BlockNames {
 }
 
 impl BlockNames {
-    pub fn new(spelling: Spelling, layer: usize) -> Self {
-        let block = match spelling {
-            Spelling::Ours | Spelling::HuggingFaceBase => format!("layers.{layer}."),
-            Spelling::HuggingFace | Spelling::Mixtral => format!("model.layers.{layer}."),
+    pub fn new(scheme: NamingScheme, layer: usize) -> Self {
+        let block = match scheme {
+            NamingScheme::Ours | NamingScheme::HuggingFaceBase => format!("layers.{layer}."),
+            NamingScheme::HuggingFace | NamingScheme::Mixtral => format!("model.layers.{layer}."),
         };
-        let function = match spelling {
-            Spelling::Ours => block.clone(),
-            Spelling::HuggingFace | Spelling::HuggingFaceBase => format!("{block}mlp."),
-            Spelling::Mixtral => format!("{block}block_sparse_moe."),
+        let function = match scheme {
+            NamingScheme::Ours => block.clone(),
+            NamingScheme::HuggingFace | NamingScheme::HuggingFaceBase => format!("{block}mlp."),
+            NamingScheme::Mixtral => format!("{block}block_sparse_moe."),
         };
-        Self { spelling, block, function }
+        Self { scheme, block, function }
     }
 
     /// The full name of a weight in the function `f`.
@@ -46,7 +46,7 @@ impl BlockNames {
     }
 
     pub fn projections(&self) -> ProjectionNames {
-        let names = if self.spelling == Spelling::Mixtral {
+        let names = if self.scheme == NamingScheme::Mixtral {
             ["w1", "w3", "w2"]
         } else {
             ["gate_proj", "up_proj", "down_proj"]
@@ -57,19 +57,19 @@ impl BlockNames {
 
     pub fn expert(&self, expert: usize) -> Self {
         Self {
-            spelling: self.spelling,
+            scheme: self.scheme,
             block: self.block.clone(),
             function: self.inside(&format!("experts.{expert}.")),
         }
     }
 
     pub fn router(&self) -> String {
-        self.inside(if self.spelling == Spelling::Ours { "router.weight" } else { "gate.weight" })
+        self.inside(if self.scheme == NamingScheme::Ours { "router.weight" } else { "gate.weight" })
     }
 
     /// The name of the norm's gain.
     pub fn gain(&self) -> String {
-        let norm = if self.spelling == Spelling::Ours { "norm" } else { "post_attention_layernorm" };
+        let norm = if self.scheme == NamingScheme::Ours { "norm" } else { "post_attention_layernorm" };
         format!("{}{norm}.weight", self.block)
     }
 }
@@ -77,7 +77,7 @@ impl BlockNames {
 impl Stack {
     /// The names in each feed-forward network of one of our blocks: its experts, or else the block itself.
     fn networks(&self, layer: usize) -> Vec<BlockNames> {
-        let block = BlockNames::new(Spelling::Ours, layer);
+        let block = BlockNames::new(NamingScheme::Ours, layer);
         if self.block == Block::Moe {
             (0..self.experts).map(|expert| block.expert(expert)).collect()
         } else {
@@ -93,23 +93,24 @@ impl Stack {
 
     /// Where the weights of the block `layer` are, in a file in which it is the layer `file_layer`.
     pub(super) fn block_import(&self, layer: usize, file_layer: usize) -> ModuleImport {
-        let ours = self.block_weights(layer, &BlockNames::new(Spelling::Ours, layer), 0);
+        let ours = self.block_weights(layer, &BlockNames::new(NamingScheme::Ours, layer), 0);
         let mut weights: Vec<_> = ours.into_iter().map(|weight| (weight, Vec::new())).collect();
         let mut exclusive_prefixes = Vec::new();
         for network in self.networks(file_layer) {
             exclusive_prefixes
                 .extend(["gate_proj.", "up_proj.", "down_proj."].map(|name| network.inside(name)));
         }
-        let mixtral = (self.block == Block::Moe).then_some(Spelling::Mixtral);
-        for spelling in
-            [Spelling::Ours, Spelling::HuggingFace, Spelling::HuggingFaceBase].into_iter().chain(mixtral)
+        let mixtral = (self.block == Block::Moe).then_some(NamingScheme::Mixtral);
+        for scheme in [NamingScheme::Ours, NamingScheme::HuggingFace, NamingScheme::HuggingFaceBase]
+            .into_iter()
+            .chain(mixtral)
         {
-            let names = BlockNames::new(spelling, file_layer);
-            for ((_, spellings), spelled) in weights.iter_mut().zip(self.block_weights(layer, &names, 0)) {
-                spellings.push(spelled.name);
+            let names = BlockNames::new(scheme, file_layer);
+            for ((_, candidates), named) in weights.iter_mut().zip(self.block_weights(layer, &names, 0)) {
+                candidates.push(named.name);
             }
             // All that Hugging Face keeps under `mlp.` is part of the block: a shared expert, say, or a router's bias.
-            exclusive_prefixes.extend((spelling != Spelling::Ours).then_some(names.function));
+            exclusive_prefixes.extend((scheme != NamingScheme::Ours).then_some(names.function));
         }
         ModuleImport { weights, exclusive_prefixes }
     }

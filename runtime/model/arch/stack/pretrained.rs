@@ -11,7 +11,7 @@ struct KnownFamily {
     name: &'static str,
     /// transformers' value for an `rms_norm_eps` that is absent.
     epsilon: f64,
-    /// Its value for a `num_experts_per_tok` that is absent, if the family has experts.
+    /// transformers' value for a `num_experts_per_tok` that is absent, if the family has experts.
     top_k: Option<u64>,
 }
 
@@ -26,7 +26,7 @@ const FAMILIES: [KnownFamily; 8] = [
     KnownFamily { name: "qwen3_moe", epsilon: 1e-6, top_k: Some(8) },
 ];
 
-/// The settings of a stack that a file decides. The others are none.
+/// The settings of a stack that a file decides. A field is `None` if the file leaves it open.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StackSettings {
     /// The layers that the file has. A stack may take fewer.
@@ -90,7 +90,7 @@ impl StackSettings {
             ..Self::default()
         };
         if let Some(KnownFamily { name, top_k, .. }) = family {
-            // Some of its layers may have no experts.
+            // A qwen3_moe model may have both dense layers and layers of experts, so it suits either block.
             let suits = *name == "qwen3_moe" || top_k.is_some() == (block == Block::Moe);
             require!(
                 suits,

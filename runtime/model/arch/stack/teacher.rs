@@ -10,7 +10,7 @@ use crate::values::encode;
 use gpu_kernels::random::normal;
 
 const HIDDEN: u64 = 64;
-/// These set the two generators apart from that of the model's weights.
+/// The seed is XORed with these, so that the inputs, the teacher's weights and the model's weights are independent.
 const INPUTS_SALT: u64 = 1 << 63;
 const WEIGHTS_SALT: u64 = 1 << 62;
 

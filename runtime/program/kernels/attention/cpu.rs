@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-/// Queries whose scores are held at once.
+/// The number of queries whose scores are held at once.
 const BLOCK: usize = 64;
 
 pub fn list_tiles(args: &AttentionTilesArgs, memory: &mut HostMemory) {
@@ -37,7 +37,7 @@ struct DocumentHead {
 }
 
 impl DocumentHead {
-    /// Those of every document in a list of tiles.
+    /// Every head of every document in a list of tiles.
     fn all(memory: &HostMemory, tiles: &Mat, heads: u64) -> Vec<Self> {
         let word = |row, col| u64::from(memory.word(tiles, row, col));
         let documents = (1..=word(0, 0))
@@ -56,7 +56,7 @@ impl DocumentHead {
         Self { head, ..self.clone() }
     }
 
-    /// Its part of a matrix of heads this wide.
+    /// Its rows and columns of a `[tokens, heads * width]` matrix.
     fn of(&self, mat: &Mat, width: u64) -> Mat {
         mat.slice_rows(self.tokens.start, self.length() as u64).slice_cols(self.head * width, width)
     }
@@ -75,7 +75,7 @@ impl DocumentHead {
     }
 }
 
-/// A matrix of f32, with its strides down and across.
+/// A matrix of f32, with its row stride and its column stride.
 #[derive(Clone, Copy)]
 struct Strided<'a> {
     values: &'a [f32],
@@ -97,7 +97,7 @@ impl<'a> Strided<'a> {
         Self { shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]], ..self }
     }
 
-    /// Adds `self b` to the start of the dense `out`.
+    /// Adds the matrix product `self * b` to the start of the dense `out`.
     fn multiply_into(self, b: Self, out: &mut [f32]) {
         let [m, k] = self.shape;
         let n = b.shape[1];
@@ -141,7 +141,8 @@ fn softmax(scores: &mut [f32], scale_log2: f32, dtype: DType) -> (f32, f32) {
     )
 }
 
-/// Turns a query's scores into its probabilities, and their gradients into the scores', in place.
+/// In place, turns a query's scores `p` into probabilities, and the probabilities' gradients `ds` into the scores'
+/// gradients.
 fn softmax_backward(kernel: &AttentionBackward, p: &mut [f32], ds: &mut [f32], log_sum: f32, delta: f32) {
     let scale_log2 = kernel.scale * LOG2_E;
     vectorised(

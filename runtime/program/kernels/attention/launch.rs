@@ -9,7 +9,8 @@ use gpu_kernels::attention::{AttentionArgs, AttentionBackwardArgs};
 use gpu_kernels::gemm::wgmma::TensorMap;
 use gpu_kernels::table;
 
-/// The pieces of work in a section of heads: enough to even out the ends of about 128 multiprocessors.
+/// The number of work items (a tile of one head each) in a section of heads: enough to balance the load on about 128
+/// SMs.
 const SECTION_WORK: u64 = 256;
 
 pub fn has_wgmma_kernels(dtype: DType, width: u64) -> bool {
@@ -28,7 +29,8 @@ fn ragged_map(launches: &impl LaunchList, mat: &Mat, box_rows: u32) -> Result<Te
 }
 
 impl Attention {
-    /// The number of tiles if the documents are long. Blocks loop, so any other number is right too.
+    /// Estimates the number of tiles, assuming long documents. Blocks loop over the tiles, so a wrong estimate only
+    /// costs time.
     fn likely_tiles(&self) -> u64 {
         self.q.rows.div_ceil(TILE_TOKENS.into())
     }
@@ -40,7 +42,7 @@ impl Attention {
             && mats.all(|mat| ragged_start(mat).is_some())
     }
 
-    /// A block for each piece of work that there can be, up to one for each multiprocessor.
+    /// One block for each possible work item, up to one for each SM.
     fn wgmma_grid(&self, launches: &impl LaunchList, heads: u64) -> u64 {
         (self.q.rows * heads).min(launches.multiprocessors().into())
     }

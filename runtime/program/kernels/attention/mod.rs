@@ -12,7 +12,7 @@ use gpu_kernels::attention::MAX_WIDTH;
 use gpu_kernels::attention::tiles::{AttentionTilesArgs, Packing};
 use gpu_kernels::{operands, table};
 
-/// Tokens times heads. Work is numbered in 32 bits, and TMA's coordinates are signed.
+/// The limit on tokens times heads. Work items are numbered in 32 bits, and TMA's coordinates are signed.
 const MAX_WORK: u64 = 1 << 30;
 
 operands! {
@@ -111,7 +111,7 @@ operands! {
         width: u64,
         /// Usually `1 / sqrt(width)`.
         scale: f32,
-        /// The length of a sequence. Only the cost depends on it, and takes each sequence for one document.
+        /// The length of a sequence. Only the cost estimate uses it, and assumes that each sequence is one document.
         sequence_length: u64,
     }
 }
@@ -125,7 +125,7 @@ impl Attention {
         self.k.cols / self.width
     }
 
-    /// Of the forward pass's two GEMMs, under the causal mask.
+    /// The FLOPs of the forward pass's two GEMMs, under the causal mask.
     fn flops(&self) -> f64 {
         2.0 * self.q.rows as f64 * self.q.cols as f64 * self.sequence_length as f64
     }
@@ -182,7 +182,7 @@ impl KernelOp for Attention {
 }
 
 operands! {
-    /// The gradients of [`Attention`]'s `q`, `k` and `v`. It reads that kernel's operands under their own names.
+    /// The gradients of [`Attention`]'s `q`, `k` and `v`. Operands with the same names as there are the same matrices.
     AttentionBackward
     reads {
         q,
@@ -195,8 +195,8 @@ operands! {
         d_out,
     }
     may_read {
-        /// What `RopeTable` wrote, if `q` and `k` are RoPE's outputs. `dq` and `dk` are then the gradients of its inputs,
-        /// with the bits that a [`Rope`] kernel after this one would give.
+        /// What `RopeTable` wrote, if `q` and `k` are RoPE's outputs. `dq` and `dk` are then the gradients of RoPE's
+        /// inputs, bitwise equal to what a separate [`Rope`] kernel after this one would give.
         angles,
     }
     writes {
@@ -246,7 +246,7 @@ impl AttentionBackward {
         if launch::has_wgmma_kernels(q.dtype, width) { deltas * (width + 4) } else { deltas }
     }
 
-    /// RoPE's backward pass, on its own.
+    /// RoPE's backward pass on `dq` and `dk` as separate kernels. There are none without `angles`.
     fn rotations(&self) -> impl Iterator<Item = Rope> {
         let of = move |table| {
             [self.dq, self.dk].map(|out| Rope { input: out, table, out, rotation: Rotation::Backward })
