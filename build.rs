@@ -12,7 +12,7 @@ use std::{env, fs};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const SOURCES: &str = "gpu-kernels/src";
-/// It holds a file for each kernel, and [`SOURCES_HASH`].
+/// The folder of committed PTX. It holds a file for each kernel, and [`SOURCES_HASH`].
 const COMMITTED: &str = "runtime/cuda/ptx";
 /// The hash of the sources and flags that the files beside it were built from.
 const SOURCES_HASH: &str = "sources.sha256";
@@ -84,7 +84,7 @@ fn hash_sources() -> Result<String> {
     let mut hash = Sha256::new_with_prefix(KERNEL_FLAGS);
     for file in files {
         let text = fs::read_to_string(&file)?;
-        // The lexer drops plain comments, and would turn documentation into attributes.
+        // Comment lines are removed first, because the lexer would turn doc comments into attributes and so hash them.
         let code: Vec<&str> = text.lines().filter(|line| !line.trim_start().starts_with("//")).collect();
         let tokens = code.join("\n").parse().map_err(|cause| format!("{}: {cause}", file.display()))?;
         hash_tokens(tokens, &mut hash);
@@ -135,7 +135,8 @@ fn sysroot() -> Result<PathBuf> {
 /// All kernels, as one module of PTX.
 fn compile(out: &Path) -> Result<String> {
     let file = out.join("all_kernels.ptx");
-    // Link-time optimisation, which brings in `core`, runs only when linking is asked for. `true` is the linker.
+    // Link-time optimisation, which brings in `core`, runs only when linking is asked for. Only the assembly is needed,
+    // so the linker is the program `true`, which does nothing.
     run(rustc()
         .args(KERNEL_FLAGS.split_whitespace())
         .args(["--target", TRIPLE, "-C", "linker=true"])
@@ -176,7 +177,8 @@ fn annotate(entry: &str, kernel: &KernelInfo) -> String {
     entry.replacen(".param .align 16", ".param .align 64", 1).replacen("\n)\n", &bounds, 1)
 }
 
-/// LLVM puts a function's place in its module into its labels, so one new kernel would change all later ones.
+/// Removes the function's index in its module from LLVM's labels. Otherwise adding one kernel would change the files of
+/// all later ones.
 fn without_function_number(ptx: &str) -> String {
     ["$L__BB", "__local_depot"].into_iter().fold(ptx.into(), |text: String, label| {
         let mut pieces = text.split(label);

@@ -7,11 +7,11 @@ use crate::operands::{ElementAccess, PerThread};
 
 /// The columns of the row of totals, which is summed over all ranks.
 pub mod total {
-    /// The mean squared error.
+    /// The model's loss, without the load-balancing losses.
     pub const LOSS: u64 = 0;
     /// The load-balancing losses.
     pub const BALANCE: u64 = 1;
-    /// The sum of the gradients' squares. One that is not finite shows here.
+    /// The sum of the gradients' squares. If any gradient is not finite, neither is this sum.
     pub const SQUARES: u64 = 2;
     /// How many ranks ask to stop.
     pub const STOPS: u64 = 3;
@@ -21,7 +21,7 @@ pub mod total {
 
 /// The columns of a step's metrics. Every rank reports the same values.
 pub mod metric {
-    /// The mean squared error over the whole batch.
+    /// The model's loss over the whole batch, without the load-balancing losses.
     pub const LOSS: usize = 0;
     /// The layers' load-balancing losses, added up.
     pub const BALANCE: usize = 1;
@@ -37,7 +37,7 @@ pub mod metric {
 
 /// The columns of the row of update parameters, which the optimisers read.
 pub mod update_param {
-    /// 1 to update, 0 to leave all as it is.
+    /// 1 to update, and 0 to leave the weights and the optimiser's state unchanged.
     pub const UPDATE: u64 = 0;
     /// SGD's learning rate, with the clipping in it. It is 0 where there is no update.
     pub const SGD_LEARNING_RATE: u64 = 1;
@@ -53,7 +53,7 @@ pub mod update_param {
     pub const COUNT: u64 = 6;
 }
 
-/// What became of a step. After any but `Running`, steps change nothing but the step number.
+/// The outcome of a step. After any state but `Running`, later steps change nothing but the step number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StepState {
     /// The update was made.
@@ -67,7 +67,7 @@ pub enum StepState {
 }
 
 impl StepState {
-    /// From a step's metrics.
+    /// Reads the state from a step's metrics.
     pub fn of(metrics: &[f32]) -> Self {
         [Self::Running, Self::Stopped, Self::NonFinite, Self::Halted]
             [(metrics[metric::STATE] as usize).min(3)]
@@ -126,7 +126,7 @@ impl StepControl {
     }
 }
 
-/// `1 - base^exponent`, which f32 would get badly for a base near 1.
+/// `1 - base^exponent`. It is computed in f64, because f32 loses too many digits for a base near 1.
 #[inline(always)]
 fn one_less_power(base: f32, mut exponent: u64) -> f32 {
     let mut base = f64::from(base);
@@ -171,13 +171,13 @@ impl PerThread for StepControl {
         report(metric::NORM, norm);
         report(metric::LEARNING_RATE, learning_rate);
         report(metric::STATE, f32::from(state as u8));
-        let mut order = |place, value| memory.set_number(&self.update_params, 0, place, value);
-        order(update_param::UPDATE, update.into());
-        order(update_param::SGD_LEARNING_RATE, if update { learning_rate * clip } else { 0.0 });
-        order(update_param::LEARNING_RATE, learning_rate);
-        order(update_param::CLIP, clip);
-        order(update_param::FIRST_CORRECTION, 1.0 / one_less_power(self.betas[0], step + 1));
-        order(update_param::SECOND_CORRECTION, 1.0 / sqrt(one_less_power(self.betas[1], step + 1)));
+        let mut set_param = |place, value| memory.set_number(&self.update_params, 0, place, value);
+        set_param(update_param::UPDATE, update.into());
+        set_param(update_param::SGD_LEARNING_RATE, if update { learning_rate * clip } else { 0.0 });
+        set_param(update_param::LEARNING_RATE, learning_rate);
+        set_param(update_param::CLIP, clip);
+        set_param(update_param::FIRST_CORRECTION, 1.0 / one_less_power(self.betas[0], step + 1));
+        set_param(update_param::SECOND_CORRECTION, 1.0 / sqrt(one_less_power(self.betas[1], step + 1)));
     }
 }
 

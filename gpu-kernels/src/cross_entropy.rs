@@ -29,15 +29,15 @@ const REDUCTION_BYTES: u32 = 256;
 /// The most of its row that a block keeps in shared memory between its two passes. Every GPU from sm_80 up has room.
 pub const CACHE_BYTES: u32 = 96 * 1024;
 
-/// The blocks of the kernels that pass over a row once.
+/// The block shape of the kernels that read a row once.
 pub(crate) const ONE_PASS: BlockShape =
     BlockShape { threads: THREADS, shared_bytes: REDUCTION_BYTES, resident: 2, calls_griddep_wait: false };
 
-/// The blocks of `cross_entropy`.
+/// The block shape of `cross_entropy`.
 pub(crate) const CACHING: BlockShape = BlockShape { shared_bytes: REDUCTION_BYTES + CACHE_BYTES, ..ONE_PASS };
 
-/// The blocks of `cross_entropy_wide`. A multiprocessor takes only one, which halves the number of long rows that wait
-/// in L2 between their two passes.
+/// The block shape of `cross_entropy_wide`. An SM holds only one such block, which halves the number of long rows that
+/// must stay in L2 between their two passes.
 pub(crate) const WIDE: BlockShape = BlockShape { threads: 1024, resident: 1, ..CACHING };
 
 operands! {
@@ -112,10 +112,10 @@ operands! {
     }
 }
 
-/// What the loss needs to know of some of a token's logits.
+/// The softmax statistics of a subset of one token's logits.
 #[derive(Clone, Copy, Debug)]
 pub struct Statistics {
-    /// The largest. It is never below `f32::MIN`, so that logits of minus infinity do not make a NaN.
+    /// The largest logit. It is never below `f32::MIN`, so that logits of minus infinity do not make a NaN.
     pub max: f32,
     /// The sum of [`Self::exp`] over them.
     pub sum: f32,
@@ -124,7 +124,7 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    /// Those of no logits.
+    /// The statistics of an empty set of logits.
     pub const EMPTY: Self = Self { max: f32::MIN, sum: 0.0, label_logit: f32::NEG_INFINITY };
 
     /// `exp(logit - max)`.
@@ -133,7 +133,7 @@ impl Statistics {
         exp2((logit - self.max) * LOG2_E)
     }
 
-    /// Those of both sets of logits.
+    /// The statistics of the union of both sets of logits.
     #[inline(always)]
     pub fn merge(self, other: Self) -> Self {
         let label_logit = self.label_logit.max(other.label_logit);
@@ -161,7 +161,7 @@ impl Statistics {
     }
 }
 
-/// A token's number in a `scale` operand.
+/// A token's scale, from an operand that has one row for all tokens or a row for each.
 #[inline(always)]
 pub fn scale_of(memory: &impl ElementAccess, scale: &Mat, token: u64) -> f32 {
     memory.number(scale, if scale.rows == 1 { 0 } else { token }, 0)
@@ -196,8 +196,9 @@ pub(crate) mod device {
     /// Vectors that a thread has in flight.
     const DEPTH: usize = 4;
 
-    /// A block's row of logits: aligned vectors of `N` elements, with a few single elements before and after them.
-    /// Each of the `THREADS` keeps its vectors of the batches that fit `CACHED` bytes in shared memory, for its second pass.
+    /// A block's row of logits: aligned vectors of `N` elements, with a few single elements before and after them. The
+    /// vectors are read in batches. The first batches, as many as fit in `CACHED` bytes, stay in shared memory for the
+    /// second pass.
     struct Row<T, const N: usize, const THREADS: u32, const CACHED: u32> {
         address: u64,
         /// Elements before the first vector.

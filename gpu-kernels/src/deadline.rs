@@ -6,7 +6,7 @@ pub const NO_PEER: u32 = 0x7fff_ffff;
 /// The unit of timeouts, about a millisecond.
 pub const TICK_NANOSECONDS: u64 = 1 << 20;
 
-/// The first wait that ran out.
+/// The first wait that timed out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedOut {
     /// The launch's [`Deadline::op`].
@@ -21,7 +21,7 @@ impl TimedOut {
         if status == 0 { None } else { Some(Self { op: (status >> 32) as u32, peer: status as u32 - 1 }) }
     }
 
-    /// The status word that says this.
+    /// The inverse of [`Self::decode`].
     pub const fn encode(self) -> u64 {
         (self.op as u64) << 32 | (self.peer + 1) as u64
     }
@@ -41,7 +41,7 @@ pub struct Deadline {
 
 #[cfg(target_arch = "nvptx64")]
 impl Deadline {
-    /// Whether a wait of this rank has run out.
+    /// Whether any wait of this rank has timed out.
     #[inline(always)]
     pub(crate) unsafe fn has_expired(&self) -> bool {
         crate::ptx::load_relaxed(self.status) != 0
@@ -59,7 +59,7 @@ impl Deadline {
         })
     }
 
-    /// Polls until `ready`, and says whether it came to that.
+    /// Polls until `ready` and returns `true`. If this wait or another of the rank times out first, it returns `false`.
     #[inline(always)]
     pub(crate) unsafe fn wait_until(&self, peer: u32, mut ready: impl FnMut() -> bool) -> bool {
         use crate::ptx::{atomic_set_if_zero, global_timer};
@@ -67,7 +67,8 @@ impl Deadline {
         if ready() {
             return true;
         }
-        // A pipeline may stall only because it waits for a peer. That wait must run out first, to name the peer.
+        // A pipeline may be stalled only because it waits for a peer. Its own timeout is doubled, so that the wait for
+        // the peer times out first and the error names the peer.
         let timeout = if peer == NO_PEER { 2 * self.timeout_ticks } else { self.timeout_ticks };
         let mut polls = 0u32;
         let mut start = 0;

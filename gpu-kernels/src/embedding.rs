@@ -1,6 +1,7 @@
 //! The token embedding and its gradient.
 //!
-//! The gradient adds the rows of equal tokens in the order of their places in the batch, with no atomics:
+//! The gradient adds the rows of equal tokens in the order of their *places*, which are their indices in the batch. It
+//! uses no atomics:
 //!
 //! 1. [`SortRuns`] and [`MergeRuns`] list the batch's `(token, place)` entries in order.
 //! 2. The list is cut into chunks. Where a token's entries run on from one chunk into the next, `embedding_carries`

@@ -32,10 +32,11 @@ pub struct BlockShape {
     pub threads: u32,
     /// Shared memory.
     pub shared_bytes: u32,
-    /// How many must fit on a multiprocessor, which bounds their registers.
+    /// How many blocks must fit on an SM (`.minnctapersm`), which bounds their registers.
     pub resident: u32,
-    /// With programmatic dependent launch (PDL), a kernel may start before the one ahead of it ends. The entry point
-    /// waits for that first thing, unless the body sets itself up first and then calls `griddep_wait`.
+    /// With programmatic dependent launch (PDL), a kernel may start before the previous one ends. If this is `false`,
+    /// the entry point begins by waiting for that kernel. If it is `true`, the body sets itself up first and then calls
+    /// `griddep_wait` itself.
     pub calls_griddep_wait: bool,
 }
 
@@ -46,7 +47,7 @@ pub struct KernelInfo {
     pub name: &'static str,
     /// The oldest target that it is built for.
     pub oldest: Target,
-    /// Its blocks.
+    /// The shape of its blocks.
     pub block: BlockShape,
 }
 
@@ -82,6 +83,7 @@ macro_rules! table {
 }
 pub(crate) use table;
 
+/// The block shape of a memory-bound kernel that needs no shared memory.
 pub(crate) const fn streaming(resident: u32) -> BlockShape {
     BlockShape { threads: sweep::THREADS, shared_bytes: 0, resident, calls_griddep_wait: false }
 }

@@ -88,7 +88,7 @@ pub struct Fp8Copies {
 pub struct QuantizeArgs {
     /// Either bf16 with no scales, or FP8 with a scale for each row's blocks.
     pub input: Quantized,
-    /// What is made of it.
+    /// The FP8 matrices to write.
     pub copies: Fp8Copies,
 }
 
@@ -124,7 +124,7 @@ pub(crate) mod device {
         /// Shared memory for a transposed block. A warp reads only its own eighth, and no warp writes before all have
         /// entered [`Self::round_block`].
         pub transposed: u32,
-        /// Shared memory for a word of each warp.
+        /// The address of a word of shared memory for each warp, which holds the warp's largest magnitude.
         pub of_warps: u32,
     }
 
@@ -133,7 +133,7 @@ pub(crate) mod device {
         values.address + row * values.stride + col
     }
 
-    /// A vector of bf16 over its scale, which is exact.
+    /// Divides a vector of bf16 by its scale. The scale is a power of two, so this is exact.
     #[inline(always)]
     fn divide(vector: Raw, scale: Scale) -> Raw {
         let reciprocals = pack_bf16(scale.reciprocal, scale.reciprocal);
@@ -146,7 +146,7 @@ pub(crate) mod device {
         [pack_e4m3(a, b, c, d), pack_e4m3(e, f, g, h), 0, 0]
     }
 
-    /// What lies outside the input is zeros.
+    /// Loads this thread's patch of a block as bf16, with zeros outside the input.
     #[inline(always)]
     unsafe fn load_patch<const FROM_FP8: bool>(team: Team, input: &Quantized, place: BlockPlace) -> Patch {
         let Quantized { values, scales } = input;
@@ -156,7 +156,7 @@ pub(crate) mod device {
         if !FROM_FP8 {
             return rows.map(|row| load_if(exists(row), Bf16::at(values, row, col)));
         }
-        // Addresses are moved inside the input, so that no branch holds up the loads.
+        // Addresses are clamped to the input, so that no branch holds up the loads.
         let fetched = rows.map(|row| {
             let row = row.min(values.rows - 1);
             let bytes = load(address(values, row, col.min(values.cols - 8)), 8);
@@ -241,7 +241,8 @@ pub(crate) mod device {
             }
         }
 
-        /// The patches change places in shared memory, so that half a warp stores a whole row.
+        /// Stores the block's transpose. The threads exchange patches through shared memory, so that half a warp stores
+        /// a whole row.
         #[inline(always)]
         unsafe fn store_transposed(self, out: &Quantized, place: BlockPlace, patch: &Patch, scale: Scale) {
             // Row `nth` of a patch of the result, swizzled so that neither side has bank conflicts.
@@ -264,8 +265,9 @@ pub(crate) mod device {
             }
         }
 
-        /// Makes the copies of one block, whose patches are zeros outside the matrix. The whole team calls it. It may
-        /// go straight on to another block, unless `copies` has only an `out` that is scaled by blocks.
+        /// Quantises one block into `copies`. Its patches must be zeros outside the matrix. The whole team calls it.
+        /// The team may go on to another block with no barrier between, unless `copies` has only an `out` that is
+        /// scaled by blocks.
         #[inline(always)]
         pub unsafe fn round_block(self, copies: &Fp8Copies, place: BlockPlace, patch: &Patch) {
             let Fp8Copies { out, transposed } = copies;

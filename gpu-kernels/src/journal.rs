@@ -9,10 +9,10 @@ pub mod entry {
     pub const STATUS: u64 = 0;
     /// When the step ended.
     pub const END: u64 = 1;
-    /// When it began, then its other stamps, then its metrics (an f32 in each low half).
+    /// The time at which the step began. Its other timestamps follow, and then its metrics (an f32 in each low half).
     pub const STAMPS: u64 = 2;
 
-    /// Whether a word is of this step.
+    /// Whether a word was written by this step.
     pub const fn is_of(word: u64, step: u64) -> bool {
         (word >> 32) as u32 == (step + 1) as u32
     }
@@ -27,7 +27,7 @@ pub mod entry {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp {
-    /// Where, as nanoseconds in a `u64`.
+    /// The address of the `u64` that gets the time, in nanoseconds.
     pub to: u64,
 }
 
@@ -49,7 +49,8 @@ pub struct EndStep {
     pub step: u64,
     /// The address of the rank's status word.
     pub status: u64,
-    /// The address of the stamps. It sets the first, the next step's beginning.
+    /// The address of the timestamps. The kernel sets the first to the current time, which is when the next step
+    /// begins.
     pub stamps: u64,
     /// The address of the metrics.
     pub metrics: u64,

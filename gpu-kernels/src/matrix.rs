@@ -21,7 +21,8 @@ impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> u64 {
         match self {
-            // No kernel asks this of FP8. With a third size, the others would load theirs from a table in global memory.
+            // No kernel asks for FP8's size, so the device build leaves this arm out. With a third size, the compiler
+            // would turn the match into a table in global memory.
             Self::Fp8 if cfg!(not(target_arch = "nvptx64")) => 1,
             Self::Bf16 | Self::F16 => 2,
             Self::F32 | Self::U32 | Self::Fp8 => 4,

@@ -56,7 +56,7 @@ pub struct NormGradientArgs {
     pub run_tokens: u64,
 }
 
-/// The argument of both kernels: how their threads divide a row, and what they work on.
+/// The argument of `rms_norm` and `rms_norm_dgrad`: their operands, and how their threads divide a row.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ByTeam<A> {
@@ -100,8 +100,9 @@ pub(crate) mod device {
     struct Member<const N: usize> {
         team_log2: u32,
         chunks: u32,
-        /// The block's chunk, and its place down the matrix.
+        /// The block's chunk of a row.
         chunk: u32,
+        /// The block's index down the matrix.
         down: u32,
         width: u64,
     }
@@ -127,15 +128,15 @@ pub(crate) mod device {
             thread() - (self.team() << self.team_log2)
         }
 
-        /// The first column of the vectors that a `place` in the team has of a chunk. A warp's vectors are one run, so each
-        /// of a thread's is [`Self::STEP`] after the one before.
+        /// The column of the first vector that thread `place` of a team holds of a chunk. A warp's vectors are
+        /// contiguous, so each of a thread's vectors starts [`Self::STEP`] columns after the one before.
         #[inline(always)]
         fn first_col(&self, chunk: u32, place: u32) -> u64 {
             let warp = (u64::from(chunk) << (self.team_log2 - 5)) + u64::from(place / 32);
             warp * HELD as u64 * Self::STEP + u64::from(place % 32) * N as u64
         }
 
-        /// The thread's part of a chunk of a row. It has nothing of a row that does not `exist`.
+        /// The thread's part of a chunk of a row. It is empty unless the row `exists`.
         #[inline(always)]
         fn part(&self, row: u64, exists: bool, chunk: u32) -> RowPart<N> {
             let col = self.first_col(chunk, self.place());
@@ -143,7 +144,8 @@ pub(crate) mod device {
             RowPart { row, col, vectors: if exists { vectors } else { 0 } }
         }
 
-        /// Where a row has several chunks, the thread's term of a sum over all of them. `add` adds one vector's.
+        /// The thread's partial sum over all chunks of a row, or `None` if the row has only one chunk. `add` adds one
+        /// vector's term.
         #[inline(always)]
         fn term_of_all_chunks(
             &self,
@@ -164,7 +166,7 @@ pub(crate) mod device {
             Some(term)
         }
 
-        /// The sum of the team's terms. The whole block calls it, and numbers its calls.
+        /// The sum of the team's terms. The whole block calls it, with a `call` that rises by one each time.
         #[inline(always)]
         unsafe fn team_sum(&self, call: u32, term: f32) -> f32 {
             let sum = warp_sum(term);
@@ -211,7 +213,7 @@ pub(crate) mod device {
             load(self.address::<T>(mat, nth), N * T::BYTES)
         }
 
-        /// Loads them all, with zeros where there are none.
+        /// Loads all of the thread's vectors, with zeros past the row's end.
         #[inline(always)]
         unsafe fn fetch<T: Scalar>(&self, mat: &Mat) -> [Raw; HELD] {
             let mut vectors = [[0; 4]; HELD];
@@ -307,7 +309,8 @@ pub(crate) mod device {
             let own_gain = |nth| own.of_gain().load::<T>(gain, nth);
             let x = own.fetch::<T>(input);
             let dy = own.fetch::<T>(gradient);
-            let around = member.part(row, exists && residual.is_present(), member.chunk).fetch::<T>(residual);
+            let d_residual =
+                member.part(row, exists && residual.is_present(), member.chunk).fetch::<T>(residual);
             let scale = load_f32(F32::at(scales, row.min(end - 1), 0));
             let mut dot = 0.0;
             for nth in 0..HELD {
@@ -321,10 +324,10 @@ pub(crate) mod device {
             let along_x = dot * scale * scale * per_element;
             for nth in 0..HELD {
                 if own.has(nth) {
-                    let [x, dy, around, gain] =
-                        [x[nth], dy[nth], around[nth], own_gain(nth)].map(widen_here::<T, N>);
+                    let [x, dy, d_residual, gain] =
+                        [x[nth], dy[nth], d_residual[nth], own_gain(nth)].map(widen_here::<T, N>);
                     let across = |i: usize| fma(x[i], -along_x, dy[i] * gain[i]);
-                    own.put::<T>(out, nth, from_fn(|i| fma(scale, across(i), around[i])));
+                    own.put::<T>(out, nth, from_fn(|i| fma(scale, across(i), d_residual[i])));
                 }
             }
             first += u64::from(args.teams());

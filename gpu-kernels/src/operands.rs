@@ -2,7 +2,7 @@
 
 use crate::matrix::Mat;
 
-/// What an op does with a matrix. To accumulate is to write.
+/// What an op does with a matrix. Accumulating into it counts as a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// It only reads.
@@ -56,7 +56,7 @@ pub trait ElementAccess {
     /// An element of a matrix of `u32`.
     fn word(&self, mat: &Mat, row: u64, col: u64) -> u32;
 
-    /// Replaces one.
+    /// Replaces an element of a matrix of `u32`.
     fn set_word(&mut self, mat: &Mat, row: u64, col: u64, word: u32);
 
     /// An element of a matrix of f32.

@@ -25,7 +25,7 @@ pub struct SgdArgs {
     pub learning_rate: u64,
     /// A constant factor of the gradient.
     pub scale: f32,
-    /// After a wait has run out the gradient is not to be trusted, and the update is skipped.
+    /// After a wait has timed out the gradient is not to be trusted, and the update is skipped.
     pub deadline: Deadline,
     /// Vectors of four elements, or one.
     pub sweep: Sweep,
@@ -55,7 +55,7 @@ operands! {
         second_moment,
     }
     with {
-        /// How slowly each of the two means moves.
+        /// The decay rates of the first and second moments.
         betas: [f32; 2],
         /// Added to the root of the second moment.
         epsilon: f32,
@@ -65,24 +65,25 @@ operands! {
 }
 
 impl AdamWOperands {
-    /// How many partial sums of its gradient's squares it leaves, for a row of whole vectors: one for each warp.
+    /// How many partial sums of squared gradients the kernel writes for one row of `length` elements in whole vectors.
+    /// There is one for each warp.
     pub const fn partial_sums(length: u64) -> u64 {
         length.div_ceil(4 * DEPTH as u64 * THREADS as u64) * (THREADS / 32) as u64
     }
 
-    /// This step's function from a weight, its two means and its gradient to the new weight and means.
-    /// It is `None` if the step makes no update.
+    /// This step's update as a function from `[weight, first_moment, second_moment, gradient]` to the new weight and
+    /// moments. It is `None` if the step makes no update.
     #[inline(always)]
     pub fn rule<C: ElementAccess>(&self, memory: &C) -> Option<impl Fn([f32; 4]) -> [f32; 3] + use<C>> {
-        let order = |place| memory.number(&self.update_params, 0, place);
+        let param = |place| memory.number(&self.update_params, 0, place);
         let [beta1, beta2] = self.betas;
-        let learning_rate = order(update_param::LEARNING_RATE);
-        let clip = order(update_param::CLIP);
+        let learning_rate = param(update_param::LEARNING_RATE);
+        let clip = param(update_param::CLIP);
         let epsilon = self.epsilon;
-        let kept = 1.0 - learning_rate * self.weight_decay;
-        let step = learning_rate * order(update_param::FIRST_CORRECTION);
-        let correction = order(update_param::SECOND_CORRECTION);
-        (order(update_param::UPDATE) != 0.0).then_some(
+        let decay_factor = 1.0 - learning_rate * self.weight_decay;
+        let step = learning_rate * param(update_param::FIRST_CORRECTION);
+        let correction = param(update_param::SECOND_CORRECTION);
+        (param(update_param::UPDATE) != 0.0).then_some(
             move |[weight, first_moment, second_moment, gradient]: [f32; 4]| {
                 let gradient = gradient * clip;
                 let first_moment = fma(1.0 - beta1, gradient - first_moment, first_moment);
@@ -91,7 +92,7 @@ impl AdamWOperands {
                     fma(
                         -step,
                         first_moment * reciprocal(fma(sqrt(second_moment), correction, epsilon)),
-                        weight * kept,
+                        weight * decay_factor,
                     ),
                     first_moment,
                     second_moment,

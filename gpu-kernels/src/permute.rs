@@ -24,9 +24,9 @@ pub struct PermuteArgs {
     pub addend: Mat,
     /// The chosen rows.
     pub out: Mat,
-    /// The address of a `u32` from which row on `pack` leaves the output alone, or 0.
+    /// The address of a `u32` row count, or 0 for no limit. `pack` does not write the output's rows from that count on.
     pub limit: u64,
-    /// Over the output.
+    /// How the threads divide the output.
     pub sweep: Sweep,
 }
 
@@ -36,7 +36,8 @@ pub(crate) mod device {
     use crate::element::{F32, Scalar, add, for_element};
     use crate::ptx::{self, KernelParam, Raw, block, fma, load_f32, load_u32, thread};
 
-    /// Starts loading `C` sources, from the `first` on, of each of a thread's vectors.
+    /// For each of a thread's output vectors, starts loading the source vectors and weights of `C` columns of the
+    /// index, from column `first` on.
     #[inline(always)]
     unsafe fn fetch<T: Scalar, const N: usize, const C: usize>(
         args: &PermuteArgs,

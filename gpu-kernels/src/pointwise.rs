@@ -8,7 +8,7 @@ use crate::matrix::Mat;
 use crate::sweep::Sweep;
 use core::array::from_fn;
 
-/// What becomes of a value `v`, given the elements `a` and `b` of the [`EpilogueArgs::inputs`].
+/// The function applied to a value `v`, given the elements `a` and `b` of the [`EpilogueArgs::inputs`].
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Function {
@@ -94,7 +94,7 @@ pub const DEPTH: usize = 1;
 pub struct PointwiseArgs {
     /// The values.
     pub input: Mat,
-    /// What becomes of them.
+    /// The function to apply to them, and where its results go.
     pub output: EpilogueArgs,
     /// Vectors hold 16 bytes of the wider type, or one element.
     pub sweep: Sweep,
@@ -180,7 +180,8 @@ pub(crate) mod device {
         convert::<T, T, N>(args);
     }
 
-    /// Fixing the function, with no bias and no second result, leaves registers for a full multiprocessor.
+    /// The argument with a constant function, no bias and no second result. That saves enough registers for full
+    /// occupancy.
     #[inline(always)]
     unsafe fn plain(args: KernelParam<PointwiseArgs>, function: Function) -> PointwiseArgs {
         let mut args = args.read();

@@ -40,7 +40,7 @@ pub struct Draw {
     pub per_step: u64,
     /// Which of those this is.
     pub index: u64,
-    /// The element of it that the output starts at.
+    /// The element of that tensor at which the output starts.
     pub first: u64,
 }
 

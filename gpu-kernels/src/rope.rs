@@ -314,7 +314,8 @@ pub(crate) mod device {
         }
     }
 
-    /// Calls a body with vectors, or with two single elements from each half, so that 32 lanes cover any head.
+    /// Calls a body with a vector from each half of a head for each lane. If vectors do not fit, a lane takes two
+    /// single elements from each half, so that 32 lanes still cover the widest head.
     macro_rules! for_heads {
         ($args:expr, $body:ident) => {{
             let ByRow { operands, vector_width } = $args.read();

@@ -30,7 +30,7 @@ pub(crate) mod device {
     /// Vectors that a thread has in flight.
     const DEPTH: usize = 2;
 
-    /// This warp's row, unless there are fewer.
+    /// This warp's row, or `None` if it is not below `rows`.
     #[inline(always)]
     pub fn warp_row(rows: u64) -> Option<u64> {
         let row = u64::from(block_from_last()) * u64::from(super::PER_BLOCK) + u64::from(thread() / 32);

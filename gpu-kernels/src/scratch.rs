@@ -1,7 +1,7 @@
 //! Room for partial sums.
 //!
-//! Blocks that share a sum each store their part and count themselves in. The last to arrive adds all the parts
-//! in index order. So nobody waits, and the result does not depend on who ran first.
+//! Blocks that share a sum each store their part and increment a counter. The last to arrive adds all the parts in
+//! index order. So no block waits, and the result does not depend on the order in which the blocks ran.
 
 /// Memory that the kernels of one stream reuse.
 #[repr(C)]

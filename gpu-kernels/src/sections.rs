@@ -1,4 +1,5 @@
-//! An order of work in which items go through their stages a section at a time.
+//! An order of work that keeps operands in L2. The items, such as attention heads, are cut into *sections*, and one
+//! section goes through all its stages before the next begins.
 
 /// The stage and the item of the `index`th piece of work, for `items` items that each have `stages` stages.
 ///

@@ -1,4 +1,4 @@
-//! Another framework's signed integers, turned into the `u32` that the other kernels trust.
+//! Converts a caller's signed integers, such as PyTorch's labels, into the `u32` that the other kernels use unchecked.
 //!
 //! Such a column is a matrix of `u32` with one word in each row for i32, and two for i64.
 
@@ -26,7 +26,8 @@ operands! {
         labels,
     }
     writes {
-        /// A column of labels for the cross-entropy. One outside the vocabulary stays outside it.
+        /// A column of labels for the cross-entropy. A label outside the vocabulary, a negative one included, stays
+        /// outside it.
         targets,
         /// One f32: the factor of each target's loss.
         scale,
@@ -34,7 +35,7 @@ operands! {
     with {
         /// The label of a token that has no target.
         ignore_index: i64,
-        /// Whether the scale is 1 over the number of targets, and not 1.
+        /// Whether the loss is a mean, with a scale of `1 / targets`. Otherwise it is a sum, with a scale of 1.
         mean: bool,
     }
 }
@@ -93,9 +94,9 @@ operands! {
         given,
     }
     writes {
-        /// A row of the same numbers. None is negative, and they are cut off at the last token.
+        /// A row of the same counts, clamped so that none is negative and their sum is at most the number of tokens.
         counts,
-        /// A column with a row for each token. All are marked as having no padded row yet.
+        /// A column with a row for each token. It is filled with [`NONE`], for tokens that have no padded row yet.
         row_of_token,
     }
 }

@@ -27,11 +27,12 @@ type Enqueue = dyn Fn(&Stream) -> Result<()>;
 /// How [`CudaRank::prepare`] prepares its work.
 #[derive(Clone, Copy)]
 pub struct PrepareOptions<'a> {
-    /// The number that a kernel reports if one of its waits runs out.
+    /// The op index that a kernel reports if one of its waits times out.
     pub op: u32,
     /// The most SMs that a GEMM may take.
     pub max_sms: u32,
-    /// Whether a GEMM may use split-K. Without it, its sums run in the order of the fused kernels'.
+    /// Whether a GEMM may use split-K. Without it, a GEMM adds in the same order as the fused kernels, and gives the
+    /// same bits.
     pub allow_split_k: bool,
     /// What a fused op communicates through.
     pub workspace: Option<&'a Workspace>,
@@ -85,8 +86,8 @@ impl CudaRank {
 }
 
 impl Action {
-    /// The same work, with kernels that start only once the work before them has ended. A kernel that starts early
-    /// would take SMs from another stream's.
+    /// The same work without programmatic dependent launch (PDL): each kernel starts only once the work before it has
+    /// ended. A kernel that starts early would take SMs from another stream's kernels.
     pub fn without_pdl(self) -> Self {
         match self {
             Self::Launch(launch) => Self::Launch(launch.without_pdl()),
@@ -110,7 +111,7 @@ impl Action {
         self.parts().iter().any(|part| matches!(part, Self::Nccl(_, exchange) if exchange.is_routed()))
     }
 
-    /// Gives it to a stream. The caller keeps the watchdog on it, as [`CudaRank::enqueue`] does.
+    /// Enqueues it on a stream. The caller must run this under the watchdog, as [`CudaRank::enqueue`] does.
     ///
     /// # Safety
     /// The memory that it was prepared for, and its rank, must stay alive until it has run.
@@ -147,7 +148,8 @@ impl FromIterator<Action> for Action {
     }
 }
 
-/// Waits for a routed exchange's extents, which NCCL needs on the host. So a graph cannot hold such an exchange.
+/// Copies a routed exchange's extents (its row ranges) to the host, where NCCL needs them. That synchronises the
+/// stream, so a CUDA graph cannot capture such an exchange.
 ///
 /// # Safety
 /// The extents, and whatever lies between them, must be alive on the device.

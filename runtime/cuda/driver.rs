@@ -5,7 +5,7 @@ use crate::{Error, ErrorKind, Result};
 use cudarc::driver::{DriverError, sys};
 use std::sync::OnceLock;
 
-/// Green contexts' streams came with CUDA 12.5.
+/// The oldest supported driver, as `cuDriverGetVersion` gives it. Streams on green contexts need CUDA 12.5.
 const OLDEST_DRIVER: i32 = 12050;
 
 /// Calls the driver, inside `unsafe`, and names the call if it fails.
@@ -15,7 +15,7 @@ macro_rules! cu {
     };
 }
 
-/// Calls the driver for what it writes through its first argument.
+/// Calls a driver function whose first argument is an out-pointer, and returns the value that it writes there.
 macro_rules! cu_get {
     ($name:ident($($argument:expr),* $(,)?)) => {{
         let mut value = std::mem::zeroed();
@@ -84,7 +84,7 @@ pub struct Properties {
 }
 
 impl Properties {
-    /// Those of a GPU that our kernels run on.
+    /// The properties of a GPU. It fails if the GPU is older than sm_80.
     pub fn of(ordinal: usize) -> Result<Self> {
         use sys::CUdevice_attribute::*;
         gpu_count()?;
@@ -123,12 +123,12 @@ pub fn cuda_release() -> Result<(i32, i32)> {
     Ok((version / 1000, version % 1000 / 10))
 }
 
-/// That release as text, such as `13.0`.
+/// [`cuda_release`] as text, such as `13.0`.
 pub fn cuda_version() -> Result<String> {
     cuda_release().map(|(major, minor)| format!("{major}.{minor}"))
 }
 
-/// What tells GPUs apart, whatever numbers each process knows them by.
+/// A GPU's UUID, which is the same in every process, unlike its ordinal.
 pub type Uuid = [u8; 16];
 
 pub fn uuid(ordinal: usize) -> Result<Uuid> {

@@ -28,7 +28,7 @@ impl<'a> CudaExecutor<'a> {
         let workspace_sizes = open_groups(rank, program)?;
         let orders = StreamOrder::of_each(program);
         let arena = Arena::new(program, &orders);
-        // NaN everywhere, so that reading what nothing wrote shows.
+        // The arena starts as NaN, so that a read of memory that nothing wrote shows in the results.
         let memory =
             rank.keep_alive(DeviceMemory::filled(&rank.partition.gpu, rank.stream(), arena.bytes, u32::MAX)?);
         let mut workspaces = BTreeMap::new();
@@ -60,7 +60,7 @@ impl<'a> CudaExecutor<'a> {
         Ok(this)
     }
 
-    /// The address of a view, which must have so many bytes.
+    /// The address of a view. It fails unless the view spans exactly `bytes`.
     fn address_of(&self, view: View, bytes: u64) -> Result<u64> {
         self.program.check_view(view)?;
         let mat = self.arena.resolve(self.memory.address, view);
@@ -126,7 +126,8 @@ impl Executor for CudaExecutor<'_> {
         self.run_steps(routine, steps, LaunchMode::Graph, driver)
     }
 
-    /// One rank's stop may end the capture for all, so they meet round the start and before the stop.
+    /// Runs one step under the profiler. One rank's `cuProfilerStop` may end the capture for all ranks, so there are
+    /// barriers around the start and the stop.
     fn profile(&mut self, driver: &mut dyn Driver) -> Result<()> {
         self.rank.barrier()?;
         // SAFETY: neither call takes an argument.
@@ -140,7 +141,7 @@ impl Executor for CudaExecutor<'_> {
 }
 
 impl Drop for CudaExecutor<'_> {
-    /// What was enqueued uses this executor's memory, so it must end first. After a failure it has been cancelled.
+    /// Waits for the enqueued work, which uses this executor's memory. After a failure that work has been cancelled.
     fn drop(&mut self) {
         for stream in &self.rank.partition.streams {
             let _ = self.rank.guarded("ending the last step", || stream.synchronize());

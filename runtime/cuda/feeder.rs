@@ -40,7 +40,8 @@ impl Feeder {
         Ok(Self { data: feed.map(data).transpose()?, stop })
     }
 
-    /// Comes before a step's launch. The step [`MAX_QUEUED_STEPS`] before it must have ended.
+    /// Enqueues the copies of a step's data and stop flag. Call it before the step's launch, and only once the step
+    /// [`MAX_QUEUED_STEPS`] before it has ended.
     pub fn feed(&self, rank: &CudaRank, step: u64, driver: &mut dyn Driver) -> Result<()> {
         let [compute, communication] = &rank.partition.streams;
         if let Some(data) = &self.data {

@@ -34,10 +34,10 @@ pub enum Omit {
 /// A group's windows, as the fused kernels use them.
 pub struct FusedWindows {
     pub plan: WindowLayout,
-    /// By member.
+    /// Each member's window, at its address in this process.
     pub addresses: Vec<u64>,
-    /// By member, where the memory starts in which the others use its rows in place. Without it, an all-gather copies
-    /// its rows into its window, and experts have no kernel.
+    /// The start of each member's memory, in which the other members read or write its rows in place. Without these, an
+    /// all-gather copies its rows into its window, and the experts' fused kernels cannot run.
     pub memories: Option<Vec<u64>>,
     counters: DeviceMemory,
     /// How fast a peer's window can be read, in GB/s.
@@ -65,19 +65,19 @@ impl FusedWindows {
         Ok(Self { plan, addresses, memories: None, counters, link_speed })
     }
 
-    /// On a link slower than NVLink, enough warps to fill it and no more.
+    /// How many warps may use a link slower than NVLink: enough to fill it and no more. It is `None` on a fast link.
     fn copy_warps(&self, fused: &Fused<Mat>) -> Option<u32> {
         // The GB/s that one warp moves. The experts' warps spend much of their time on looking up their rows.
         let each = match (fused.routes.is_some(), fused.gathers()) {
-            (false, true) => 1.0,
-            (false, false) => 1.8,
-            (true, true) => 0.4,
-            (true, false) => 0.6,
+            (false, true) => 1.0,  // all-gather
+            (false, false) => 1.8, // reduce-scatter
+            (true, true) => 0.4,   // dispatch
+            (true, false) => 0.6,  // combine
         };
         (self.link_speed < FAST_LINK).then(|| (self.link_speed.max(16.0) / each) as u32)
     }
 
-    /// The one kernel, for a validated op.
+    /// The fused kernel's launch, for a validated op.
     pub fn launch(
         &self,
         launcher: &Launcher,
@@ -141,8 +141,9 @@ impl FusedWindows {
     }
 }
 
-/// The speed of the fastest of many copies, in GB/s. A reading that is too low starves every later call of warps, so
-/// the copies run back to back, where the host's delays do not count, and a slow link gets time to wake up.
+/// The speed of the fastest of many copies, in GB/s. A reading that is too low would leave every later call too few
+/// copying warps. So the copies run back to back, which hides the host's delays, and a slow reading is repeated in case
+/// the link was in a power-saving state.
 ///
 /// # Safety
 /// Both addresses must have `bytes` behind them, which nothing else writes or needs.

@@ -14,7 +14,7 @@ struct Loaded(sys::CUmodule, sys::CUfunction);
 // SAFETY: the driver's handles may be used from any thread.
 unsafe impl Send for Loaded {}
 
-/// What a thread had before [`Gpu::as_guest`], which it gets back when this is dropped.
+/// A thread's context and capture mode from before [`Gpu::as_guest`]. Dropping this restores them.
 struct ThreadState {
     context: sys::CUcontext,
     capture_mode: Option<sys::CUstreamCaptureMode>,
@@ -63,13 +63,13 @@ impl Gpu {
         &self.context
     }
 
-    /// Makes the context this thread's.
+    /// Makes the context current on this thread.
     pub fn bind(&self) -> Result<()> {
         self.context.bind_to_thread().map_err(|error| failure("binding the context", error))
     }
 
-    /// Runs `work` with a GPU's primary context, on a thread that belongs to another library. The thread then gets its
-    /// own context back, since that is how such a library knows its current GPU.
+    /// Runs `work` with a GPU's primary context, on a thread that belongs to another library such as PyTorch. The
+    /// thread's own context is restored afterwards, since that is how such a library knows its current GPU.
     ///
     /// The library may be capturing a graph, during which the driver normally refuses to allocate memory or to wait for
     /// any stream. `work` may do both, with streams that are not being captured.

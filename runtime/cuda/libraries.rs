@@ -1,4 +1,4 @@
-//! Finding NVIDIA's libraries where people have them.
+//! Finding and loading NVIDIA's libraries: from an environment variable, the loader's path or a Python wheel.
 
 use super::driver::cuda_release;
 use crate::Result;
@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 /// A library that is loaded at run time.
 pub struct Wanted {
     pub name: &'static str,
-    /// The variable that may hold its path. If it is set, nothing else is tried.
+    /// The environment variable that may hold its path. If it is set, nothing else is tried.
     pub setting: &'static str,
     /// Its file names, as the loader knows them.
     pub files: &'static [&'static str],
@@ -55,19 +55,21 @@ fn python_paths() -> Vec<PathBuf> {
     let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(std::env::var_os);
     let libraries = environments.filter_map(|root| PathBuf::from(root).join("lib").read_dir().ok()).flatten();
     let sites = libraries.flatten().map(|python| python.path().join("site-packages"));
-    let listing = ask_python().unwrap_or_default();
+    let listing = python_sys_path().unwrap_or_default();
     sites.chain(listing.lines().map(PathBuf::from)).filter(|path| path.is_absolute()).collect()
 }
 
-fn ask_python() -> std::io::Result<String> {
-    const PATIENCE: Duration = Duration::from_secs(10);
+/// The `sys.path` of `python3`, one folder a line. It is empty if Python does not answer in time.
+fn python_sys_path() -> std::io::Result<String> {
+    const TIMEOUT: Duration = Duration::from_secs(10);
     let mut python = Command::new("python3");
     python.args(["-c", "import sys; print(*sys.path, sep='\\n')"]);
     let mut child = python.stdin(Stdio::null()).stderr(Stdio::null()).stdout(Stdio::piped()).spawn()?;
-    // It polls, since a library must not take SIGCHLD from its program.
+    // The timeout is polled. Waiting with one would need a SIGCHLD handler, and a library must not replace its
+    // program's.
     let start = Instant::now();
     while child.try_wait()?.is_none() {
-        if start.elapsed() > PATIENCE {
+        if start.elapsed() > TIMEOUT {
             return child.kill().and_then(|()| child.wait()).map(|_| String::new());
         }
         std::thread::sleep(Duration::from_millis(2));

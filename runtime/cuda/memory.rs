@@ -104,14 +104,14 @@ impl PinnedMemory {
     }
 }
 
-/// Pinned memory through which the host's ordinary memory reaches the device. The driver would do the same, but it
-/// fills its own buffer on one core.
+/// A pinned staging buffer for copies between pageable host memory and the device. The driver would stage them too, but
+/// it fills its buffer on one core, and this one is filled in parallel.
 pub struct BounceBuffer(RefCell<PinnedMemory>);
 
 impl BounceBuffer {
     const MAX_BYTES: u64 = 16 << 20;
 
-    /// One for copies to and from this memory.
+    /// A buffer sized for copies to and from `memory`.
     pub fn new(memory: &DeviceMemory) -> Result<Self> {
         let words = memory.bytes.min(Self::MAX_BYTES).div_ceil(8) as usize;
         PinnedMemory::new(&memory.gpu, words).map(RefCell::new).map(Self)

@@ -42,7 +42,7 @@ struct Config {
 }
 
 impl Config {
-    /// Keeps NCCL's kernels, which take an SM for each block, to so many SMs.
+    /// A configuration that limits NCCL's kernels to `sms` blocks. Each block takes an SM.
     fn within(sms: u32) -> Self {
         const UNDEFINED: c_int = c_int::MIN;
         Self {
@@ -222,7 +222,7 @@ impl NcclComm {
         Ok(Self(handle))
     }
 
-    /// Every rank of the world calls it, each for its own group.
+    /// Splits off a group's communicator. Every rank of the world calls it, each for its own group.
     pub fn split(&self, group: Group) -> Result<Self> {
         self.split_by(group.index() as c_int, group.me as c_int)
     }
@@ -240,7 +240,7 @@ impl NcclComm {
         api()?.check("a collective", status)
     }
 
-    /// Graphs that captured its collectives must be gone.
+    /// Destroys the communicator. Any graphs that captured its collectives must have been destroyed first.
     pub fn destroy(self) -> Result<()> {
         // SAFETY: the handle is live, and is not used again.
         unsafe { nccl!(ncclCommDestroy(self.0)) }
@@ -291,7 +291,8 @@ impl NcclComm {
         }
     }
 
-    /// What NCCL has no single call for: exchanges, and uneven gathers and scatters.
+    /// Enqueues what NCCL has no single call for (exchanges, and uneven gathers and scatters) as sends, receives and
+    /// reduces. The caller has started an NCCL group.
     unsafe fn enqueue_messages(&self, collective: &Collective<Mat>, stream: CUstream) -> Result<()> {
         let (sends, receives) = collective.messages();
         let sides =
@@ -303,7 +304,7 @@ impl NcclComm {
             let address = data.address;
             let count = count(&data);
             let dtype = datatype(data.dtype);
-            // SAFETY: as for `enqueue`.
+            // SAFETY: the caller of `enqueue` keeps the matrices alive on the device.
             unsafe {
                 match (collective.sums(), sending) {
                     (true, true) => nccl!(ncclReduce(
@@ -316,6 +317,7 @@ impl NcclComm {
                         self.0,
                         stream
                     ))?,
+                    // In a sum, the `ncclReduce` whose root is this rank already receives the result.
                     (true, false) => {}
                     (false, true) => nccl!(ncclSend(address, count, dtype, peer, self.0, stream))?,
                     (false, false) => nccl!(ncclRecv(address, count, dtype, peer, self.0, stream))?,

@@ -11,7 +11,7 @@ use crate::{Error, ErrorKind, Result};
 use std::sync::Arc;
 use std::time::Duration;
 
-const MEETING: &str = "meeting the other ranks";
+const WAITING_FOR_RANKS: &str = "meeting the other ranks";
 
 pub struct NcclWorld {
     pub(super) comm: NcclComm,
@@ -45,7 +45,7 @@ impl NcclWorld {
         };
         self.watchdog.within(limit, error.clone(), || {
             cancel();
-            // A stream that reports a fault runs nothing any more.
+            // A stream that reports a fault runs nothing any more, so it counts as idle.
             while streams.iter().any(|stream| matches!(stream.is_idle(), Ok(false))) {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -63,8 +63,10 @@ impl NcclWorld {
         let collective = Collective { group: *group, operation };
         // SAFETY: the memory is freed only once the stream is idle.
         watchdog
-            .guard(MEETING, || unsafe { self.comm.enqueue(&collective, stream) })
-            .and_then(|()| poll_until(MEETING, watchdog.timeout, || stream.is_idle(), || self.comm.check()))
+            .guard(WAITING_FOR_RANKS, || unsafe { self.comm.enqueue(&collective, stream) })
+            .and_then(|()| {
+                poll_until(WAITING_FOR_RANKS, watchdog.timeout, || stream.is_idle(), || self.comm.check())
+            })
             .inspect_err(|error| self.drain_after(error, std::slice::from_ref(stream), || ()))?;
         memory.read(stream, memory.address, out.extent())
     }
@@ -90,7 +92,7 @@ impl Bootstrap for NcclWorld {
     }
 
     fn barrier(&self) -> Result<()> {
-        self.watchdog.guard(MEETING, || self.comm.barrier())
+        self.watchdog.guard(WAITING_FOR_RANKS, || self.comm.barrier())
     }
 
     fn timeout(&self) -> Duration {

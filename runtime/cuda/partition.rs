@@ -27,7 +27,7 @@ impl Drop for GreenContext {
 
 /// The multiprocessors that one rank has, and its streams on them.
 pub struct SmPartition {
-    /// By [`crate::program::StreamKind`].
+    /// The compute and communication streams, indexed by [`crate::program::StreamKind`].
     pub streams: [Stream; 2],
     pub multiprocessors: u32,
     _green: Option<GreenContext>,
@@ -85,7 +85,8 @@ fn split(gpu: &Gpu, ranks: u32) -> Result<Vec<sys::CUdevResource>> {
         let mut whole = std::mem::zeroed();
         let kind = sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM;
         cu!(cuDeviceGetDevResource(gpu.context().cu_device(), &raw mut whole, kind))?;
-        // Groups that keep to the GPU's processing clusters come in eights, and there may be fewer than 16 of them.
+        // By default each group keeps to the GPU's processing clusters (GPCs) and has a multiple of eight SMs, so there
+        // may be fewer than 16 groups. If those are too few, this flag lifts the constraint.
         let unclustered =
             sys::CUdevSmResourceSplit_flags::CU_DEV_SM_RESOURCE_SPLIT_IGNORE_SM_COSCHEDULING as u32;
         let sizes = |flags| (1..=total / ranks).rev().map(move |size| (flags, size));

@@ -62,7 +62,7 @@ impl CudaRank {
         self.peer_access.borrow_mut().ranks = None;
     }
 
-    /// Has groups checked even where all ranks share one GPU.
+    /// Makes the check against NCCL run even where all ranks share one GPU.
     pub fn always_check_peer_memory(&self) {
         self.peer_access.borrow_mut().checks = true;
     }
@@ -126,8 +126,8 @@ struct PeerCheck<'a> {
 }
 
 impl PeerCheck<'_> {
-    /// Matrices of these many rows, one after another, full of small integers that differ by rank. Their sums are
-    /// exact in any order.
+    /// Consecutive matrices with the given numbers of rows, filled with small integers that differ by rank. Their sums
+    /// are exact in any order.
     fn operands<const N: usize>(&self, dtype: DType, rows: [u64; N]) -> Result<[Mat; N]> {
         let number = |index: u64| ((index * 31 + index / 97 + 5 * self.rank.rank() as u64) % 7) as f32 - 3.0;
         let values: Vec<f32> = (0..rows.iter().sum::<u64>() * COLS).map(number).collect();
@@ -140,6 +140,7 @@ impl PeerCheck<'_> {
         }))
     }
 
+    /// Compares each kind of collective over the two transports. The first gives the expected bits.
     fn collectives(&self, transports: [&Rc<GroupTransport>; 2], rows: u64) -> Result<()> {
         let Group { size, me, .. } = self.group;
         let [input, all] = self.operands(DType::F32, [rows * size as u64; 2])?;
@@ -166,7 +167,7 @@ impl PeerCheck<'_> {
         Ok(())
     }
 
-    /// One kernel against pieces, which have the same bits.
+    /// Compares each fused kernel with the same op run as separate GEMMs and exchanges, which must give the same bits.
     fn fused(&self) -> Result<()> {
         let group = self.group;
         let rows = ROWS[1];

@@ -1,5 +1,5 @@
-//! A rank on a GPU, and what it owns. Its other methods stand with their jobs: `action.rs` prepares and enqueues
-//! work, `transport.rs` forms groups, `peer_access.rs` decides on peer memory, and `wait.rs` waits and handles failure.
+//! A rank on a GPU, and what it owns. Its other methods are in other files: `action.rs` prepares and enqueues work,
+//! `transport.rs` forms groups, `peer_access.rs` decides on peer memory, and `wait.rs` waits and handles failure.
 
 use super::executor::CudaExecutor;
 use super::launcher::Launcher;
@@ -103,11 +103,11 @@ impl CudaRank {
         matches!(self.peers, Peers::Threads(_))
     }
 
-    /// Readies a new stream, while no rank waits for another. In a shared context the driver may hold a stream's
-    /// first launch behind other ranks' kernels, so that launch is made here.
+    /// Warms up a new stream with an empty launch. Call it while no rank waits for another: in a shared context, the
+    /// driver may hold a stream's first launch behind other ranks' kernels.
     ///
-    /// The ranks take turns. If eight wake their streams at once, the driver still holds a later launch back in
-    /// about one start of a hundred, and the ranks time out.
+    /// The ranks do this one at a time. If eight warm up their streams at once, the driver still holds a later launch
+    /// back in about one start of a hundred, and the ranks time out.
     pub fn wake(&self, stream: &Stream) -> Result<()> {
         static TURN: Mutex<()> = Mutex::new(());
         if !self.shares_context() {
@@ -117,7 +117,8 @@ impl CudaRank {
         self.launcher.wake(stream)
     }
 
-    /// The SMs that a GEMM may take while a collective runs. A partition of a GPU is too small to divide.
+    /// The SMs that a GEMM may take while a collective runs. Ranks that share a context have too few SMs to reserve
+    /// any, so their GEMMs take all.
     pub fn sms_beside_collective(&self) -> u32 {
         let all = self.partition.multiprocessors;
         if self.shares_context() { all } else { all - self.sms_for_collectives().min(all / 2) }
@@ -137,7 +138,8 @@ impl CudaRank {
         allocation
     }
 
-    /// Keeps an allocation that other ranks may map, in place of [`Self::keep_alive`] if that has it.
+    /// Keeps an allocation alive for as long as other ranks may have it mapped. If [`Self::keep_alive`] holds it, this
+    /// takes it over.
     pub(super) fn keep_while_mapped(&self, memory: &Rc<DeviceMemory>) {
         let is_other = |kept: *const ()| kept != Rc::as_ptr(memory).cast();
         self.allocations.borrow_mut().retain(|kept| is_other(Rc::as_ptr(kept).cast()));
@@ -159,8 +161,8 @@ impl CudaRank {
         Ok(())
     }
 
-    /// Ends a process's rank that went well. It frees its peer memory only once no other rank has it mapped, and so not
-    /// at all if one fails to come.
+    /// Shuts down a process's rank after a successful run. Its peer memory is freed only once no other rank has it
+    /// mapped, so it is leaked if another rank never reaches the barrier.
     pub fn finish(self) -> Result<()> {
         let this = ManuallyDrop::new(self);
         this.barrier()?;

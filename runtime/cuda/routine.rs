@@ -120,8 +120,8 @@ impl<'a> LoadedRoutine<'a> {
         Ok(())
     }
 
-    /// NCCL connects at first use, which a capture does not allow. So each of its collectives runs once,
-    /// on whatever the memory holds.
+    /// Runs each NCCL collective once, on whatever the memory holds. NCCL sets up its connections at first use, which
+    /// it cannot do during a graph capture.
     pub fn connect(&self) -> Result<()> {
         if !self.can_be_captured() {
             return Ok(());
@@ -135,7 +135,7 @@ impl<'a> LoadedRoutine<'a> {
         self.rank.poll_routine(self.routine, when, || self.rank.stream().is_idle())
     }
 
-    /// Gives the streams one step, to run or to capture.
+    /// Enqueues one step on the streams, to run or to be captured.
     fn enqueue(&self, mode: LaunchMode) -> Result<()> {
         let streams @ [compute, communication] = &self.rank.partition.streams;
         let forks = self.routine.ops.iter().any(|op| op.stream() == StreamKind::Communication);
@@ -170,7 +170,8 @@ impl<'a> LoadedRoutine<'a> {
         unsafe { self.end_step.enqueue(compute) }
     }
 
-    /// Keeps the GPU a few steps ahead of the reports.
+    /// Runs `steps` steps and passes each one's report to `driver`. Up to [`MAX_QUEUED_STEPS`] are queued at a time, so
+    /// the GPU does not wait for the host.
     pub fn run(
         &mut self,
         first_step: u64,
@@ -211,7 +212,8 @@ impl<'a> LoadedRoutine<'a> {
                     .reports
                     .read(step, host_us)
                     .map_err(|expired| rank.abandon(self.explain(expired)))?;
-                // Some rank may have queued this far already, so all do.
+                // After a request to stop, another rank may already have queued `MAX_QUEUED_STEPS` steps from this one
+                // on, so every rank runs that many.
                 if reporting && driver.report(ended).is_break() {
                     end = end.min(step + MAX_QUEUED_STEPS);
                     reporting = false;
@@ -222,6 +224,7 @@ impl<'a> LoadedRoutine<'a> {
         rank.drain("a step")
     }
 
+    /// The error for a kernel's timeout, which names the op and the rank that it waited for.
     fn explain(&self, TimedOut { op, peer }: TimedOut) -> Error {
         let timeout = self.rank.launcher.timeout;
         let step = self.steps_done;

@@ -13,7 +13,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 impl CudaRank {
-    /// Puts an op's number before its action, if that may wait in NCCL. Our own kernels report themselves.
+    /// Makes an action that may wait in NCCL first write its op's index to the device. Our own kernels need no such
+    /// mark, since they report their timeouts themselves.
     pub(super) fn mark(&self, index: u32, action: Action) -> Action {
         if !self.over_nccl() || action.only_launches() {
             return action;
@@ -24,7 +25,8 @@ impl CudaRank {
         Action::from_iter([Action::Custom(Box::new(write)), action])
     }
 
-    /// [`Self::poll`] for marked ops of a routine. `when` says which step it is.
+    /// [`Self::poll`] for a routine whose ops went through [`Self::mark`]. An error names the op that is stuck, and
+    /// `when` says which step it is.
     pub(super) fn poll_routine(
         &self,
         routine: &Routine,
@@ -42,6 +44,7 @@ impl CudaRank {
         })
     }
 
+    /// Adds to an error the op that the GPU is stuck in and the ranks that it waits for, if they can be found.
     fn locate(&self, routine: &Routine, error: &Error) -> Option<Error> {
         // SAFETY: the null stream always exists. It does not wait for ours, and a copy needs no multiprocessor.
         let null_stream = unsafe { Stream::borrowed(std::ptr::null_mut()) };

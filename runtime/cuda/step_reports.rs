@@ -22,7 +22,7 @@ pub struct StepReports {
 }
 
 impl StepReports {
-    /// For a program with this step number and these metrics, and `timed` ops.
+    /// `step` and `metrics` are the routine's step counter and row of metrics, and `timed` is its number of timed ops.
     pub fn new(rank: &CudaRank, step: Mat, metrics: Mat, timed: usize) -> Result<Self> {
         let stamps = DeviceMemory::filled(&rank.partition.gpu, rank.stream(), 8 * (timed as u64 + 1), 0)?;
         let mut args = EndStep {
@@ -40,7 +40,7 @@ impl StepReports {
         Ok(Self { args, ring, _stamps: stamps })
     }
 
-    /// The launch that takes a stamp: 0 begins a run, and the timed ops' follow.
+    /// The launch that records timestamp `index`. Timestamp 0 is the start of a run, and those of the timed ops follow.
     pub fn stamp(&self, rank: &CudaRank, index: usize) -> Result<Launch> {
         rank.launcher
             .launch(table::stamp, 1, Stamp { to: self.args.stamps + 8 * index as u64 })
@@ -66,7 +66,7 @@ impl StepReports {
         self.entry(step).iter().all(|word| entry::is_of(word.load(Ordering::Acquire), step))
     }
 
-    /// What a step that has ended reported, or the wait that ran out.
+    /// The report of a step that has ended, or the wait that timed out in it.
     pub fn read(&self, step: u64, host_us: f64) -> Result<Step, TimedOut> {
         let value =
             |pair: &[AtomicU64; 2]| entry::value(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));

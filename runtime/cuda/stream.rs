@@ -71,7 +71,8 @@ impl Stream {
         unsafe { cu!(cuStreamIsCapturing(self.raw, &raw mut status)) }.map(|()| status != none)
     }
 
-    /// Makes later work wait for what `other` has been given so far.
+    /// Makes this stream's later work wait for all that is enqueued on `other` so far, like PyTorch's `wait_stream`. It
+    /// records `event` to do so.
     pub fn follow(&self, other: &Stream, event: &Event) -> Result<()> {
         event.record(other)?;
         self.wait_for(event)
@@ -82,8 +83,8 @@ impl Stream {
         unsafe { cu!(cuStreamWaitEvent(self.raw, event.0, 0)) }
     }
 
-    /// Records what `enqueue` gives this stream, and those that it forks and joins. Each kernel keeps the priority of
-    /// its own stream, where by default all would have that of the stream that replays the graph.
+    /// Captures as a graph what `enqueue` puts on this stream, and on the streams that it forks and joins. Each kernel
+    /// keeps the priority of its own stream, where by default all would have that of the stream that replays the graph.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.0.into();
         // SAFETY: see above. The capture is ended on every path.

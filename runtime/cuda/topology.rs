@@ -22,7 +22,7 @@ pub struct RankInfo {
     pub gpu: Uuid,
     /// The GPUs that it sees, and whether its own can write to each.
     pub visible_gpus: Vec<(Uuid, bool)>,
-    /// Its `NCCL_HOSTID`.
+    /// The value of `NCCL_HOSTID` in its environment.
     pub nccl_host_id: Option<String>,
     /// Where rank 0 of a job on one host hands out NCCL's id.
     pub port: Option<u16>,

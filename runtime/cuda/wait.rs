@@ -18,7 +18,7 @@ pub(super) fn poll_until(
 ) -> Result<()> {
     const CHECK_EVERY: Duration = Duration::from_millis(20);
     let start = Instant::now();
-    // The margin lets a wait in one of our kernels run out first, since that can name the rank that it waited for.
+    // The margin lets a wait in one of our kernels time out first, since that can name the rank that it waited for.
     let limit = timeout.saturating_add(Duration::from_secs(2));
     let mut next_check = CHECK_EVERY;
     while !done()? {
@@ -73,7 +73,7 @@ impl CudaRank {
         }
     }
 
-    /// Waits for the compute stream, and fails if a kernel's wait for a member of this group ran out.
+    /// Waits for the compute stream, and fails if a kernel timed out waiting for a member of this group.
     pub fn check_waits(&self, group: Group) -> Result<()> {
         self.check_waits_after(self.stream(), group)
     }

@@ -41,7 +41,7 @@ impl Watchdog {
         self.within(timeout, error!(Timeout, "{what} did not end within {timeout:?}"), call)
     }
 
-    /// Runs `call`, and reports `error` as stuck once that has taken `limit`.
+    /// Runs `call`. If that takes longer than `limit`, the watchdog's thread passes `error` to `on_stuck`.
     pub fn within<T>(&self, limit: Duration, error: Error, call: impl FnOnce() -> T) -> T {
         let swap =
             |new| std::mem::replace(&mut *self.alarm.lock().unwrap_or_else(PoisonError::into_inner), new);

@@ -15,9 +15,10 @@ use gpu_kernels::table;
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;
 
-/// Beyond this many multiprocessors, more blocks only take them from the GEMMs.
+/// The most blocks in a collective's kernel. More would only take SMs from the GEMMs.
 const MAX_BLOCKS: u32 = 32;
-/// Above this size, a group of more than two sums in two passes that each move a fraction of the data.
+/// Above this size, an all-reduce among more than two ranks runs as a reduce-scatter and an all-gather, which move less
+/// data.
 const ONE_PASS_BYTES: u64 = 256 << 10;
 
 /// What a rank tells the others about its window.
@@ -60,7 +61,8 @@ impl Window {
         Self::of(rank, group, own.clone(), None)
     }
 
-    /// All ranks must agree on `bytes`.
+    /// Exchanges the allocations' addresses and IPC handles, and maps the other members'. All ranks must pass the same
+    /// `bytes`.
     fn of(rank: &CudaRank, group: Group, own: Rc<DeviceMemory>, bytes: Option<u64>) -> Result<Self> {
         require!(
             group.size <= MAX_MEMBERS,
@@ -166,7 +168,8 @@ impl PeerWindows {
         }
     }
 
-    /// One launch for the small messages and one for the rest. Both ends of a message choose alike.
+    /// One launch of the low-latency kernel for the small messages, and one of the bulk kernel for the rest. The sender
+    /// and the receiver of a message make the same choice.
     fn one_pass(&self, launcher: &Launcher, collective: &Collective<Mat>, op: u32) -> Result<Vec<Launch>> {
         let (sends, receives) = collective.messages();
         let is_small =
@@ -212,7 +215,8 @@ impl PeerWindows {
     fn span(&self, transfer: &Transfer<Mat>) -> MessageSpan {
         let Transfer { data, rows, extent, .. } = *transfer;
         let row_bytes = rows.or(extent).map_or(0, |_| data.cols * data.dtype.bytes());
-        // The two ends of a routed message have different room for it, and must cut it alike.
+        // A routed message's sender and receiver have buffers of different sizes, yet must cut it into the same chunks.
+        // So its chunk size is fixed.
         let chunk_bytes = extent.map_or(self.channels.chunk_bytes(transfer.bytes()), |_| SLOT_BYTES);
         let index = rows.unwrap_or_default().address;
         let extent = extent.unwrap_or_default().address;

@@ -32,11 +32,11 @@ pub struct AttentionArgs {
     pub v: Mat,
     /// Shaped like `q`. The forward pass writes it, and the backward pass reads it.
     pub out: Mat,
-    /// The address of `[heads, tokens]` in f32: the base-2 logarithm of each softmax's denominator.
+    /// The address of `[heads, tokens]` in f32: the log-sum-exp (LSE) of each query's scores, in base 2.
     pub log_sums: u64,
     /// The address of the list that [`tiles`] describes.
     pub tiles: u64,
-    /// The address of the counter that deals out work. It is 0 between kernels.
+    /// The address of the atomic counter from which blocks claim tiles. It is 0 between kernels.
     pub counter: u64,
     /// Bounds each wait.
     pub deadline: Deadline,
@@ -51,12 +51,12 @@ pub struct AttentionArgs {
     /// How many KV heads go through the list of tiles together, so that the blocks that run at once find each other's
     /// operands in L2. See [`crate::sections`].
     pub section: u32,
-    /// The scores' factor, above 0.
+    /// The softmax scale, by which the scores are multiplied. It is above 0.
     pub scale: f32,
 }
 
 impl AttentionArgs {
-    /// The address of a head's and a token's number in an array of f32 that is `[heads, tokens]`.
+    /// The address of element `[head, token]` of an f32 array that is `[heads, tokens]`.
     #[inline(always)]
     pub fn per_token(&self, array: u64, head: u32, token: u32) -> u64 {
         array + 4 * (u64::from(head) * self.q.rows + u64::from(token))
@@ -77,7 +77,8 @@ pub struct AttentionBackwardArgs {
     pub dk: Mat,
     /// The gradient of `v`.
     pub dv: Mat,
-    /// Absent, or RoPE's table, by which the `wgmma` kernels turn `dq` and `dk` back.
+    /// RoPE's table of cosines and sines, or absent. If it is present, the `wgmma` kernels also apply RoPE's backward
+    /// pass to `dq` and `dk`.
     pub angles: Mat,
     /// The address of scratch memory, `[heads, tokens]` in f32: the dot product of the output and its gradient.
     pub deltas: u64,

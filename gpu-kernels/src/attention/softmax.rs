@@ -12,13 +12,13 @@ pub const fn row_of(index: usize) -> usize {
     index / 2 % 2
 }
 
-/// An accumulator's column less its row, apart from the part that depends on the lane.
+/// An accumulator's column minus its row, without the part that depends on the lane.
 #[inline(always)]
 const fn diagonal_of(index: usize) -> i32 {
     (index / 4 * 8 + index % 2) as i32 - 8 * row_of(index) as i32
 }
 
-/// The [`diagonal_of`] the accumulators whose row and column are the same token.
+/// The value of [`diagonal_of`] for this thread's accumulators whose row and column are the same token.
 #[inline(always)]
 fn own_diagonal(first_row: u32, first_column: u32) -> i32 {
     (first_row + lane() / 4) as i32 - (first_column + lane() % 4 * 2) as i32
@@ -42,7 +42,8 @@ pub fn mask_transposed(probabilities: &mut Accumulators, columns: u32, first_key
     }
 }
 
-/// The numbers of the two queries that the thread has among the `nth` 8 columns. `numbers` is in shared memory.
+/// Loads the per-query values (log-sum-exp or delta) of the thread's two queries among the `nth` 8 columns. `numbers`
+/// is the array's address in shared memory.
 #[inline(always)]
 unsafe fn column_pair(numbers: u32, nth: usize) -> [f32; 2] {
     load_shared_pair(numbers + lane() % 4 * 8 + 32 * nth as u32).map(f32::from_bits)
@@ -93,15 +94,15 @@ pub unsafe fn row_sum(value: f32) -> f32 {
 /// The running maximum and sum of the thread's two rows. Scores are scaled to base 2.
 pub struct OnlineSoftmax {
     max: [f32; 2],
-    /// Of this thread's columns alone.
+    /// The running sum over this thread's columns alone. [`Self::finish`] adds up the four lanes of a row.
     sum: [f32; 2],
 }
 
 impl OnlineSoftmax {
     pub const EMPTY: Self = Self { max: [f32::NEG_INFINITY; 2], sum: [0.0; 2] };
 
-    /// Turns scores into weights, and returns the factors for the output so far. In the first call
-    /// each row must see a key. The whole warp calls it.
+    /// Turns scores into unnormalised probabilities, and returns the factors that rescale the output so far. In the
+    /// first call each row must have an unmasked key. The whole warp calls it.
     #[inline(always)]
     pub unsafe fn update(&mut self, scores: &mut Accumulators, columns: u32, scale_log2: f32) -> [f32; 2] {
         let mut factors = [0.0; 2];

@@ -1,7 +1,8 @@
 //! The list of tiles, which is made once for a microbatch and serves all its layers.
 //!
-//! It is a matrix of `u32` with four columns. Row 0 holds the number of tiles, and the first token and the end of the
-//! tokens that are in a document. Each later row is a [`DocumentTile`]. The tiles with the most work come first.
+//! It is a matrix of `u32` with four columns. Row 0 holds the number of tiles, and then the start and the end of the
+//! range of tokens that belong to documents. Each later row is a [`DocumentTile`]. The tiles with the most work come
+//! first.
 
 use crate::matrix::Mat;
 
@@ -19,7 +20,8 @@ pub struct DocumentTile {
     pub start: u32,
     /// The document's number of tokens.
     pub length: u32,
-    /// How many tiles it meets, its own included: of keys in the forward pass, and of queries in the backward pass.
+    /// How many tiles the main loop visits for it, the diagonal one included: tiles of keys in the forward pass, and
+    /// tiles of queries in the backward pass.
     pub work: u32,
 }
 
@@ -91,7 +93,7 @@ impl AttentionTilesArgs {
         }
     }
 
-    /// The first token that is in a document, and the end of those that are.
+    /// The start and the end of the range of tokens that belong to documents.
     #[inline(always)]
     pub fn used_tokens(&self, read: impl Fn(u32) -> u32) -> (u32, u32) {
         if self.packing != Packing::Bounds {

@@ -17,6 +17,7 @@ use crate::ptx::*;
 const CLAIMED_ROWS: u32 = 32;
 const CLAIMS: u32 = TILE_ROWS / CLAIMED_ROWS;
 
+/// The [`Link`] of a grouped GEMM + combine.
 #[derive(Clone, Copy)]
 pub struct Combine(pub KernelParam<ExpertArgs>);
 
@@ -66,7 +67,8 @@ impl Combine {
             let counter = args.counters + args.plan.ready(member, expert);
             let total =
                 self.count(member, args.me, expert) * (self.results().cols as u32).div_ceil(EXPERT_TILE_COLS);
-            // Consumers whose wait has run out still store their tile, unfinished, and its owner must not be told of that.
+            // Consumers that have timed out still store their unfinished tile. No flag may be raised for it, or its
+            // owner would take it for a result.
             let failed = args.core.gemm.deadline.has_expired();
             fence_system();
             if !failed && atomic_add(counter, same.count_ones()) + same.count_ones() == total {

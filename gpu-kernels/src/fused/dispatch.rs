@@ -10,12 +10,14 @@ use crate::gemm::schedule::{GROUP_ALIGNMENT, GroupCursor, Tile};
 use crate::gemm::wgmma::{ALL_STEPS, BlockTile, Link, WgmmaArgs};
 use crate::ptx::*;
 
-/// What a warp claims at once: it has a load in flight from each of these rows, and goes through this many of their bytes.
+/// A warp claims a piece of `PIECE_ROWS` rows by `PIECE_ROW_BYTES` bytes at a time, and keeps one load in flight for
+/// each of its rows.
 const PIECE_ROWS: u32 = IDLE_DEPTH as u32;
 const PIECE_ROW_BYTES: u32 = 4 << 10;
 /// What a warp moves with one instruction.
 const WARP_BYTES: u32 = 32 * 16;
 
+/// The [`Link`] of a dispatch + grouped GEMM.
 #[derive(Clone, Copy)]
 pub struct Dispatch(pub KernelParam<ExpertArgs>);
 
@@ -50,6 +52,7 @@ impl Dispatch {
         }
     }
 
+    /// Claims and copies pieces of A until none is left. The warp that completes 64 rows raises their flag.
     #[inline(always)]
     unsafe fn pull(self, round: u32) {
         let fused = self.0.fused();

@@ -12,6 +12,7 @@ use crate::gemm::schedule::{GroupCursor, Tile};
 use crate::gemm::wgmma::{ALL_STEPS, BOX, BlockTile, Link, TILE_ROWS, TensorMap, WgmmaArgs};
 use crate::ptx::*;
 
+/// The [`Link`] of an all-gather + linear.
 #[derive(Clone, Copy)]
 pub struct Gather(pub KernelParam<FusedArgs>);
 
@@ -91,6 +92,8 @@ impl Gather {
         }
     }
 
+    /// Claims and copies pieces of the other members' rows until none is left. The warp that completes a slice raises
+    /// its flag.
     #[inline(always)]
     unsafe fn pull(self, round: u32) {
         loop {

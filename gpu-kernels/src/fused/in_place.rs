@@ -1,7 +1,7 @@
 //! Rows that other ranks read or write where their owner has them.
 //!
-//! The owner says where they are in each round, since each rank lays out its memory for itself. Its kernel does not end
-//! before the others are done with them, because its next kernel may use the same memory.
+//! Each rank lays out its own memory, so in every round the owner tells the others where its rows are. The owner's
+//! kernel does not end before the others are done with the rows, because its next kernel may reuse that memory.
 
 use super::round::PULLERS_DONE;
 use super::{ExpertArgs, FusedArgs};
@@ -22,7 +22,7 @@ impl KernelParam<FusedArgs> {
         self.element::<u64>(offset_of!(FusedArgs, memories), member).read()
     }
 
-    /// Whether this is the one warp of the kernel that speaks for the rank.
+    /// Whether this is the one warp of the kernel that calls [`Self::announce`].
     #[inline(always)]
     pub(super) unsafe fn is_announcer(self, idle_warp: u32) -> bool {
         block() == 0 && idle_warp == 0
@@ -57,8 +57,8 @@ impl KernelParam<FusedArgs> {
         (self.memory(peer).wrapping_add(u64::from(high) << 32 | u64::from(low)), rows)
     }
 
-    /// Every idle warp calls it when it has no more to pull. The last one tells the other members, and waits for the same
-    /// word from them.
+    /// Every idle warp calls it when it has no more to pull. The last one raises this rank's `pulled` flag on the other
+    /// members, and waits for theirs.
     #[inline(always)]
     pub(super) unsafe fn end_pulls(self, round: u32) {
         let args = self.read();
@@ -93,8 +93,8 @@ impl KernelParam<ExpertArgs> {
         self.fused().reload().read().core.gemm.schedule.next(unit, cursor)
     }
 
-    /// For a warp whose lanes each stand for a row of the grouped GEMM: where the rows of the first `rows` lanes are from.
-    /// Padding is from nowhere.
+    /// The origin of row `first_row + lane` of the grouped GEMM. It is `None` for padding, and in the lanes from `rows`
+    /// on.
     #[inline(always)]
     pub(super) unsafe fn origin_of_lane(self, first_row: u32, rows: u32) -> Option<Origin> {
         if lane() >= rows {
@@ -105,7 +105,8 @@ impl KernelParam<ExpertArgs> {
             .filter(|origin| origin.member < self.fused().read().plan.members && origin.expert < self.held())
     }
 
-    /// The address of a row among its member's, or 0 if there is none. See [`KernelParam::locate`] for when to call it.
+    /// The address of a row in the memory of the member that routed it, or 0 if there is no such row. See
+    /// [`KernelParam::locate`] for when it may be called.
     #[inline(always)]
     pub(super) unsafe fn address_of(self, origin: Option<Origin>, row_bytes: u32) -> u64 {
         let fused = self.fused();

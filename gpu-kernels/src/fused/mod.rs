@@ -36,7 +36,7 @@ pub const EXPERT_TILE_COLS: u32 = 256;
 /// The [`FusedArgs::copy_warps`] of a link that can serve every warp.
 pub const UNLIMITED: u32 = u32::MAX;
 
-/// Where things are in a window.
+/// The layout of a window. Its methods give the byte offsets of the flags and the slots.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WindowLayout {
@@ -90,7 +90,7 @@ impl WindowLayout {
         self.ready(self.members + member, index)
     }
 
-    /// The start of a slot. That of slot `members` is the window's size.
+    /// The start of a slot. `slot(members)` is the size of the whole window.
     pub const fn slot(&self, member: u32) -> u64 {
         self.arrived(self.members, 0).next_multiple_of(1024) + member as u64 * self.slot_bytes
     }
@@ -127,9 +127,9 @@ pub struct FusedArgs {
     pub plan: WindowLayout,
     /// The address of this rank's dense rows: the input of a gather or a dispatch, or the result of a scatter or a combine.
     pub own: u64,
-    /// The address of its private counters.
+    /// The address of this rank's private counters.
     pub counters: u64,
-    /// Its place in the group.
+    /// This rank's index in the group.
     pub me: u32,
     /// How many warps may move data over the link at once. More than it can serve only queue up inside the GPU,
     /// in front of the GEMM's own loads.
@@ -142,9 +142,9 @@ pub struct FusedArgs {
     pub memories: [u64; MAX_MEMBERS],
     /// 0 if nothing reads this rank's own rows from a gather's A, so that they need not be copied there.
     pub keeps_own_rows: u32,
-    /// For a gather.
+    /// The order in which a gather pulls the other ranks' rows.
     pub pull_order: PullOrder,
-    /// For a scatter.
+    /// The order in which a scatter sends its tiles.
     pub send_order: SendOrder,
 }
 
@@ -152,7 +152,8 @@ pub struct FusedArgs {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertArgs {
-    /// The grouped GEMM and the group. Of the members' rows, only the number of this rank's is known.
+    /// The grouped GEMM and the group. In `members`, only this rank's number of rows is set, since the host does not
+    /// know the others'.
     pub fused: FusedArgs,
     /// The address of [`Regroup::all_counts`](crate::routing::regroup::Regroup::all_counts).
     pub all_counts: u64,

@@ -15,10 +15,11 @@ pub const MAX_SLICES: u32 = 8;
 /// rank can choose its tiles for itself.
 pub const PATCH: [u32; 2] = [32, 128];
 
-/// How a gather's rows cross. They are cut into *row blocks* of 128, and each of those along `k` into *slices*.
+/// The order in which a gather pulls rows over the link. They are cut into *row blocks* of 128, and each of those along
+/// `k` into *slices*.
 ///
-/// The row blocks of one wave of tiles cross together, slice by slice. So the tiles follow the link through their sums, and
-/// have only a slice left to multiply when the last byte arrives.
+/// The row blocks of one wave of tiles are pulled together, slice by slice. So each tile's main loop advances along `k`
+/// as its slices arrive, and has only one slice left to multiply after the last byte.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PullOrder {
@@ -26,7 +27,7 @@ pub struct PullOrder {
     pub slice_cols: u32,
     /// The slices in a row block.
     pub slices: u32,
-    /// How many row blocks cross together. The first such section has the remainder, so that the last is whole.
+    /// How many row blocks are pulled together. If it does not divide their number, the first section is the short one.
     pub section: u32,
 }
 
@@ -75,7 +76,7 @@ impl PullOrder {
     }
 }
 
-/// How a scatter's tiles cross.
+/// The order in which a scatter sends its tiles over the link.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SendOrder {
@@ -128,8 +129,9 @@ pub struct TileRing {
     pub first: u32,
     /// Ranks in the group.
     pub members: u32,
-    /// Before that, all members but the last take this many turns, with one row of tiles in each. Then a tile's partial
-    /// results all reach its owner at about the same time, and the owner can add them while the link is still busy.
+    /// Before the ring starts, this many rows of tiles of each member but the last are taken round-robin, one row of
+    /// one member at a time. A tile's partial results then all reach its owner at about the same time, and the owner
+    /// can add them while the link is still busy.
     pub turns: u32,
 }
 
@@ -157,7 +159,8 @@ impl TileRing {
         None
     }
 
-    /// A unit, or `None` past the last. Tiles start anew at each member's first row, and their `weight` is the member.
+    /// The tile of a work unit, or `None` past the last unit. Tiling restarts at each member's first row, and the
+    /// tile's `weight` field holds the member.
     #[inline(always)]
     pub fn tile(self, schedule: &TileSchedule, unit: u32, member: impl Fn(u32) -> RankRows) -> Option<Tile> {
         let down = |weight| member(weight).rows.div_ceil(schedule.tile_rows.max(1));

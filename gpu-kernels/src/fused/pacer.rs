@@ -15,7 +15,7 @@ pub struct PacedFlag {
     pub raise: u64,
 }
 
-/// The argument of the `pacer` kernel.
+/// The argument of the `pace_flags` kernel.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Pacer {

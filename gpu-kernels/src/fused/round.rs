@@ -8,7 +8,7 @@ use crate::gemm::wgmma::WgmmaArgs;
 use crate::ptx::*;
 use core::mem::offset_of;
 
-/// The private counters that are not one to a flag.
+/// Byte offsets of the private counters that belong to the whole kernel. The others each belong to one flag.
 pub const BLOCKS_DONE: u64 = 0;
 pub const PIECES_PUBLISHED: u64 = 128;
 pub const PIECES_PULLED: u64 = 256;
@@ -47,7 +47,8 @@ impl KernelParam<FusedArgs> {
         broadcast(if lane() == 0 { atomic_add_one(self.read().counters + counter) } else { 0 })
     }
 
-    /// Whether the link has room for this idle warp's loads. Idle warp 2 of each block is the first to get a place.
+    /// Whether this idle warp is among the `copy_warps` that may pull. They are chosen from idle warp 2 of every block
+    /// first, then from warp 1, then from warp 0.
     #[inline(always)]
     pub(super) unsafe fn may_pull(self, idle_warp: u32) -> bool {
         (2 - idle_warp) * blocks() + block() < self.read().copy_warps
@@ -59,8 +60,8 @@ impl KernelParam<FusedArgs> {
         load_u32(self.window() + WindowLayout::ROUND).wrapping_add(1)
     }
 
-    /// Lanes that pass an offset wait for that flag of `peer`'s in this rank's window. The whole warp calls it, and
-    /// afterwards sees what the flags' writers released.
+    /// Each lane that passes a flag's offset waits until `peer` has raised that flag in this rank's window. Returns
+    /// `false` after a timeout. The whole warp calls it, and afterwards sees what the flags' writers released.
     #[inline(always)]
     pub(super) unsafe fn wait(self, peer: u32, flag: Option<u64>, is_raised: impl Fn(u32) -> bool) -> bool {
         let args = self.read();
@@ -71,14 +72,15 @@ impl KernelParam<FusedArgs> {
         !warp_any(!passed)
     }
 
-    /// The member that this lane minds, if it is another rank.
+    /// The member whose index equals this lane's, if it exists and is another rank.
     #[inline(always)]
     pub(super) unsafe fn peer_of_lane(self) -> Option<u32> {
         Some(lane()).filter(|&member| member < self.read().plan.members && member != self.read().me)
     }
 
-    /// Waits until the windows may be written: every other rank is done with the round before. A rank whose wait has
-    /// run out in an earlier kernel may have unfinished inputs, so it writes to no window again.
+    /// Waits until the windows may be written, which is when every other rank is done with the previous round. A rank
+    /// that timed out in an earlier kernel may have unfinished inputs, so it gets `false` and writes to no window
+    /// again.
     #[inline(always)]
     pub(super) unsafe fn wait_for_windows(self, round: u32) -> bool {
         let flag = self.peer_of_lane().map(|peer| self.read().plan.consumed(peer));

@@ -17,7 +17,7 @@ use core::array::from_fn;
 /// The rows that each lane gets when its warp claims some to sum.
 const LANE_ROWS: u32 = 8;
 
-/// For tiles `N` columns wide.
+/// The [`Link`] of a linear + reduce-scatter, for tiles `N` columns wide.
 #[derive(Clone, Copy)]
 pub struct Scatter<const N: u32>(pub KernelParam<FusedArgs>);
 
@@ -25,7 +25,7 @@ pub struct Scatter<const N: u32>(pub KernelParam<FusedArgs>);
 #[derive(Clone, Copy)]
 struct Place {
     member: u32,
-    /// Among that member's rows.
+    /// The first row, counted among that member's rows.
     row: u32,
     rows: u32,
     first_col: u32,
@@ -60,7 +60,7 @@ impl<const N: u32> Scatter<N> {
         Some(Place { member, row: row - self.0.member(member).first_row, rows, first_col })
     }
 
-    /// The flag of the patch that is this far down and across a place, if there is one.
+    /// The flag index of the patch `down` rows and `across` columns of patches into `place`, if that patch exists.
     #[inline(always)]
     unsafe fn flag(self, place: Place, down: u32, across: u32) -> Option<u32> {
         let col = place.first_col + across * PATCH[1];
@@ -68,7 +68,8 @@ impl<const N: u32> Scatter<N> {
         exists.then(|| patch_flag(place.row + down * PATCH[0], col, self.cols()))
     }
 
-    /// Where this lane's part of a place starts in any of the dense matrices, and how many rows it has.
+    /// The byte offset at which this lane's part of `place` starts, and its number of rows. The offset is the same in
+    /// the partial results, the windows' slots and the output.
     #[inline(always)]
     unsafe fn of_lane(self, place: Place) -> (u64, u32) {
         let down = 8 * lane() / N;
@@ -125,8 +126,9 @@ impl<const N: u32> Scatter<N> {
             if !self.0.wait_until_stored(claimed.tile) || !self.0.wait_for_the_link() {
                 return false;
             }
-            // Consumers whose wait has run out still store their tile, unfinished, and its owner must not be told of
-            // that. The status is read before the copy and used after it, which hides the load.
+            // Consumers that have timed out still store their unfinished tile. No flag may be raised for it, or its
+            // owner would take it for a result. The status is read before the copy and used after it, which hides the
+            // load's latency.
             let failed = args.core.gemm.deadline.has_expired();
             let window = self.0.member(place.member).window;
             let flag = self.flag(place, lane() / 2, lane() % 2);
@@ -147,7 +149,8 @@ impl<const N: u32> Scatter<N> {
         true
     }
 
-    /// Claims rows of the block's own tiles before its `end`th tile, and loads `BATCH` rows of `BATCH` members at once.
+    /// Claims and sums rows of this rank's own tiles, up to the block's `end`th tile. It loads `BATCH` rows of `BATCH`
+    /// members at once.
     #[inline(always)]
     unsafe fn sum<const BATCH: usize>(self, round: u32, end: u32) {
         const { assert!(MAX_MEMBERS as u32 * Self::PATCHES_ACROSS <= 32) };
@@ -239,7 +242,7 @@ impl<const N: u32> Link for Scatter<N> {
         }
     }
 
-    /// Every other warp only sums, so that the sums do not wait behind sends that a busy link holds up.
+    /// Odd-numbered warps only sum, so that the sums do not wait behind sends that a busy link holds up.
     #[inline(always)]
     unsafe fn after_tiles(self) {
         let this = Self(self.0.reload());

@@ -1,4 +1,4 @@
-//! What the kernels share that send their results: a block's count of stored tiles, and the queue for a slow link.
+//! What the reduce-scatter and the combine share: a block's count of stored tiles, and the queue for a slow link.
 //!
 //! Consumers store every tile locally and never wait for a link. Other warps send it on while it is still in L2.
 
@@ -25,7 +25,7 @@ pub unsafe fn claim_in_block(counter: u32) -> u32 {
     broadcast(if lane() == 0 { atomic_add_one_shared(word(counter)) } else { 0 })
 }
 
-/// What one of those counters stands at. The whole warp calls it.
+/// The current value of one of the block's counters. The whole warp calls it.
 #[inline(always)]
 pub unsafe fn claimed_so_far(counter: u32) -> u32 {
     broadcast(load_acquire_shared(word(counter)))
@@ -47,6 +47,7 @@ pub unsafe fn block_tile(link: impl Link, nth: u32, cursor: &mut GroupCursor) ->
 }
 
 impl KernelParam<FusedArgs> {
+    /// Waits until every consumer warp has stored its part of the block's `nth` tile. Returns `false` after a timeout.
     #[inline(always)]
     pub(super) unsafe fn wait_until_stored(self, nth: u32) -> bool {
         let deadline = self.read().core.gemm.deadline;
@@ -56,7 +57,7 @@ impl KernelParam<FusedArgs> {
         !warp_any(!stored)
     }
 
-    /// Waits for a place among the warps that are sending.
+    /// Waits until this warp is one of the `copy_warps` that may send. It is a ticket semaphore over the whole GPU.
     #[inline(always)]
     pub(super) unsafe fn wait_for_the_link(self) -> bool {
         let args = self.read();
@@ -70,7 +71,7 @@ impl KernelParam<FusedArgs> {
         !warp_any(!admitted)
     }
 
-    /// Gives that place to the next warp.
+    /// Releases the semaphore that [`Self::wait_for_the_link`] took.
     #[inline(always)]
     pub(super) unsafe fn leave_the_link(self) {
         let args = self.read();

@@ -59,8 +59,8 @@ impl Channel {
 
     /// Runs the protocol, with `receive` to empty the inboxes.
     ///
-    /// A round has one fence. It releases this round's chunks, and with them the slots that the round before emptied.
-    /// A sender has a second slot to use meanwhile, so a block only ever waits for a slot on one that is a round behind.
+    /// A round has one fence. It releases this round's chunks, and also the slots that the previous round emptied. A
+    /// sender uses its second slot meanwhile, so it waits for a slot only if its receiver is a whole round behind.
     #[inline(always)]
     unsafe fn run(parameter: KernelParam<Exchange>, receive: impl Fn(&Self, u32)) {
         let this = Self::new(parameter);

@@ -81,7 +81,7 @@ impl Channel {
         (1..members).map(move |distance| crate::fused::order::around(me, distance, members))
     }
 
-    /// Chunks sent to a member in earlier launches. A block barrier must lie between it and [`Self::open`].
+    /// Chunks sent to a member in earlier launches. Call it only after [`Self::open`] and a block barrier.
     #[inline(always)]
     pub unsafe fn sent_before(&self, member: u32) -> u32 {
         load_shared_u32(shared() + 8 * member)
@@ -176,7 +176,7 @@ impl PeerCounters {
         }
     }
 
-    /// Keeps the counts for the next launch.
+    /// Stores the counts in the window, for the next launch.
     #[inline(always)]
     pub unsafe fn close(self) {
         if self.peer.is_some() {

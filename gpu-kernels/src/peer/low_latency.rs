@@ -35,7 +35,7 @@ unsafe fn write(chunk: Chunk, vector: Raw) {
 }
 
 impl Channel {
-    /// The part of a message that this thread has a vector of, if it has.
+    /// This block's chunk of a message, or `None` if the chunk ends before this thread's vector.
     #[inline(always)]
     unsafe fn own_chunk(&self, span: super::MessageSpan) -> Option<Chunk> {
         Some(Chunk::of(span, &self.args, 0)).filter(|chunk| 16 * thread() < chunk.bytes)
@@ -48,7 +48,7 @@ impl Channel {
         [first, first + super::QUICK_CHUNK_BYTES]
     }
 
-    /// This thread's vector of a member's message. After a timeout it is rubbish.
+    /// Waits for this thread's vector of a member's message. After a timeout the result is undefined.
     #[inline(always)]
     unsafe fn take(&self, member: u32) -> Raw {
         let count = self.received_before(member).wrapping_add(1);
@@ -107,7 +107,8 @@ pub unsafe fn peer_quick(parameter: KernelParam<Exchange>) {
     }
     sync_block();
     counters.received = counters.received.wrapping_add(receives.into());
-    // Nothing here waits for *ready*. The other protocol compares it with its count, so it must not fall 2^31 behind.
+    // This protocol never waits on the *ready* counter. The bulk protocol does, with a comparison that wraps, so the
+    // counter must not fall 2^31 behind the count of chunks.
     counters.announce(Progress { emptied: receives, delivered: sends });
     counters.close();
 }

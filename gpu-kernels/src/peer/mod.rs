@@ -8,8 +8,9 @@
 //! 2. It writes the chunk into the receiver's window and raises the receiver's *ready* counter.
 //! 3. It waits for its own chunks, copies or sums them out, and raises each sender's *consumed* counter.
 //!
-//! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of
-//! fixed size carries a message of any size. Small messages take a quicker protocol, with slots of its own.
+//! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of fixed size
+//! carries a message of any size. Small messages take a low-latency protocol like NCCL's LL, with slots of its own. The
+//! names here call it *quick*.
 
 use crate::deadline::Deadline;
 use crate::matrix::DType;
@@ -29,7 +30,7 @@ pub const THREADS: u32 = 512;
 pub const SLOTS: u32 = 2;
 /// The largest chunk.
 pub const SLOT_BYTES: u64 = 64 << 10;
-/// The smallest chunk, a vector a thread, and the only size that the quick protocol has.
+/// The smallest chunk, one vector for each thread. It is the only size that the low-latency protocol has.
 pub const QUICK_CHUNK_BYTES: u64 = THREADS as u64 * 16;
 /// Shared memory: the counts sent and received for each member.
 pub const SHARED_BYTES: u32 = MAX_MEMBERS as u32 * 8;
@@ -62,7 +63,7 @@ impl Channels {
         (peer * self.blocks + block) as u64 * 32
     }
 
-    /// Bytes of counters at the start of a window. All must start equal.
+    /// Bytes of counters at the start of a window. All counters of all members must start at the same value.
     pub const fn counter_bytes(&self) -> u64 {
         self.counters(self.members, 0).next_multiple_of(1024)
     }
@@ -72,7 +73,7 @@ impl Channels {
         self.counter_bytes() + ((peer * self.blocks + block) * SLOTS + count % SLOTS) as u64 * SLOT_BYTES
     }
 
-    /// The same for the quick protocol, which takes twice a chunk's size.
+    /// [`Self::slot`] for the low-latency protocol, whose slots are twice a chunk's size.
     pub const fn quick_slot(&self, peer: u32, block: u32, count: u32) -> u64 {
         let index = (peer * self.blocks + block) * SLOTS + count % SLOTS;
         self.slot(self.members, 0, 0) + index as u64 * 2 * QUICK_CHUNK_BYTES
@@ -83,7 +84,7 @@ impl Channels {
         self.quick_slot(self.members, 0, 0)
     }
 
-    /// Whether a message is small enough for the quick protocol.
+    /// Whether a message is small enough for the low-latency protocol.
     pub const fn is_quick(&self, message: u64) -> bool {
         message <= self.blocks as u64 * QUICK_CHUNK_BYTES
     }
@@ -140,7 +141,7 @@ pub struct Exchange {
     pub routed: u32,
     /// 1 if the messages that arrive are added up.
     pub sums: u32,
-    /// Their type.
+    /// The element type in which they are added.
     pub dtype: DType,
     /// Bounds each wait.
     pub deadline: Deadline,

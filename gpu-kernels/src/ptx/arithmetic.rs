@@ -77,7 +77,7 @@ pure!(
     round_to_i32(x: f32) -> u32 = "cvt.rni.s32.f32 {}, {};"
 );
 
-/// The same value. What is worked out from it stays at this point, and is not hoisted out of a loop.
+/// Returns `value` through a volatile move, so that the compiler cannot hoist what is computed from it out of a loop.
 #[inline(always)]
 pub fn computed_here(value: u32) -> u32 {
     let result;

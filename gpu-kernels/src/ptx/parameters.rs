@@ -1,4 +1,4 @@
-//! Reading a kernel's argument where it lies.
+//! Reading a kernel's argument directly from the parameter space.
 //!
 //! rustc copies a by-value argument to local memory as soon as an array in it is indexed at run time. Loads
 //! from the parameter space stay in the constant bank, and those that go unused are dropped.
@@ -39,7 +39,8 @@ impl<T> KernelParam<T> {
         value.assume_init()
     }
 
-    /// The same parameter. What is worked out from it stays at this point, and takes no registers elsewhere.
+    /// The same parameter, through a volatile move. Its fields are then loaded again at this point, and are not kept in
+    /// registers from an earlier read.
     #[inline(always)]
     pub unsafe fn reload(self) -> Self {
         let address;

@@ -34,7 +34,7 @@ pub struct TotalSumArgs {
     pub scale: f32,
     /// 1 to add to the result, 0 to replace it.
     pub accumulate: u32,
-    /// Over the input.
+    /// How the threads divide the input.
     pub sweep: Sweep,
     /// For the blocks' sums.
     pub scratch: Scratch,
@@ -64,7 +64,7 @@ pub struct AxisSumArgs {
 /// Vectors that a thread of `sum_ranks` takes.
 pub const RANK_DEPTH: usize = 1;
 
-/// The argument of `sum_ranks`: the sum of equal matrices, in order, rounded once.
+/// The argument of `sum_ranks`, which adds matrices of one shape in rank order and rounds once.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct RankSumArgs {
@@ -76,6 +76,6 @@ pub struct RankSumArgs {
     pub ranks: u32,
     /// The sum.
     pub out: Mat,
-    /// Over the output.
+    /// How the threads divide the output.
     pub sweep: Sweep,
 }

@@ -1,4 +1,4 @@
-//! A matrix to one number.
+//! Reductions of a whole matrix to one number.
 
 use super::{DEPTH, TotalSumArgs};
 use crate::element::{Scalar, for_element};

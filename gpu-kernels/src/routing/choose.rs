@@ -13,7 +13,7 @@ use core::array::from_fn;
 pub enum ExpertWeighting {
     /// Their probabilities among all experts.
     Probabilities,
-    /// Those, scaled to add up to 1.
+    /// Their probabilities, scaled to add up to 1 over the chosen experts.
     Renormalized,
 }
 
@@ -79,25 +79,25 @@ impl<M: Copy> Route<M> {
 
 /// A lane's part of one token's softmax. Where it has fewer than `HELD` experts, the rest is zeros.
 struct Softmax<const HELD: usize> {
-    /// The scores as integers in the same order, all above 0.
-    ranks: [u32; HELD],
+    /// The scores as sort keys: see [`sort_key`]. A key of 0 marks an expert that is absent or already chosen.
+    keys: [u32; HELD],
     /// `exp(score - highest score)`.
-    odds: [f32; HELD],
+    exps: [f32; HELD],
     loads: [f32; HELD],
-    /// The sum of all experts' odds.
+    /// The softmax's denominator: the sum of `exps` over all experts.
     total: f32,
 }
 
 /// An integer above 0 that is ordered as the scores are. NaN counts as -inf, and -0 as 0.
 #[inline(always)]
-fn rank_of(score: f32) -> u32 {
+fn sort_key(score: f32) -> u32 {
     let bits = if score.is_nan() { f32::NEG_INFINITY } else { score + 0.0 }.to_bits();
     if bits >> 31 == 0 { bits | 1 << 31 } else { !bits }
 }
 
 #[inline(always)]
-fn score_of(rank: u32) -> f32 {
-    f32::from_bits(if rank >> 31 == 0 { !rank } else { rank & !(1 << 31) })
+fn score_of(key: u32) -> f32 {
+    f32::from_bits(if key >> 31 == 0 { !key } else { key & !(1 << 31) })
 }
 
 #[inline(always)]
@@ -124,12 +124,12 @@ impl<const HELD: usize> Softmax<HELD> {
             |mat, row, nth| if exists(nth) { memory.number(mat, row, lanes.item(nth).into()) } else { 0.0 };
         let own_scores: [f32; HELD] = from_fn(|nth| read(scores, token, nth));
         let loads = from_fn(|nth| read(expert_load, 0, nth));
-        let ranks = from_fn(|nth| if exists(nth) { rank_of(own_scores[nth]) } else { 0 });
-        let highest = score_of(largest(lanes, &ranks));
-        let odds: [f32; HELD] = from_fn(|nth| {
+        let keys = from_fn(|nth| if exists(nth) { sort_key(own_scores[nth]) } else { 0 });
+        let highest = score_of(largest(lanes, &keys));
+        let exps: [f32; HELD] = from_fn(|nth| {
             if exists(nth) { exp2((own_scores[nth] - highest) * core::f32::consts::LOG2_E) } else { 0.0 }
         });
-        Self { ranks, odds, loads, total: sum::<HELD>(lanes, |nth| odds[nth]) }
+        Self { keys, exps, loads, total: sum::<HELD>(lanes, |nth| exps[nth]) }
     }
 }
 
@@ -146,31 +146,31 @@ impl PerWarp for Route {
 
     #[inline(always)]
     fn work<const HELD: usize>(&self, memory: &mut impl ElementAccess, lanes: impl Lanes, token: u64) {
-        let Softmax { mut ranks, odds, loads, total } =
+        let Softmax { mut keys, exps, loads, total } =
             Softmax::<HELD>::new(memory, lanes, &self.scores, &self.expert_load, token);
-        let mean_load = sum::<HELD>(lanes, |nth| odds[nth] * loads[nth]) / total;
+        let mean_load = sum::<HELD>(lanes, |nth| exps[nth] * loads[nth]) / total;
         if lanes.item(0) == 0 {
             memory.set_number(&self.balance, token, 0, self.coefficient * mean_load);
         }
         // A chosen expert's place among the choices, counted from 1.
         let mut places = [0; HELD];
         for place in 1..=self.choices.cols as u32 {
-            let best = largest(lanes, &ranks);
-            let tied: [u32; HELD] = from_fn(|nth| if ranks[nth] == best { !lanes.item(nth) } else { 0 });
+            let best = largest(lanes, &keys);
+            let tied: [u32; HELD] = from_fn(|nth| if keys[nth] == best { !lanes.item(nth) } else { 0 });
             let expert = !largest(lanes, &tied);
             places = from_fn(|nth| if lanes.item(nth) == expert { place } else { places[nth] });
-            ranks = from_fn(|nth| if lanes.item(nth) == expert { 0 } else { ranks[nth] });
+            keys = from_fn(|nth| if lanes.item(nth) == expert { 0 } else { keys[nth] });
         }
         let divisor = match self.weighting {
             ExpertWeighting::Probabilities => total,
             ExpertWeighting::Renormalized => {
-                sum::<HELD>(lanes, |nth| if places[nth] > 0 { odds[nth] } else { 0.0 })
+                sum::<HELD>(lanes, |nth| if places[nth] > 0 { exps[nth] } else { 0.0 })
             }
         };
         for (nth, place) in places.into_iter().enumerate() {
             if place > 0 {
                 memory.set_word(&self.choices, token, (place - 1).into(), lanes.item(nth));
-                memory.set_number(&self.weights, token, (place - 1).into(), odds[nth] / divisor);
+                memory.set_number(&self.weights, token, (place - 1).into(), exps[nth] / divisor);
             }
         }
     }
@@ -187,44 +187,43 @@ impl PerWarp for RouteBackward {
         self.scores.cols
     }
 
-    /// Where one probability is nearly 1, `1 - p` and the like would cancel. So all is taken relative to the best expert.
+    /// Where one probability is nearly 1, terms such as `1 - p` would lose their digits to cancellation. So loads and
+    /// gradients are taken relative to the best expert's.
     #[inline(always)]
     fn work<const HELD: usize>(&self, memory: &mut impl ElementAccess, lanes: impl Lanes, token: u64) {
-        let Softmax { odds, loads, total, .. } =
+        let Softmax { exps, loads, total, .. } =
             Softmax::<HELD>::new(memory, lanes, &self.scores, &self.expert_load, token);
         let best = memory.word(&self.choices, token, 0);
         let best_load = memory.number(&self.expert_load, 0, best.into());
-        let best_slope = memory.number(&self.gradient, token, 0);
-        let per_odds = 1.0 / total;
-        let probabilities = odds.map(|odds| odds * per_odds);
+        let best_grad = memory.number(&self.gradient, token, 0);
+        let inverse_total = 1.0 / total;
+        let probabilities = exps.map(|exp| exp * inverse_total);
         let of_others = |nth: usize| if lanes.item(nth) == best { 0.0 } else { probabilities[nth] };
         let others = sum::<HELD>(lanes, of_others);
         let mean_above = sum::<HELD>(lanes, |nth| of_others(nth) * (loads[nth] - best_load));
 
         // Each expert's weight and its gradient, which are 0 unless it was chosen, and sums over all choices but the best.
         let mut chosen = [(0.0, 0.0); HELD];
-        let mut weighted_slopes = 0.0;
+        let mut weighted_grads = 0.0;
         let mut weighted_above = 0.0;
         for place in 0..self.choices.cols {
             let expert = memory.word(&self.choices, token, place);
             let weight = memory.number(&self.weights, token, place);
-            let slope = memory.number(&self.gradient, token, place);
-            chosen = from_fn(|nth| if lanes.item(nth) == expert { (weight, slope) } else { chosen[nth] });
+            let grad = memory.number(&self.gradient, token, place);
+            chosen = from_fn(|nth| if lanes.item(nth) == expert { (weight, grad) } else { chosen[nth] });
             if place > 0 {
-                weighted_slopes = fma(weight, slope, weighted_slopes);
-                weighted_above = fma(weight, slope - best_slope, weighted_above);
+                weighted_grads = fma(weight, grad, weighted_grads);
+                weighted_above = fma(weight, grad - best_grad, weighted_above);
             }
         }
-        let best_term = memory.number(&self.weights, token, 0) * best_slope;
-        for (nth, (weight, slope)) in chosen.into_iter().enumerate() {
+        let best_term = memory.number(&self.weights, token, 0) * best_grad;
+        for (nth, (weight, grad)) in chosen.into_iter().enumerate() {
             let expert = lanes.item(nth);
             let probability = probabilities[nth];
             let through_weights = match self.weighting {
-                ExpertWeighting::Renormalized => weight * (slope - best_slope - weighted_above),
-                ExpertWeighting::Probabilities if expert == best => {
-                    weight * (slope * others - weighted_slopes)
-                }
-                ExpertWeighting::Probabilities => probability * (slope - best_term - weighted_slopes),
+                ExpertWeighting::Renormalized => weight * (grad - best_grad - weighted_above),
+                ExpertWeighting::Probabilities if expert == best => weight * (grad * others - weighted_grads),
+                ExpertWeighting::Probabilities => probability * (grad - best_term - weighted_grads),
             };
             let through_balance = probability * self.coefficient * (loads[nth] - best_load - mean_above);
             if u64::from(expert) < self.scores.cols {

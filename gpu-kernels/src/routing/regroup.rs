@@ -1,15 +1,15 @@
-//! Where experts are divided among ranks: which rows go to whom, and where those that arrive belong.
+//! The index maps of expert parallelism: which rows go to which rank, and where the rows that arrive belong.
 //!
-//! Rows *arrive* by sender, and within that by expert. The GEMMs need them by expert, each expert's padded.
-//! Within an expert they start with this member's own and go round the ring. So a fused kernel, which takes them in that
-//! order, can begin at once, and the members do not all turn to the same one.
+//! Rows *arrive* sorted by sender, and within a sender by expert. The GEMMs need them sorted by expert, with each
+//! expert's rows padded. Within an expert they start with this member's own rows and go round the ring. So a fused
+//! kernel, which takes them in that order, can begin at once, and the members do not all read from the same peer.
 
 use super::NONE;
 use crate::gemm::schedule::GROUP_ALIGNMENT;
 use crate::operands;
 use crate::operands::{ElementAccess, PerThread};
 
-/// Threads that share what one member sends one expert.
+/// Threads for each pair of a sending member and a local expert.
 const THREADS_PER_RUN: u64 = 256;
 
 /// Where a row of the GEMMs is from.
@@ -45,17 +45,19 @@ operands! {
         all_counts,
     }
     writes {
-        /// `[2 * members, 2]`: the first and the number of the rows sent to each member, then of those from each.
+        /// `[2 * members, 2]`: the first row and the number of rows sent to each member, and then the same for the rows
+        /// received from each.
         extents,
         /// A row with the number of rows of each of this member's experts.
         counts,
         /// A row of two: how many rows arrive, and how many they are once padded.
         lengths,
-        /// A column, filled up to the first length.
+        /// A column with the GEMM row of each row that arrives. It is written up to `lengths[0]`.
         row_of_arrival,
-        /// A column, filled up to the second.
+        /// The inverse: a column with the arrival index of each GEMM row, or [`NONE`] for padding. It is written up to
+        /// `lengths[1]`.
         arrival_of_row,
-        /// Two columns with each row's [`Origin`], or [`NONE`] for padding. It is filled as far.
+        /// Two columns with each GEMM row's [`Origin`], or [`NONE`] for padding. They are written up to `lengths[1]`.
         origins,
     }
     with {
@@ -78,7 +80,7 @@ impl PerThread for Regroup {
         let member = thread / THREADS_PER_RUN / held;
         let expert = thread / THREADS_PER_RUN % held;
         let worker = thread % THREADS_PER_RUN;
-        // Rows from some members for some experts.
+        // The number of rows that a range of members has for `count` experts from `first` on.
         let sum = |members: core::ops::Range<u64>, first: u64, count: u64| {
             let of = |member| {
                 (first..first + count).fold(0, |sum, e| sum + memory.word(&self.all_counts, member, e))

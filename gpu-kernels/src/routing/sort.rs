@@ -1,5 +1,5 @@
-//! A stable counting sort of the choices by expert. Each warp takes a run of the choices. One kernel counts each block's,
-//! and a second gives them their rows.
+//! A stable counting sort of the choices by expert. Each warp takes a run of the choices. `count_choices` counts each
+//! block's choices of each expert, and `sort_choices` then gives every choice its row.
 
 use super::MAX_EXPERTS;
 use crate::operands;
@@ -101,7 +101,7 @@ pub(crate) mod device {
         }
     }
 
-    /// The first kernel.
+    /// The `count_choices` kernel.
     #[inline(always)]
     pub unsafe fn count(args: KernelParam<SortArgs>) {
         let SortArgs { sort, block_counts } = args.read();
@@ -147,7 +147,7 @@ pub(crate) mod device {
         (count + sort.alignment - 1) & !(sort.alignment - 1)
     }
 
-    /// The second kernel.
+    /// The `sort_choices` kernel.
     #[inline(always)]
     pub unsafe fn sort(args: KernelParam<SortArgs>) {
         let args = args.read();

@@ -1,9 +1,9 @@
 //! Attention on `mma.sync`: f32 and bf16, any width up to 128, any alignment, and every GPU from sm_80 up.
 //!
-//! A block has a tile of tokens of its *own*, 16 for each of its eight warps, and streams the tokens that they meet
-//! through two stages. Of its own tokens it holds one tensor in registers, and a second in shared memory. The backward
-//! pass is two kernels, one that owns queries and one that owns keys. Each works out the scores again, and so no sum
-//! crosses blocks.
+//! Each block owns a tile of 128 tokens (its *own* tokens), 16 for each of its eight warps. It streams the other side
+//! of the attention (keys for a tile of queries, or queries for a tile of keys) through two stages of shared memory. Of
+//! its own tokens it holds one tensor in registers, and a second in shared memory. The backward pass is two kernels,
+//! one that owns queries and one that owns keys. Each recomputes the scores, so no sum crosses blocks.
 
 #[cfg(target_arch = "nvptx64")]
 pub(crate) mod passes;
@@ -25,7 +25,7 @@ const fn tiles_bytes(element_bytes: u32, width: u32) -> u32 {
     (TILE_TOKENS + 4 * stage_tokens(element_bytes)) * element_bytes * width
 }
 
-/// Shared memory: the tiles, and then two numbers for each token of both stages.
+/// Shared memory: the tiles, and then a log-sum-exp and a delta for each token of both stages.
 pub const fn shared_bytes(element_bytes: u32, width: u32) -> u32 {
     let bytes = tiles_bytes(element_bytes, width) + 16 * stage_tokens(element_bytes);
     assert!(bytes <= 99 << 10, "sm_86 and sm_89 give a block no more");

@@ -18,13 +18,13 @@ use core::ops::Range;
 /// A block's own tokens and head.
 struct OwnTokens {
     document: DocumentTile,
-    /// Within the document.
+    /// The tile's first token, counted from the document's start.
     first: u32,
     head: u32,
 }
 
 impl OwnTokens {
-    /// The document's tokens from `first` on, counted among all.
+    /// The document's tokens from `first` on, as row indices of the whole batch.
     #[inline(always)]
     fn tokens_from(&self, first: u32) -> Range<u32> {
         self.document.start + first..self.document.start + self.document.length
@@ -57,6 +57,7 @@ unsafe fn for_each_own(
     }
 }
 
+/// Calls `visit` with this warp's part of the tokens that are in no document.
 #[inline(always)]
 unsafe fn for_each_spare_token(args: &AttentionArgs, visit: impl Fn(u32)) {
     args.for_each_spare_token(block() * (THREADS / 32) + thread() / 32, blocks() * (THREADS / 32), visit);
@@ -118,6 +119,7 @@ unsafe fn stream_keys<T: Scalar, const WIDTH: u32>(
     );
 }
 
+/// The forward kernel. A block owns a tile of queries of one head.
 #[inline(always)]
 pub unsafe fn forward<T: Scalar, const WIDTH: u32>(args: KernelParam<AttentionArgs>) {
     let args = &args.read();
@@ -153,7 +155,8 @@ pub unsafe fn forward<T: Scalar, const WIDTH: u32>(args: KernelParam<AttentionAr
     );
 }
 
-/// It also leaves each query's delta for [`dkv`].
+/// The dQ kernel. It also stores each query's delta, the dot product of its output and that output's gradient, which
+/// [`dkv`] reads.
 #[inline(always)]
 pub unsafe fn dq<T: Scalar, const WIDTH: u32>(backward: KernelParam<AttentionBackwardArgs>) {
     let backward = &backward.read();
@@ -205,7 +208,7 @@ pub unsafe fn dq<T: Scalar, const WIDTH: u32>(backward: KernelParam<AttentionBac
     );
 }
 
-/// The queries that a block's keys meet, in every head of their group.
+/// The queries that attend to a block's keys, in every query head that shares their KV head.
 struct QueryStream<'a, T, const WIDTH: u32> {
     backward: &'a AttentionBackwardArgs,
     own: &'a OwnTokens,
@@ -224,13 +227,14 @@ impl<T: Scalar, const WIDTH: u32> QueryStream<'_, T, WIDTH> {
         self.own.first + step % self.steps_a_head.max(1) * Self::QUERIES
     }
 
-    /// Where a stage has its queries' log-sums, and after them their deltas.
+    /// The shared-memory address of a stage's log-sum-exp for each query. The queries' deltas follow them.
     #[inline(always)]
     fn numbers(step: u32) -> u32 {
         shared() + const { tiles_bytes(T::BYTES as u32, WIDTH) } + step % 2 * 8 * Self::QUERIES
     }
 
-    /// Starts filling a step's stage. Past the document's end all is 0, and such a query adds nothing to any gradient.
+    /// Starts filling a step's stage. Queries past the document's end are loaded as zeros, so they add nothing to any
+    /// gradient.
     #[inline(always)]
     unsafe fn load(&self, step: u32) {
         let args = &self.backward.forward;
@@ -247,8 +251,8 @@ impl<T: Scalar, const WIDTH: u32> QueryStream<'_, T, WIDTH> {
         }
     }
 
-    /// dK and dV, or the one that is wanted, after a first [`Self::load`]. Scores are transposed here: rows are keys and
-    /// columns are queries.
+    /// Computes dK, dV or both in one pass over the queries. The caller has started `load(0)`. Scores are transposed
+    /// here: rows are keys and columns are queries.
     #[inline(always)]
     unsafe fn sweep<const MAKES_DK: bool, const MAKES_DV: bool>(&self, k: &HeldRows) -> [Accumulators; 2] {
         let args = &self.backward.forward;
@@ -294,6 +298,7 @@ impl<T: Scalar, const WIDTH: u32> QueryStream<'_, T, WIDTH> {
     }
 }
 
+/// The dK and dV kernel. A block owns a tile of keys of one KV head. It must run after [`dq`].
 #[inline(always)]
 pub unsafe fn dkv<T: Scalar, const WIDTH: u32>(backward: KernelParam<AttentionBackwardArgs>) {
     let backward = &backward.read();

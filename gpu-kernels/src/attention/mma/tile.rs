@@ -61,7 +61,7 @@ impl<T: Scalar, const WIDTH: u32> HeadTile<T, WIDTH> {
         })
     }
 
-    /// Its rows from a multiple of 8 on.
+    /// The part of the tile from row `first` on. `first` must be a multiple of 8, which keeps the swizzle.
     #[inline(always)]
     pub fn rows_from(&self, first: u32) -> Self {
         Self { offset: self.offset + first * Self::PITCH, width: self.width, element: PhantomData }
@@ -78,8 +78,8 @@ impl<T: Scalar, const WIDTH: u32> HeadTile<T, WIDTH> {
         shared() + self.offset + row * Self::PITCH + (chunk ^ (row % 8)) * 16
     }
 
-    /// The address a multiple of 8 `rows` below another and some `chunks` after it. The other's own chunk must have no bit
-    /// in common with that number. With constants, this is at most one instruction.
+    /// Moves a swizzled address down by `rows`, a multiple of 8, and along by `chunks`. The chunk index of `address`
+    /// must have no bit in common with `chunks`. With constant arguments, this is at most one instruction.
     #[inline(always)]
     fn moved(address: u32, rows: u32, chunks: u32) -> u32 {
         (address ^ (chunks % 8 * 16)) + rows * Self::PITCH + chunks / 8 * 128
@@ -154,14 +154,14 @@ impl<T: Scalar, const WIDTH: u32> HeadTile<T, WIDTH> {
         }
     }
 
-    /// A slice of the warp's rows of the own tile. The whole warp calls it.
+    /// Loads one 32-byte slice of the warp's rows of the own tile as an A fragment. The whole warp calls it.
     #[inline(always)]
     pub unsafe fn fragment(&self, slice: usize) -> Raw {
         ldmatrix(Self::moved(self.warp_rows().at(lane() % 16, lane() / 16), 0, 2 * slice as u32))
     }
 
-    /// The warp's rows of a head of `tokens`, by way of the own tile, which is then free again. It also waits for the
-    /// copies that were started before it. The whole block calls it.
+    /// Loads the warp's rows of a head of `tokens` into registers, through the own tile, which is then free again. It
+    /// also waits for the copies that were started before it. The whole block calls it.
     #[inline(always)]
     pub unsafe fn hold(&self, mat: &Mat, head: u32, tokens: Range<u32>) -> HeldRows {
         self.load(TILE_TOKENS, mat, head, tokens);
@@ -187,8 +187,8 @@ impl<T: Scalar, const WIDTH: u32> HeadTile<T, WIDTH> {
         sums
     }
 
-    /// Whether the f32 GEMMs leave a column out, because the 32 that it is among are past the head's width. These branches
-    /// also stop ptxas from starting so many products at once that it spills.
+    /// Whether the f32 GEMMs skip a column, because its whole group of 32 columns lies past the head's width. These
+    /// branches also stop ptxas from issuing so many MMAs at once that it spills.
     #[inline(always)]
     fn skips(&self, column: u32) -> bool {
         T::BYTES == 4 && column / 32 * 32 >= self.width
@@ -212,7 +212,7 @@ impl<T: Scalar, const WIDTH: u32> HeadTile<T, WIDTH> {
                     if T::BYTES == 2 {
                         mma_bf16(d, a, half(b, side));
                     } else {
-                        // Split once and kept, held rows would take twice the registers.
+                        // `a` is split into TF32 pairs again at each use. Keeping the pairs would double its registers.
                         mma_f32(d, Tf32Pair::rounded(a.map(computed_here)), Tf32Pair::rounded(b), side);
                     }
                 }
