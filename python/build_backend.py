@@ -13,7 +13,7 @@ from typing import Any
 
 import maturin
 
-# maturin refuses every hook while the folder is missing.
+# Each of maturin's hooks fails if the wheel's data folder does not exist.
 _SCRIPTS = Path(maturin.get_config()["data"]) / "scripts"
 _SCRIPTS.mkdir(parents=True, exist_ok=True)
 

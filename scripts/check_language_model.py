@@ -74,7 +74,7 @@ def document_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 def cut(ids: list[int]) -> list[Example]:
-    """One document in sequences, whose last tokens have the next sequence's first as their labels."""
+    """Cuts one document into sequences. The label of a sequence's last token is the next sequence's first token."""
     inputs, labels = ids[:-1], ids[1:]
     return [(inputs[at : at + SEQ_LEN], labels[at : at + SEQ_LEN]) for at in range(0, len(inputs), SEQ_LEN)]
 
@@ -114,7 +114,7 @@ def check_base(runtime: Runtime, held_out: str) -> Iterator[Finding]:
 
 
 def check_chat(runtime: Runtime) -> Iterator[Finding]:
-    """One token more or fewer in a mask changes the count of targets, and another token changes the loss."""
+    """Checks chat templates and loss masks: a wrong mask changes the count of targets, and a wrong token the loss."""
     model, tokenizer = load(INSTRUCT)
     lines = []
     examples = []
@@ -143,7 +143,7 @@ def check_chat(runtime: Runtime) -> Iterator[Finding]:
 
 
 def check_training(runtime: Runtime, notes: str, held_out: str) -> Iterator[Finding]:
-    """The README's command. Held-out data changes no bit of the training."""
+    """Runs the README's command with held-out data, which does not affect training, and then checks the export."""
     data = ["--data", runtime.put("notes.txt", notes), "--eval-data", runtime.put("held.txt", held_out)]
     print(runtime.run("train", "--model", BASE, *data, "--save", "out"), end="")
     with (runtime.folder / "out" / "eval.csv").open() as file:
@@ -161,7 +161,8 @@ def main() -> int:
     path = parser.parse_args().runtime
     torch.set_grad_enabled(False)
     text = topics["specialnames"]
-    notes, held_out = text[:16_000], text[16_000:19_000]
+    notes = text[:16_000]
+    held_out = text[16_000:19_000]
     passed = True
     with tempfile.TemporaryDirectory() as scratch:
         runtime = Runtime(str(Path(path).resolve()) if "/" in path else path, Path(scratch))

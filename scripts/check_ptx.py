@@ -18,7 +18,10 @@ MATRIX_INSTRUCTION = re.compile(r"\b(HG?|QG)MMA\b")
 
 
 def main_loops(sass: list[str]) -> list[list[str]]:
-    """The shortest loop round each matrix instruction, but those within another. A kernel with none is one loop."""
+    """The innermost loop round each matrix instruction, leaving out any that lies within another of those loops.
+
+    A kernel with no matrix instruction counts as one loop.
+    """
     labels = {line.rstrip(":"): at for at, line in enumerate(sass) if line.startswith(".L_")}
     loops = [
         range(labels[branch[1]], at)

@@ -40,19 +40,21 @@ def record(arguments: argparse.Namespace) -> None:
     ids = AutoTokenizer.from_pretrained(arguments.model)(text, return_tensors="pt", verbose=False).input_ids
     ids = ids[:, : arguments.tokens + 1]
     # The input of each layer, and then the last one's output.
-    streams = [model.get_input_embeddings()(ids[:, :-1]).requires_grad_()]
+    hidden_states = [model.get_input_embeddings()(ids[:, :-1]).requires_grad_()]
     for layer in model.model.layers:
-        layer.register_forward_hook(lambda _module, _inputs, output: streams.append(output))
-    logits = model(inputs_embeds=streams[0], use_cache=False).logits[0]
-    gradients = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="sum"), streams)
+        layer.register_forward_hook(lambda _module, _inputs, output: hidden_states.append(output))
+    logits = model(inputs_embeds=hidden_states[0], use_cache=False).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="sum")
+    gradients = torch.autograd.grad(loss, hidden_states)
 
-    largest = torch.tensor([stream.abs().max().item() for stream in streams])
+    largest = torch.tensor([hidden.abs().max().item() for hidden in hidden_states])
     print("The largest activation after each layer:", *(f"{value:.0f}" for value in largest[1:]))
-    layers = arguments.layers or sorted({0, int(largest.diff().argmax()), len(streams) - 2})
+    layers = arguments.layers or sorted({0, int(largest.diff().argmax()), len(hidden_states) - 2})
     tensors: dict[str, Tensor] = {}
     for index in layers:
         own = {LAYER + name: weight for name, weight in model.model.layers[index].named_parameters()}
-        own |= {"input": streams[index][0], "output": streams[index + 1][0], "gradient": gradients[index + 1][0]}
+        own |= {"input": hidden_states[index][0], "output": hidden_states[index + 1][0]}
+        own["gradient"] = gradients[index + 1][0]
         # Only the size of each token's output is needed.
         own["output"] = own["output"].square().mean(1, keepdim=True).sqrt()
         tensors |= {f"{index}/{name}": tensor.detach().bfloat16() for name, tensor in own.items()}
@@ -129,7 +131,7 @@ def run_transformers(folder: Path, dtype: torch.dtype, device: str, *, fp8: bool
 
 
 def relative_error(actual: Tensor, expected: Tensor, dim: int | None = None) -> float:
-    """That of the whole tensor, or with `dim=1` that of its worst row."""
+    """The relative error of the whole tensor, or with `dim=1` that of its worst row."""
     return float(((actual.view_as(expected) - expected).norm(dim=dim) / expected.norm(dim=dim)).max())
 
 
@@ -154,9 +156,9 @@ def compare_layer(index: int, folder: Path, recorded: dict[str, Tensor], device:
     checks += [(f"Gradient of `{name.removeprefix(LAYER)}`", name, None) for name in exact if name.startswith(LAYER)]
     passed = True
     for label, name, dim in checks:
-        error, yardstick = (relative_error(tensors[name], exact[name], dim) for tensors in (ours, theirs))
-        holds = error <= BOUND * yardstick
-        print(f"| {label} | {error:.1e} | {yardstick:.1e} | {error / yardstick:.2f}{'' if holds else ', too large'} |")
+        error, baseline = (relative_error(tensors[name], exact[name], dim) for tensors in (ours, theirs))
+        holds = error <= BOUND * baseline
+        print(f"| {label} | {error:.1e} | {baseline:.1e} | {error / baseline:.2f}{'' if holds else ', too large'} |")
         passed &= holds
     return passed
 

@@ -14,7 +14,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-# It has 302 million weights, half of them in the blocks.
+# The model has 302 million weights, half of them in the blocks.
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -83,7 +83,7 @@ def write_table(path: Path, curves: list[Curve]) -> None:
 
 
 def draw(path: Path, curves: list[Curve]) -> None:
-    """The untrained model's loss is left out, since it would flatten the rest."""
+    """Plots the held-out losses. The untrained model's is left out, since it would flatten the rest."""
     import matplotlib
     from matplotlib.figure import Figure
 

@@ -27,7 +27,7 @@ WEIGHT_DECAY = 0.1
 CLIP = 1.0
 SEED = 0
 IGNORED = -100
-# A smoothed loss is the mean of this many steps, up to and with its own.
+# A smoothed loss is the mean of this many steps, up to and including its own.
 WINDOW = 20
 BOUND = 0.01
 
@@ -52,7 +52,7 @@ class Settings:
         return Settings(**json.loads((folder / "settings.json").read_text()))
 
     def learning_rate(self, step: int) -> float:
-        """That of a step which is counted from 0."""
+        """Linear warm-up, and then cosine decay to 0. `step` is counted from 0."""
         if step < self.lr_warmup:
             return self.lr * (step + 1) / self.lr_warmup
         return self.lr * (1 + math.cos(math.pi * (step - self.lr_warmup) / (self.steps - self.lr_warmup))) / 2

@@ -44,7 +44,7 @@ def head(x: Tensor, gain: Tensor, table: Tensor, labels: Tensor, epsilon: float,
 
 
 def chunk_loss(normed: Tensor, table: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Some tokens' part of the loss, and the gradient of their logits."""
+    """One chunk's contribution to the loss, and the gradient of its logits."""
     logits = F.linear(normed, table).float()
     log_sums = logits.logsumexp(1, keepdim=True)
     is_label = labels[:, None] == torch.arange(len(table), device=DEVICE)
@@ -68,11 +68,14 @@ def rope_frequencies(config: dict[str, Any]) -> Tensor:
 
 
 class DecoderTrainer:
-    """benches/models/language.rs makes the request. A `rehearsal` runs the same graphs on one layer and microbatch."""
+    """Trains the model that benches/models/language.rs describes in `request`.
 
-    def __init__(self, request: dict[str, Any], optimizer: Optimizer, *, rehearsal: bool) -> None:
+    With `compile_only` it has one layer and one microbatch, which is enough to compile every graph.
+    """
+
+    def __init__(self, request: dict[str, Any], optimizer: Optimizer, *, compile_only: bool) -> None:
         def weight(*names: str) -> Tensor:
-            """The named weights, one below the other."""
+            """The named weights with Warpweave's initial values, concatenated along the first dimension."""
             parts = []
             for name in names:
                 shape, draw = request["weights"][name]
@@ -89,13 +92,13 @@ class DecoderTrainer:
             weights = [weight(*(f"{prefix}{name}.weight" for name in stack)) for stack in stacks]
             if config["model_type"] == "qwen2":
                 weights.append(weight(*(f"{prefix}{name}.bias" for name in qkv)))
-            return optimizer.hold(weights)
+            return optimizer.register(weights)
 
         config = request["config"]
         length = request["seq_len"]
         self.optimizer = optimizer
-        self.table, self.gain = optimizer.hold([weight("model.embed_tokens.weight"), weight("model.norm.weight")])
-        layers = 1 if rehearsal else config["num_hidden_layers"]
+        self.table, self.gain = optimizer.register([weight("model.embed_tokens.weight"), weight("model.norm.weight")])
+        layers = 1 if compile_only else config["num_hidden_layers"]
         self.layers = [layer_weights(f"model.layers.{index}.") for index in range(layers)]
         angles = torch.arange(length, device=DEVICE)[:, None, None] * rope_frequencies(config)
         self.cos = angles.cos()
@@ -110,7 +113,7 @@ class DecoderTrainer:
         ids = torch.frombuffer(bytearray(Path(request["tokens"]).read_bytes()), dtype=torch.int32).long().to(DEVICE)
         sequences = request["batch"] // length // request["microbatches"]
         # [steps, microbatches, sequences, length + 1]
-        self.ids = ids.view(-1, request["microbatches"], sequences, length + 1)[:, : 1 if rehearsal else None]
+        self.ids = ids.view(-1, request["microbatches"], sequences, length + 1)[:, : 1 if compile_only else None]
 
     def backward_whole(self, x: Tensor, labels: Tensor) -> Tensor:
         loss = compiled(head, self.mode)(x, self.gain, self.table, labels, self.epsilon, self.scale)
@@ -125,10 +128,10 @@ class DecoderTrainer:
         d_table = torch.zeros_like(table)
         total = torch.zeros((), device=DEVICE)
         chunks = (whole.split(CHUNK_TOKENS) for whole in (normed.detach(), labels, d_normed))
-        for rows, targets, d_rows in zip(*chunks, strict=True):
-            loss, d_logits = compiled(chunk_loss, self.mode)(rows, table, targets, self.scale)
-            torch.mm(d_logits, table, out=d_rows)
-            d_table.addmm_(d_logits.T, rows)
+        for hidden, targets, d_hidden in zip(*chunks, strict=True):
+            loss, d_logits = compiled(chunk_loss, self.mode)(hidden, table, targets, self.scale)
+            torch.mm(d_logits, table, out=d_hidden)
+            d_table.addmm_(d_logits.T, hidden)
             total += loss
         torch.autograd.backward([normed, self.table], [d_normed, d_table.to(self.table.dtype)])
         return total

@@ -1,12 +1,13 @@
-"""PyTorch's side of `cargo bench --bench models`. It reads a request from each line, and answers with a line.
+"""PyTorch's side of `cargo bench --bench models`. It reads one request a line, and answers all but `model`.
 
 version              PyTorch's version
 model JSON           names the model that the other requests train
-compile              compiles it, and leaves the GPU's memory free
-turn UNTIMED TIMED   makes it, trains it for so many steps and frees it; answers with a timed step's microseconds,
-                     the peak bytes, and the loss and gradient norm of each of the first steps
-stay STEPS           makes it and keeps it; answers with the loss and gradient norm of each of so many steps
-time STEPS           trains on, and answers with the microseconds of one step
+compile              compiles the model, and leaves the GPU's memory free
+turn UNTIMED TIMED   builds the model, trains it for UNTIMED + TIMED steps and frees it; answers with a timed step's
+                     microseconds, the peak bytes, and the loss and gradient norm of each of the first steps
+load STEPS           builds the model, trains it for STEPS steps and keeps it on the GPU; answers with the loss and
+                     gradient norm of each of the first steps
+time STEPS           trains the loaded model for STEPS more steps, and answers with the microseconds of one
 """
 
 import gc
@@ -24,28 +25,28 @@ from weights import DEVICE, CompiledOptimizer, Optimizer, StockOptimizer, Update
 
 
 class Run:
-    """A model that starts from its first weights."""
+    """A training run of one model, from its initial weights."""
 
-    def __init__(self, request: dict[str, Any], *, rehearsal: bool = False) -> None:
+    def __init__(self, request: dict[str, Any], *, compile_only: bool = False) -> None:
         rule = UpdateRule(**request["rule"])
         is_stock = "stock-optimizer" in request["options"]
         self.optimizer: Optimizer = (
             StockOptimizer(rule) if is_stock else CompiledOptimizer(rule, accumulates=request["microbatches"] > 1)
         )
         self.trainer = (
-            DecoderTrainer(request, self.optimizer, rehearsal=rehearsal)
+            DecoderTrainer(request, self.optimizer, compile_only=compile_only)
             if "config" in request
             else StackTrainer(request, self.optimizer)
         )
         self.steps = 0
-        self.figures: list[torch.Tensor] = []
+        self.metrics: list[torch.Tensor] = []
 
     def train(self, steps: int) -> float:
         """Returns the time at which the last step ended."""
         for _ in range(steps):
             loss = self.trainer.step(self.steps)
             if self.steps < EXACT_STEPS:
-                self.figures += [loss, self.optimizer.gradient_norm()]
+                self.metrics += [loss, self.optimizer.gradient_norm()]
             self.steps += 1
         if not loss.isfinite().item():
             raise RuntimeError("the loss is not finite")
@@ -62,7 +63,7 @@ def turn(request: dict[str, Any], untimed: int, timed: int) -> list[float]:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     microseconds = run.microseconds(untimed, timed)
-    return [microseconds, torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0, *map(float, run.figures)]
+    return [microseconds, torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0, *map(float, run.metrics)]
 
 
 def main() -> None:
@@ -70,7 +71,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     request: dict[str, Any] = {}
-    kept: Run | None = None
+    loaded: Run | None = None
     for line in sys.stdin:
         verb, _, rest = line.strip().partition(" ")
         answer: list[object] = ["ok"]
@@ -81,16 +82,16 @@ def main() -> None:
                 request = json.loads(rest)
                 continue
             elif verb == "compile":
-                Run(request, rehearsal=True).train(1)
+                Run(request, compile_only=True).train(1)
                 answer.append("compiled")
             elif verb == "turn":
                 answer += turn(request, *map(int, rest.split()))
-            elif verb == "stay":
-                kept = Run(request)
-                kept.train(int(rest))
-                answer += map(float, kept.figures)
-            elif verb == "time" and kept:
-                answer.append(kept.microseconds(1, int(rest)))
+            elif verb == "load":
+                loaded = Run(request)
+                loaded.train(int(rest))
+                answer += map(float, loaded.metrics)
+            elif verb == "time" and loaded:
+                answer.append(loaded.microseconds(1, int(rest)))
             else:
                 raise ValueError(f"{verb} is not a request")
         except Exception as error:

@@ -1,7 +1,7 @@
 """The PyTorch baselines. The benchmarks start this script and send one request a line.
 
 version              PyTorch's version
-NAME DTYPE SIZE...   makes the work called NAME, on random data, as a CUDA graph
+NAME DTYPE SIZE...   captures the operation NAME, on random data, as a CUDA graph
 time RUNS            replays it and answers with the microseconds of one run
 """
 

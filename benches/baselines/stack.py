@@ -1,4 +1,7 @@
-"""A stack of SwiGLU or expert blocks in compiled PyTorch, which learns Warpweave's teacher from Warpweave's weights."""
+"""A stack of SwiGLU or expert blocks in compiled PyTorch.
+
+It starts from Warpweave's initial weights and learns the same teacher: a fixed random MLP that gives the targets.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -77,7 +80,7 @@ class Block:
             gate_up = [torch.stack(gate_up)]
             down = [torch.stack(down)]
         masters = [torch.ones(d_model, device=DEVICE), drawn(3 * experts, experts, d_model), *gate_up, *down]
-        self.gain, self.router, *matrices = optimizer.hold(masters)
+        self.gain, self.router, *matrices = optimizer.register(masters)
         self.gate_up = matrices[: len(gate_up)]
         self.down = matrices[len(gate_up) :]
         self.load = torch.full((experts,), 1 / experts, device=DEVICE)

@@ -1,4 +1,4 @@
-"""What the PyTorch baselines of whole steps share: Warpweave's random weights, and two optimisers that hold them."""
+"""What the PyTorch baselines of whole steps share: Warpweave's random weights, and two optimisers."""
 
 import math
 from collections.abc import Callable
@@ -53,7 +53,7 @@ class StockOptimizer:
         self.optimizer: torch.optim.Optimizer | None = None
         self.norm_before_clipping: Tensor | None = None
 
-    def hold(self, masters: list[Tensor]) -> list[Tensor]:
+    def register(self, masters: list[Tensor]) -> list[Tensor]:
         """Takes over one layer's f32 weights, and returns the tensors that the model is to use."""
         self.weights += [weight.requires_grad_() for weight in masters]
         return masters
@@ -83,7 +83,7 @@ class StockOptimizer:
 
 
 def compile_streaming(function: Callable[..., None]) -> Callable[..., None]:
-    """Tuning a kernel copies all that it writes to, which for an embedding's state takes seconds and gains nothing."""
+    """Compiles without autotuning, which clones every output: that takes seconds for an embedding's optimiser state."""
     compiled: Callable[..., None] = torch.compile(function, dynamic=False, options={"triton.autotune_pointwise": False})
     return compiled
 
@@ -111,7 +111,7 @@ def update(rule: UpdateRule, states: list[list[Tensor]], gradients: list[Tensor]
 
 
 class CompiledOptimizer:
-    """The same update with less traffic. The model gets bf16 copies, so no weight or gradient is cast by itself.
+    """`StockOptimizer`'s update with less memory traffic. The model gets bf16 copies, so there are no cast kernels.
 
     One compiled kernel for each weight clips its gradient, updates its state and writes its copy. Only a step of
     several microbatches has f32 gradients, which it needs for their sum.
@@ -128,7 +128,7 @@ class CompiledOptimizer:
         self.betas = torch.tensor(BETAS, device=DEVICE)
         self.beta_powers = torch.ones(2, device=DEVICE)
 
-    def hold(self, masters: list[Tensor]) -> list[Tensor]:
+    def register(self, masters: list[Tensor]) -> list[Tensor]:
         """Takes over one layer's f32 weights, and returns the tensors that the model is to use."""
         moments = range(2 if self.rule.kind == "adamw" else 0)
         states = [[w.bfloat16(), w, *(torch.zeros_like(w) for _ in moments)] for w in masters]

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use warpweave::tools::fused::{ExpertShape, FusedCase, FusedStep, LinearShape, Scenario, SetUp};
 use warpweave::tools::spelled;
 
-/// The ranks of the models' cases.
+/// The world size of the cases that come from real models.
 const RANKS: usize = 8;
 
 pub type LabelledCase = (String, FusedCase);

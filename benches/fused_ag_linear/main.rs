@@ -23,17 +23,19 @@ use warpweave::{Matrix, MatrixMut, Pass, Ranks, bf16};
 fn comparison(case: FusedCase) -> Comparison<'static> {
     let has_experts = case.experts.is_some();
     let gemm_alone = if has_experts { Method::ComputeLowerBound } else { Method::CublasAlone };
-    let rival = if case.set_up == SetUp::Pcie && !has_experts { Method::PerShard } else { Method::Unfused };
+    let baseline =
+        if case.set_up == SetUp::Pcie && !has_experts { Method::PerShard } else { Method::Unfused };
     let mut methods = match case.set_up {
-        SetUp::Ranks => vec![Method::Fused, rival],
-        SetUp::Pcie | SetUp::Modelled => vec![Method::Fused, gemm_alone, Method::CommsLowerBound, rival],
+        SetUp::Ranks => vec![Method::Fused, baseline],
+        SetUp::Pcie | SetUp::Modelled => vec![Method::Fused, gemm_alone, Method::CommsLowerBound, baseline],
     };
     if std::env::var_os("WARPWEAVE_SWEEP").is_some() {
         methods.extend([Method::FusedNowait, Method::FusedNowaitNomemcpy]);
     }
     let ranks = Rc::new(RankThreads::start(case.running(), move |rank, server| {
         let benchmark = Benchmark::new(rank, case, u32::MAX)?;
-        benchmark.check(false)?;
+        let with_allclose = false;
+        benchmark.check(with_allclose)?;
         server.serve(rank, |method, times| match benchmark.why_skipped(Method::ALL[method].0) {
             Some(_) => Ok(f64::NAN),
             None => benchmark.time(Method::ALL[method].0, 1, times as u32),
@@ -44,9 +46,9 @@ fn comparison(case: FusedCase) -> Comparison<'static> {
     let timed = |(method, ranks): (Method, Rc<RankThreads>)| {
         implementation(method.name(), move |times| ranks.time(method as usize, times.max(3)))
     };
-    // For experts, these are the rows of a rank with the mean load.
-    let rows = case.experts.map_or(case.tokens(), |experts| case.rows * experts.top_k);
-    let work = 2.0 * (case.running() * case.weights) as f64 * (rows * case.n * case.k) as f64;
+    // For experts, this counts the tokens that a rank with the mean expert load receives.
+    let tokens = case.experts.map_or(case.tokens(), |experts| case.rows * experts.top_k);
+    let work = 2.0 * (case.running() * case.weights) as f64 * (tokens * case.n * case.k) as f64;
     Comparison {
         implementations: methods.into_iter().zip(std::iter::repeat(ranks)).map(timed).collect(),
         work,
@@ -54,6 +56,7 @@ fn comparison(case: FusedCase) -> Comparison<'static> {
     }
 }
 
+/// Times a case with `runtime fused`. The label gives the arguments, as in `llama_07B_MHA ag x2`.
 fn through_the_command(label: &str, rounds: u32) -> CaseResult {
     let folder = tempfile::tempdir().unwrap();
     let bundled = std::env::current_exe().unwrap().with_file_name("runtime");
@@ -79,7 +82,7 @@ fn through_the_command(label: &str, rounds: u32) -> CaseResult {
     })
 }
 
-/// What a call of the public API costs the host, in microseconds.
+/// The host's microseconds for one call of `all_gather_linear`, and for one of `linear_reduce_scatter`.
 fn host_cost() -> warpweave::Result<[f64; 2]> {
     let costs = Ranks::new(1).run(|rank| {
         let fused = rank.fused(512, 512)?;
@@ -115,12 +118,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gpus = gpu_count().unwrap_or(0);
     let mut harness = Harness::new(90);
     let mut results = Vec::new();
-    let too_large =
+    let needing_more_gpus =
         |set_up| Vec::from_iter(cases::scenarios(set_up).into_iter().filter(|(_, case)| gpus < case.world));
     let groups = [
-        ("modelled", too_large(SetUp::Modelled)),
-        ("pcie", too_large(SetUp::Pcie)),
-        ("shared", too_large(SetUp::Ranks)),
+        ("modelled", needing_more_gpus(SetUp::Modelled)),
+        ("pcie", needing_more_gpus(SetUp::Pcie)),
+        ("shared", needing_more_gpus(SetUp::Ranks)),
         ("layers, modelled", cases::llama_layers(SetUp::Modelled)),
         ("experts, modelled", cases::experts(SetUp::Modelled)),
         ("experts, pcie", cases::experts(SetUp::Pcie)),
@@ -175,11 +178,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         harness.report("fused_methods", "");
     }
     // A run of some of the cases does not replace the table of all.
-    let whole = groups
+    let has_every_case = groups
         .iter()
         .flat_map(|(_, cases)| cases)
         .all(|(label, _)| results.iter().any(|result| result.case == *label));
-    let path = std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(whole.then(|| "results".into()));
+    let path =
+        std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(has_every_case.then(|| "results".into()));
     if let Some(path) = path.filter(|_| !results.is_empty()) {
         let folder = Folder::open(&path)?;
         folder.write("fused_ag_linear.md", |file| {

@@ -20,7 +20,7 @@ pub struct CaseResult {
     over_lower_bound: Option<f64>,
     over_per_shard: Option<f64>,
     over_unfused: Option<f64>,
-    /// For experts, it takes the place of cuBLAS in the lower bound.
+    /// Our grouped GEMM alone, which takes the place of cuBLAS in the experts' lower bound.
     grouped_gemm_us: Option<f64>,
 }
 
@@ -48,7 +48,7 @@ impl CaseResult {
         }
     }
 
-    /// The ratio that its set-up is judged by.
+    /// The ratio that the chart shows: over the lower bound if that was timed, and otherwise over the unfused form.
     fn headline(&self) -> f64 {
         self.over_lower_bound.or(self.over_unfused).unwrap_or(f64::NAN)
     }

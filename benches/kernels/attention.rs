@@ -120,7 +120,8 @@ impl AttentionCase {
         Comparison { implementations, work: gemms * squares * (heads * width) as f64, note }
     }
 
-    /// Compares the last tokens of the last KV head's group with float64. No earlier query sees their keys.
+    /// Compares the last document's last tokens with float64, for the heads that share the last KV head. No earlier
+    /// query sees those tokens' keys, so their dK and dV need only these queries.
     fn check(&self, gpu: &BenchGpu, kernel: &AttentionBackward) {
         const CHECKED: usize = 24;
         let length = self.lengths[self.lengths.len() - 1] as usize;

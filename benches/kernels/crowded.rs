@@ -6,7 +6,7 @@ use warpweave::cuda::launcher::Tuning;
 use warpweave::program::DType::Bf16;
 use warpweave::program::{Epilogue, Gemm, Kernel, Layout, Mat};
 
-/// The timed runs beside one run of the other stream's GEMM, which outlasts them.
+/// How many runs of our GEMM are timed during one run of the other stream's GEMM, which must outlast them.
 const RUNS: u64 = 4;
 
 pub fn compare_all(harness: &mut Harness, gpu: &BenchGpu) {
@@ -38,9 +38,9 @@ fn comparison(gpu: &BenchGpu, size @ [m, n, k]: [u64; 3], held: u32) -> Comparis
     assert!(result == gpu.rows(out, &rows), "the bits depend on the multiprocessors that are free");
 
     let note = alone[0].to_string();
-    let share = f64::from(gpu.multiprocessors() - held) / f64::from(gpu.multiprocessors());
+    let free_fraction = f64::from(gpu.multiprocessors() - held) / f64::from(gpu.multiprocessors());
     let ours = move |_| holder.beside(|| gpu.microseconds(RUNS, || gpu.enqueue(&crowded)));
-    let predicted = move |_| gpu.microseconds(RUNS, || gpu.enqueue(&alone)) / share;
+    let predicted = move |_| gpu.microseconds(RUNS, || gpu.enqueue(&alone)) / free_fraction;
     Comparison {
         implementations: vec![
             implementation("ours", ours),

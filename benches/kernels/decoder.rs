@@ -97,11 +97,12 @@ fn kernel(gpu: &BenchGpu, name: &str, shape @ [tokens, cols]: [u64; 2]) -> Kerne
     }
 }
 
-/// Runs a kernel once, and compares sampled rows of its outputs with the CPU twin's, which the tests hold to float64.
+/// Runs a kernel once, and compares sampled rows of its outputs with those of its CPU implementation, which the tests
+/// check against float64.
 fn check(gpu: &BenchGpu, kernel: &Kernel<Mat>) {
     let mut operands = Vec::new();
     let mut bytes = 0;
-    let twin = kernel.map(|mat, access| {
+    let on_cpu = kernel.map(|mat, access| {
         let on_host = Mat { address: bytes, ..mat };
         bytes += mat.extent().next_multiple_of(16);
         operands.push((mat, on_host, access));
@@ -111,7 +112,7 @@ fn check(gpu: &BenchGpu, kernel: &Kernel<Mat>) {
     for (mat, on_host, _) in &operands {
         gpu.fetch(*mat, |copy| memory.bytes_mut(on_host.address, mat.extent()).copy_from_slice(copy.1));
     }
-    twin.run_on_cpu(&mut memory).unwrap();
+    on_cpu.run_on_cpu(&mut memory).unwrap();
     gpu.run(kernel);
     for (mat, on_host, access) in operands {
         let is_workspace = matches!(kernel, Kernel::EmbeddingGradient(kernel) if kernel.workspace == mat);
@@ -122,7 +123,7 @@ fn check(gpu: &BenchGpu, kernel: &Kernel<Mat>) {
             let error = relative_error(&gpu.rows(mat, &rows), &expected.collect::<Vec<_>>());
             assert!(
                 error < if mat.dtype == Bf16 { 4e-3 } else { 1e-5 },
-                "{} is {error:e} from its twin",
+                "{} is {error:e} from its CPU implementation",
                 kernel.name()
             );
         }
@@ -144,7 +145,7 @@ fn comparison<'a>(gpu: &'a BenchGpu, name: &str, shape @ [tokens, cols]: [u64; 2
             .unwrap()
     };
     implementations.push(implementation("a copy of as many bytes", move |runs| gpu.microseconds(runs, copy)));
-    // PyTorch has no kernel for the others, and they would take it several passes.
+    // PyTorch has no single kernel for the other cases, so it is no baseline for them.
     if name == "rms_norm" || name.starts_with("embedding") {
         implementations
             .extend(gpu.pytorch("PyTorch", &format!("decoder/{name} bf16 {tokens} {cols} {VOCABULARY}")));

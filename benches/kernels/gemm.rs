@@ -23,7 +23,7 @@ const LLAMA: [[u64; 3]; 8] = [
     [16384, 8192, 2752],
 ];
 
-/// The same three sizes for the presets' layers on one rank.
+/// The tokens, output features and input features of the presets' layers on one rank.
 const PRESETS: [[u64; 3]; 9] = [
     [32, 512, 512],
     [128, 512, 512],
@@ -81,7 +81,7 @@ pub fn compare_all(harness: &mut Harness, gpu: &BenchGpu) {
     }
 }
 
-/// Real models' layers, each as the three GEMMs that training makes of it.
+/// Times the forward, dgrad and wgrad GEMMs of real models' layers.
 pub fn compare_real_layers(harness: &mut Harness, gpu: &BenchGpu, seed: u64) {
     let awkward = layers::AWKWARD.map(|layer| ("awkward layers", String::new(), layer));
     let drawn = layers::draw(seed)
@@ -101,7 +101,7 @@ fn reference(gpu: &BenchGpu, layout: Layout, [a, b]: [Mat; 2], rows: &[u64]) -> 
     gpu.fetch(a, |a| gpu.fetch(b, |b| gemm(layout, a, b, rows)))
 }
 
-/// Checks those rows element by element, and returns their relative error.
+/// Checks sampled rows of `out` element by element, and returns their relative error.
 fn check(gpu: &BenchGpu, who: &str, out: Mat, rows: &[u64], expected: &[f64], k: u64) -> f64 {
     let actual = gpu.rows(out, rows);
     // cuBLAS may round partial sums to bf16, so it gets a wider tolerance.
@@ -111,7 +111,7 @@ fn check(gpu: &BenchGpu, who: &str, out: Mat, rows: &[u64], expected: &[f64], k:
     relative_error(&actual, expected)
 }
 
-/// Our implementation: a CUDA graph that runs these kernels in turn, `times` times.
+/// Our implementation: a CUDA graph that runs these kernels one after another, `times` times.
 fn ours<'a>(gpu: &'a BenchGpu, kernels: &[Kernel<Mat>], times: u64, tuning: Tuning) -> Implementation<'a> {
     let launches: Vec<_> = kernels.iter().flat_map(|kernel| gpu.prepare(kernel, tuning)).collect();
     gpu.replaying(launches[0].to_string(), times * kernels.len() as u64, || {

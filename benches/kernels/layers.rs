@@ -4,7 +4,7 @@ use rand_mt::Mt64;
 
 const DRAWN: usize = 60;
 const TOKENS: [u64; 12] = [512, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576, 32768];
-/// Training gives a head no more tokens at once.
+/// Training computes the LM head in chunks of at most this many tokens.
 const MOST_HEAD_TOKENS: u64 = 8192;
 /// A layer whose tokens x outputs x inputs is over this is drawn again. It would take over 6 ms a run on an H100.
 const MOST_WORK: u64 = 1 << 41;
@@ -53,8 +53,8 @@ const MODELS: [(&str, [u64; 6]); 28] = [
     ("Yi-34B", [7168, 20480, 56, 8, 128, 64000]),
 ];
 
-/// Different layers, each with where it is from. A layer is one tensor-parallel rank's shard of a projection, as its
-/// tokens, output features and input features. All of those are multiples of 8.
+/// Draws distinct layers at random, each with a label that names its model and projection. A layer is one
+/// tensor-parallel rank's shard, given as its tokens, output features and input features, which are multiples of 8.
 pub fn draw(seed: u64) -> Vec<(String, [u64; 3])> {
     let mut generator = Mt64::new(seed);
     let mut below = |count: usize| (generator.next_u64() % count as u64) as usize;

@@ -32,7 +32,7 @@ pub fn compare_all(harness: &mut Harness, gpu: &BenchGpu) {
     }
 }
 
-/// A kernel, one of its outputs, and what the sampled rows of that must hold after one run.
+/// A kernel, one of its outputs, and the values that this output's sampled rows must have after one run.
 struct KernelCase {
     kernel: Kernel<Mat>,
     out: Mat,

@@ -12,7 +12,8 @@ const SCRIPTS: [(&str, &str); 4] = [
     ("stack.py", include_str!("../baselines/stack.py")),
     ("weights.py", include_str!("../baselines/weights.py")),
 ];
-/// The first steps, whose losses and gradient norms are compared. The scripts have the same number.
+/// How many of the first steps have their losses and gradient norms compared. It equals `EXACT_STEPS` in
+/// `baselines/stack.py`.
 pub const CHECKED_STEPS: u64 = 3;
 
 /// PyTorch's version, once a baseline has answered.
@@ -37,7 +38,8 @@ impl Baseline {
         Self { name: name.into(), torch }
     }
 
-    /// Waits for the answer to the first request. Without one it says that this baseline is skipped.
+    /// Waits for the answer to the first request. If that fails, it prints why this baseline is skipped and returns
+    /// `None`.
     pub fn ready(&self) -> Option<(&Torch, String)> {
         let answer =
             self.torch.as_ref().map_err(String::clone).and_then(|torch| Ok((torch, torch.receive()?)));
@@ -57,7 +59,7 @@ pub fn assert_agreement(name: &str, ours: &[f64], theirs: &[f64]) -> f64 {
     ours.iter().zip(theirs).fold(0.0, |worst, (a, b)| (a / b - 1.0).abs().max(worst))
 }
 
-/// The part of a row's note that tells of the check.
-pub fn describe_check(figures: &[f64], worst: f64) -> String {
-    format!("loss {:.3} to {:.3}; differences up to {worst:.1e}", figures[0], figures[figures.len() - 2])
+/// Describes the agreement check, for a row's note. `metrics` has each step's loss and then its gradient norm.
+pub fn describe_check(metrics: &[f64], worst: f64) -> String {
+    format!("loss {:.3} to {:.3}; differences up to {worst:.1e}", metrics[0], metrics[metrics.len() - 2])
 }

@@ -20,7 +20,7 @@ struct LanguageModel {
     turns: Turns,
 }
 
-/// Those whose step is one microbatch. A turn trains for about two seconds.
+/// The models whose step is one microbatch. A turn trains for about two seconds.
 pub fn whole_batches(scale: Scale) -> Vec<Case> {
     let small = LanguageModel {
         name: "SmolLM2-135M",
@@ -48,7 +48,8 @@ pub fn whole_batches(scale: Scale) -> Vec<Case> {
     [small, medium, large].map(|model| model.case(scale)).into()
 }
 
-/// Those that accumulate gradients. A step takes seconds, and its microbatches are the largest power of two that fits.
+/// The models that accumulate gradients. A step takes seconds, and a microbatch is the largest power of two of
+/// sequences that fits.
 pub fn accumulating(scale: Scale) -> Vec<Case> {
     let small = LanguageModel {
         name: "Qwen2.5 0.5B",
@@ -67,7 +68,7 @@ pub fn accumulating(scale: Scale) -> Vec<Case> {
     [small, large].map(|model| model.case(scale)).into()
 }
 
-/// The largest model of each of those two groups, with our side in FP8.
+/// The largest models of [`whole_batches`] and of [`accumulating`], with our side in FP8.
 pub fn in_fp8(scale: Scale) -> Vec<Case> {
     let largest = [whole_batches(scale), accumulating(scale)].into_iter().filter_map(|mut cases| cases.pop());
     largest.map(|case| Case { recipe: Recipe { fp8: true, ..case.recipe }, ..case }).collect()

@@ -29,7 +29,8 @@ which PyTorch is spared. Sharded ranks share the GPU.
 
 Speed-up is the baseline's time over ours: the median over the turns, or over 10 interleaved samples. Throughput is in TFLOP/s.";
 
-/// With `WARPWEAVE_TINY` set, the models that take turns shrink until a CPU can check that both sides agree.
+/// With `WARPWEAVE_TINY` set, the models are shrunk until a CPU can check that both sides agree. The cases of
+/// [`stacks::compare_resident`] are then left out.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scale {
     Real,

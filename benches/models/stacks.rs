@@ -1,4 +1,4 @@
-//! Stacks of feed-forward and expert blocks, which learn the teacher.
+//! Stacks of feed-forward and expert blocks. Their targets come from a teacher, which is a fixed random MLP.
 
 use crate::Scale;
 use crate::baseline::{Baseline, CHECKED_STEPS, assert_agreement, describe_check, numbers};
@@ -61,11 +61,12 @@ pub fn expert_layers(scale: Scale) -> Vec<Case> {
 /// An implementation, and the loss and gradient norm of each of its first steps.
 type Checked<'a> = (Implementation<'a>, &'a [f64]);
 
+/// Our running ranks, and the loss and gradient norm of each of their first steps.
 struct Ours(RankThreads, Vec<f64>);
 
 impl Ours {
     fn start(recipe: Recipe) -> Self {
-        let (tell, figures) = channel();
+        let (sender, metrics) = channel();
         let ranks = RankThreads::start(recipe.mesh().world(), move |rank, server| {
             let lowered = recipe.lower(rank.rank());
             let mut executor = rank.load(&lowered.program, &[])?;
@@ -73,13 +74,14 @@ impl Ours {
             rank.barrier()?;
             executor.run(CHECKED_STEPS, &mut |step| {
                 if rank.rank() == 0 {
-                    tell.send([metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place])))
+                    sender
+                        .send([metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place])))
                         .unwrap();
                 }
             })?;
             server.serve(rank, |_, steps| step_microseconds(&mut *executor, steps))
         });
-        Self(ranks, figures.try_iter().flatten().collect())
+        Self(ranks, metrics.try_iter().flatten().collect())
     }
 
     fn implementation(&self, name: &str) -> Checked<'_> {
@@ -90,7 +92,7 @@ impl Ours {
 /// A comparison of implementations whose first steps agree.
 fn comparison(recipe: Recipe, checked: Vec<Checked>) -> Comparison {
     let first = checked[0].1;
-    let differences = checked[1..].iter().map(|((name, _), figures)| assert_agreement(name, first, figures));
+    let differences = checked[1..].iter().map(|((name, _), metrics)| assert_agreement(name, first, metrics));
     Comparison {
         note: describe_check(first, differences.fold(0.0, f64::max)),
         implementations: checked.into_iter().map(|(implementation, _)| implementation).collect(),
@@ -117,7 +119,7 @@ pub fn compare_resident(harness: &mut Harness) {
         ),
     ];
     let start = |&(group, case, stack, baselines): &(&str, &str, Stack, &[(&str, &str)])| {
-        let request = format!("stay {CHECKED_STEPS}");
+        let request = format!("load {CHECKED_STEPS}");
         let start = |&(name, kind)| {
             Baseline::start(name, &recipe(stack), describe(stack, kind), &["stock-optimizer"], &request)
         };
@@ -126,14 +128,14 @@ pub fn compare_resident(harness: &mut Harness) {
     let baselines = cases.each_ref().map(start);
     let ready = baselines.each_ref().map(|of_case| {
         let ready = of_case.iter().filter_map(|baseline| Some((&baseline.name, baseline.ready()?)));
-        ready.map(|(name, (torch, figures))| (name, torch, numbers(&figures))).collect::<Vec<_>>()
+        ready.map(|(name, (torch, metrics))| (name, torch, numbers(&metrics))).collect::<Vec<_>>()
     });
     for ((group, case, stack, _), baselines) in cases.into_iter().zip(&ready) {
         let ours = OnceCell::new();
         harness.compare(group, case, || {
             let ours = ours.get_or_init(|| Ours::start(recipe(stack))).implementation("ours");
-            let against = baselines.iter().map(|(name, torch, figures)| {
-                (implementation(*name, |steps| torch.microseconds(steps)), &figures[..])
+            let against = baselines.iter().map(|(name, torch, metrics)| {
+                (implementation(*name, |steps| torch.microseconds(steps)), &metrics[..])
             });
             comparison(recipe(stack), once(ours).chain(against).collect())
         });

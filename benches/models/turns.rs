@@ -41,19 +41,19 @@ pub struct Case {
 /// What one side measured in one turn.
 struct Turn {
     step_us: f64,
-    /// Those of its tensors, without the CUDA context or what an allocator keeps in reserve.
+    /// The peak memory of its tensors, without the CUDA context or what an allocator keeps in reserve.
     peak_bytes: f64,
     /// The loss and the gradients' norm of each of the first steps.
-    figures: Vec<f64>,
+    metrics: Vec<f64>,
 }
 
-/// A baseline's name, and what takes one of its turns.
+/// A baseline's name, and a function that runs one of its turns.
 type Side<'a> = (&'a str, Box<dyn Fn() -> Turn + 'a>);
 
 /// The settings that all cases share.
 pub struct TurnTaker {
     backend: Backend,
-    /// In place of each case's own count.
+    /// `WARPWEAVE_TURNS`, which overrides each case's own number of turns.
     turns: Option<usize>,
     /// The options of each baseline. The first has none.
     variants: Vec<Vec<&'static str>>,
@@ -76,7 +76,7 @@ impl TurnTaker {
         Ok(Self { backend, turns: std::env::var("WARPWEAVE_TURNS").ok().map(count).transpose()?, variants })
     }
 
-    /// Compiles the baselines of a group's selected cases side by side, and then times one case after another.
+    /// Compiles the baselines of a group's selected cases in parallel, and then times one case after another.
     pub fn compare_all(&self, harness: &mut Harness, group: &str, mut cases: Vec<Case>) {
         cases.retain(|case| harness.selects(group, &case.name));
         let began = Instant::now();
@@ -85,11 +85,11 @@ impl TurnTaker {
             .map(|of_case| of_case.iter().filter_map(|one| Some((&one.name, one.ready()?.0))).collect())
             .collect();
         for (case, baselines) in cases.iter().zip(ready) {
-            let show = |side: &str, Turn { step_us, peak_bytes, figures }: &Turn| {
+            let show = |side: &str, Turn { step_us, peak_bytes, metrics }: &Turn| {
                 let seconds = began.elapsed().as_secs();
                 let speed = describe_speed(&case.recipe, *step_us, *peak_bytes);
                 let milliseconds = step_us / 1e3;
-                println!("[{seconds} s] {}, {side}: {milliseconds:.2} ms, {speed}; {figures:.4?}", case.name);
+                println!("[{seconds} s] {}, {side}: {milliseconds:.2} ms, {speed}; {metrics:.4?}", case.name);
             };
             harness.record(group, &case.name, |harness| {
                 let baselines = self.other_sides(case, &baselines);
@@ -102,11 +102,11 @@ impl TurnTaker {
                         let theirs = take_turn();
                         show(name, &theirs);
                         let worst =
-                            assert_agreement(name, &ours.figures, &theirs.figures).max(notes[index].0);
+                            assert_agreement(name, &ours.metrics, &theirs.metrics).max(notes[index].0);
                         notes[index] = (
                             worst,
                             [ours.peak_bytes, theirs.peak_bytes],
-                            describe_check(&ours.figures, worst),
+                            describe_check(&ours.metrics, worst),
                         );
                         pairs[index].push([ours.step_us, theirs.step_us]);
                     }
@@ -124,14 +124,14 @@ impl TurnTaker {
         }
     }
 
-    /// Each of PyTorch's variants and, beside a run in FP8, our own in bf16.
+    /// What a case is compared with: each of PyTorch's variants and, if the case is in FP8, our own run in bf16.
     fn other_sides<'a>(&'a self, case: &'a Case, baselines: &[(&'a String, &'a Torch)]) -> Vec<Side<'a>> {
         let Turns { untimed, timed, .. } = case.turns;
         let mut sides: Vec<Side> = Vec::new();
         for &(name, torch) in baselines {
             let take_turn = move || {
                 let answer = numbers(&torch.ask(&format!("turn {untimed} {timed}")).unwrap());
-                Turn { step_us: answer[0], peak_bytes: answer[1], figures: answer[2..].into() }
+                Turn { step_us: answer[0], peak_bytes: answer[1], metrics: answer[2..].into() }
             };
             sides.push((name, Box::new(take_turn)));
         }
@@ -166,12 +166,12 @@ impl TurnTaker {
         })?;
         let steps = steps.expect("this process holds the only rank");
         assert!(steps.iter().all(|step| step.metrics[metric::LOSS].is_finite()), "a loss is not finite");
-        let figures = |step: &Step| [metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place]));
+        let metrics = |step: &Step| [metric::LOSS, metric::NORM].map(|place| f64::from(step.metrics[place]));
         let timed = &steps[turns.untimed as usize..];
         Ok(Turn {
             step_us: timed.iter().map(|step| step.device_us).sum::<f64>() / timed.len() as f64,
             peak_bytes: device_bytes(&lowered.program, recipe.dtype, self.backend) as f64,
-            figures: steps.iter().take(CHECKED_STEPS as usize).flat_map(figures).collect(),
+            metrics: steps.iter().take(CHECKED_STEPS as usize).flat_map(metrics).collect(),
         })
     }
 }

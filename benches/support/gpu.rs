@@ -22,7 +22,7 @@ pub struct BenchGpu {
     /// PyTorch and its version, if it is installed.
     torch: Option<(Torch, String)>,
     launcher: RefCell<Launcher>,
-    /// Its first 1024 bytes are zeros, and matrices follow.
+    /// The memory of all matrices. Its first 1024 bytes stay zero, and serve as the step counter for random numbers.
     pool: DeviceMemory,
     used: Cell<u64>,
     partition: SmPartition,
@@ -67,7 +67,7 @@ impl BenchGpu {
         self.partition.multiprocessors
     }
 
-    /// A kernel that takes so many multiprocessors, on a second stream.
+    /// Prepares a kernel that occupies this many multiprocessors, on a second stream.
     pub fn holder(&self, kernel: &Kernel<Mat>, multiprocessors: u32) -> Holder<'_> {
         let SmPartition { gpu, streams, .. } = &self.partition;
         let launcher =
@@ -91,7 +91,8 @@ impl BenchGpu {
         mat
     }
 
-    /// Normal random numbers. Outputs start as these too, so that an output that nothing writes fails its check.
+    /// A matrix of normal random numbers. Outputs start as these too, so that an output that nothing writes fails its
+    /// check.
     pub fn random(&self, dtype: DType, shape: [u64; 2]) -> Mat {
         let out = self.take(dtype, shape);
         let step = Mat::dense(self.pool.address, DType::U32, 1, 2);

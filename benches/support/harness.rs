@@ -38,7 +38,7 @@ pub struct ResultRow {
     pub baseline_us: f64,
     /// The median over the samples of the baseline's time over ours.
     pub speedup: f64,
-    /// Ours, in TFLOP/s or TB/s.
+    /// Our throughput, in TFLOP/s or TB/s.
     #[serde(rename = "our_rate")]
     pub throughput: f64,
     pub note: String,
@@ -85,10 +85,11 @@ impl Harness {
         self.record(group, case, |harness| harness.run(group, case, set_up));
     }
 
-    /// Whether the command line's filter takes a case. It is for work that must start before the case does.
+    /// Whether the command line's filter selects a case. This lets slow set-up, such as compiling a baseline, start
+    /// early.
     pub fn selects(&self, group: &str, case: &str) -> bool {
         let arguments: Vec<String> = std::env::args().collect();
-        // Criterion keeps its filter to itself. That is the argument that is neither a flag nor a flag's value.
+        // Criterion does not expose its filter, which is the argument that is neither a flag nor a flag's value.
         let is_filter = |pair: &&[String]| {
             !pair[1].starts_with('-')
                 && (!pair[0].starts_with('-') || ["--bench", "--exact"].contains(&&*pair[0]))

@@ -12,24 +12,24 @@ use warpweave::launch::{Backend, Job};
 /// What to time, and how many times.
 type Request = (usize, u64);
 
-/// The time of one of so many steps, each with a finite loss.
+/// Runs `steps` timed steps, and returns their mean microseconds. It panics if a loss is not finite.
 pub fn step_microseconds(executor: &mut dyn Executor, steps: u64) -> Result<f64> {
     let mut times = Vec::new();
     executor
         .run(steps + 1, &mut |step| times.extend(step.metrics[0].is_finite().then_some(step.device_us)))?;
     assert_eq!(times.len() as u64, steps + 1, "a loss is not finite");
-    // The first step also holds the time by which the ranks started apart.
+    // The first step is left out, because its time includes the skew between the ranks' starts.
     Ok(times[1..].iter().sum::<f64>() / steps as f64)
 }
 
-/// What the ranks take the benchmark's requests from.
+/// The ranks' end of the channels to the benchmark's thread.
 pub struct RankServer {
     requests: Mutex<Receiver<Request>>,
     answers: Sender<f64>,
 }
 
 impl RankServer {
-    /// Answers each request with the slowest rank's time, until the benchmark lets go.
+    /// Answers each request with the slowest rank's time, until the [`RankThreads`] is dropped.
     pub fn serve(&self, rank: &dyn Rank, mut time: impl FnMut(usize, u64) -> Result<f64>) -> Result<()> {
         let mut answer = 0.0;
         loop {
@@ -42,7 +42,8 @@ impl RankServer {
         }
     }
 
-    /// The ranks meet every second, since a request may come long after their timeout: PyTorch compiles for a minute.
+    /// Waits for rank 0 to get a request. The ranks all-gather every second meanwhile, because one long wait could pass
+    /// their timeout: PyTorch compiles for a minute.
     fn next(&self, rank: &dyn Rank) -> Result<Option<Request>> {
         loop {
             let received_by_rank_0 = (rank.rank() == 0).then(|| {
@@ -58,7 +59,7 @@ impl RankServer {
     }
 }
 
-/// The benchmark's end. Dropping it ends the ranks.
+/// The benchmark's end of the channels to the ranks. Dropping it stops the ranks.
 pub struct RankThreads {
     requests: Option<Sender<Request>>,
     answers: Receiver<f64>,

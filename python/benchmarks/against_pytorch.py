@@ -24,22 +24,22 @@ def random(*shape: int, scale: float = 1) -> Tensor:
     return (torch.randn(shape, device="cuda") * scale).bfloat16().requires_grad_()
 
 
-def milliseconds(contenders: dict[str, Work], calls: int) -> dict[str, float]:
-    """Each one's median. They take turns, in alternating order, because a GPU slows down as it heats."""
-    ours, *baselines = contenders.values()
+def milliseconds(implementations: dict[str, Work], calls: int) -> dict[str, float]:
+    """Each implementation's median time. They run in alternating order, because a GPU slows down as it heats."""
+    ours, *baselines = implementations.values()
     for baseline in baselines:
         for actual, expected in zip(ours(), baseline(), strict=True):
             error = (actual.float() - expected.float()).norm() / expected.float().norm()
             assert error < 1 / 64, f"the results differ by {error}"
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[str, list[float]] = {name: [] for name in implementations}
     for turn in range(8):
-        for name in list(contenders)[:: 1 if turn % 2 else -1]:
+        for name in list(implementations)[:: 1 if turn % 2 else -1]:
             start = torch.cuda.Event(enable_timing=True)
             end = torch.cuda.Event(enable_timing=True)
-            contenders[name]()
+            implementations[name]()
             start.record()
             for _ in range(calls):
-                contenders[name]()
+                implementations[name]()
             end.record()
             end.synchronize()
             times[name].append(start.elapsed_time(end) / calls)
@@ -75,12 +75,12 @@ def attention() -> None:
             out = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
             return out, *torch.autograd.grad(out, qkv, d_out)
 
-    contenders: dict[str, Work] = {
+    implementations: dict[str, Work] = {
         "ours": ours,
         "cuDNN": lambda: pytorch(lambda: sdpa_kernel(SDPBackend.CUDNN_ATTENTION)),
         "deterministic PyTorch": lambda: pytorch(deterministic),
     }
-    report(milliseconds(contenders, calls=10))
+    report(milliseconds(implementations, calls=10))
 
 
 def head() -> None:
@@ -96,12 +96,12 @@ def head() -> None:
         return loss.detach(), *torch.autograd.grad(loss, inputs)
 
     compiled = torch.compile(plain, dynamic=False)
-    contenders: dict[str, Work] = {
+    implementations: dict[str, Work] = {
         "ours": lambda: step(warpweave.linear_cross_entropy),
         "compiled PyTorch": lambda: step(compiled),
     }
-    report(milliseconds(contenders, calls=3))
-    for name, work in contenders.items():
+    report(milliseconds(implementations, calls=3))
+    for name, work in implementations.items():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         gradients = sum(result.nbytes for result in work())
@@ -123,16 +123,16 @@ def fp8_gemm(tokens: int, outputs: int, inputs: int) -> None:
         device_of(x).linear_fp8((matrix(x), matrix(x_scales)), (matrix(weight), matrix(weight_scales)), matrix(out))
         return [out]
 
-    contenders: dict[str, Work] = {
+    implementations: dict[str, Work] = {
         "ours": ours,
         "torch._scaled_mm": lambda: [
             torch._scaled_mm(x, weight.T, column_major_scales, weight_scales.T, out_dtype=torch.bfloat16)
         ],
     }
-    report(milliseconds(contenders, calls=20))
+    report(milliseconds(implementations, calls=20))
     exact_x = x[:128].double() * x_scales[:128].repeat_interleave(128, 1)
     exact = exact_x @ (weight.double() * weight_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)).T
-    for name, work in contenders.items():
+    for name, work in implementations.items():
         print(f"  {name:22} is {(work()[0][:128] - exact).norm() / exact.norm():.3e} from float64")
 
 

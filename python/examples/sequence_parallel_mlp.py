@@ -9,8 +9,8 @@ import os
 import torch
 import torch.distributed as dist
 
-# The optimiser imports this too. If a process group exists by then, the module keeps it and its threads alive, and
-# gloo's can abort the process as Python exits.
+# torch.optim would import this module later. Imported while a process group exists, it keeps that group alive, and
+# gloo's threads can then abort the process as Python exits.
 import torch.distributed.nn
 from torch import Tensor, nn
 
@@ -56,7 +56,7 @@ def main() -> None:
         x = torch.randn(TOKENS_PER_RANK, WIDTH, device=device)
         with torch.autocast(device, torch.bfloat16):
             y = model(x)
-        # This is the rank's part of the mean over all tokens. No weight has a copy, so no gradient needs a sum.
+        # This is the rank's part of the mean over all tokens. No weight is replicated, so no gradient is all-reduced.
         loss = nn.functional.mse_loss(y.float(), x.flip(1).sin()) / group.size()
         optimizer.zero_grad()
         loss.backward()

@@ -17,7 +17,8 @@ pub struct NativeDevice {
 }
 
 impl NativeDevice {
-    /// Describes an operation with temporary memory from PyTorch, and returns the tensor that owns that too.
+    /// Builds an operation twice: first to measure its temporary memory, and then at the address of a PyTorch tensor of
+    /// that size. Returns the operation and that tensor, which the caller must keep until it has launched.
     pub fn describe<T>(
         &self,
         py: Python,

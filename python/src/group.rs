@@ -63,7 +63,8 @@ impl NativeGroup {
         };
         let group = &mut *self.lock(py);
         let (call, _memory) = device.describe(py, |temporaries| Ok(operation(group, temporaries)))?;
-        // SAFETY: as for the device's own operations.
+        // SAFETY: every matrix comes with the tensor that owns it, and PyTorch gives freed memory only to later work on
+        // the same stream.
         py.detach(|| guarded(|| unsafe { group.run(stream, call, timeout, omit) }))
     }
 }

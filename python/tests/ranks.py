@@ -23,12 +23,12 @@ scatter = warpweave.fused_linear_and_reducescatter
 
 
 def new_group() -> Any:
-    """Ranks 0 and 2 form one group and ranks 1 and 3 the other, so a rank's number in its group is not its own."""
+    """Ranks 0 and 2 form one group and ranks 1 and 3 the other, so group ranks differ from global ranks."""
     return dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0]
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """The same numbers on both ranks of a group, and others in the other group."""
+    """The same numbers on both ranks of a group, and different ones in the other group."""
     return torch.randn(shape).div(shape[-1] ** 0.25).to(DEVICE, dtype)
 
 
@@ -74,7 +74,7 @@ def outputs_and_gradients(group: Any) -> None:
     check_mlp(sequence_parallel(group, fuse=True))
     check_mlp(sequence_parallel(group, fuse=False))
     check_mlp(torch.compile(sequence_parallel(group, fuse=True), fullgraph=True, backend="aot_eager"))
-    # Wider rows need new windows.
+    # A wider input needs a new workspace in peer memory.
     check_mlp(mlp, width=520)
 
 
@@ -175,7 +175,7 @@ def refusals(group: Any) -> None:
 
 def one_ranks_failure_to_connect_reaches_both(group: Any) -> None:
     peers = peers_of(group.group_name)
-    assert peers.together(lambda: None) is None
+    assert peers.run_on_all_ranks(lambda: None) is None
     for exchanges_before_failing in range(3):
         peers = type(peers)(group.group_name)
 
@@ -185,7 +185,8 @@ def one_ranks_failure_to_connect_reaches_both(group: Any) -> None:
             if group.rank() == 1:
                 raise RuntimeError("no IPC")
 
-        assert peers.together(step) == f"peer memory failed on rank {dist.get_global_rank(group, 1)}: no IPC"
+        failure = peers.run_on_all_ranks(step)
+        assert failure == f"peer memory failed on rank {dist.get_global_rank(group, 1)}: no IPC"
 
 
 def streams_and_graphs(group: Any) -> None:
@@ -241,7 +242,7 @@ def main() -> None:
     if DEVICE == "cuda":
         torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
         checks += [streams_and_graphs, *map(a_timeout_gives_nan_and_then_names_the_rank, (gather, scatter))]
-    # On a GPU, a check that passes has used peer memory.
+    # On a GPU the fallback's warning is an error, so a check that passes has used peer memory.
     warnings.filterwarnings("error" if DEVICE == "cuda" else "ignore", "Warpweave")
     torch.manual_seed(dist.get_rank() % 2)
     for check in checks:

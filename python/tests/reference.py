@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-# The relative error in norm. bfloat16's is two roundings.
+# The largest relative error, in the L2 norm. That of bfloat16 allows for two roundings.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1 / 128}
 
 
@@ -50,8 +50,8 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: list[int]) -> Tens
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
     *tokens, spare = x.split([*counts, len(x) - sum(counts)])
-    products = [each @ expert.T for each, expert in zip(tokens, weight, strict=True)]
-    return torch.cat([*products, x.new_zeros(len(spare), weight.shape[1])])
+    outputs = [each @ expert.T for each, expert in zip(tokens, weight, strict=True)]
+    return torch.cat([*outputs, x.new_zeros(len(spare), weight.shape[1])])
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:

@@ -18,7 +18,7 @@ OPS = torch.ops.warpweave
 
 
 def integers(like: Tensor, *values: int) -> Tensor:
-    """Made with no copy from the host, which a CUDA graph could not capture."""
+    """An int32 tensor on `like`'s device, made without a copy from the host so that a CUDA graph can capture it."""
     return torch.stack([like.new_full((), value, dtype=torch.int32) for value in values])
 
 

@@ -1,4 +1,4 @@
-"""Warpweave's GPU kernels and fused operations, for PyTorch. Every one repeats to the bit.
+"""Warpweave's GPU kernels and fused operations, for PyTorch. All of them are bitwise deterministic.
 
 Importing this also lets transformers' models take `attn_implementation="warpweave"`.
 """

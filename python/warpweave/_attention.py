@@ -1,4 +1,4 @@
-"""Causal attention, with a backward pass that repeats to the bit."""
+"""Causal attention, with a bitwise deterministic backward pass."""
 
 from typing import Any
 
@@ -43,7 +43,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None) -> None:
 
 
 def _bounds(q: Tensor, cu_seqlens: Tensor) -> Matrix:
-    # To check them on a GPU would be to wait for it. The kernels stay inside their tensors whatever the bounds are.
+    # On a GPU the bounds are not checked, since that would synchronise. Wrong bounds cause no out-of-range access.
     if not q.is_cuda and (cu_seqlens[0] < 0 or cu_seqlens[-1] > q.shape[0] or (cu_seqlens.diff() < 0).any()):
         raise ValueError(f"cu_seqlens must rise from 0 or more to at most {q.shape[0]}, but is {cu_seqlens.tolist()}")
     return column(cu_seqlens.int())

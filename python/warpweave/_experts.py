@@ -1,4 +1,4 @@
-"""A linear layer for each expert, in one GEMM."""
+"""A linear layer for each expert, in one grouped GEMM."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from ._tensors import Matrix, autocast, check_floats, check_integers, device_of,
 
 
 def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """Multiplies each expert's tokens by its own weight, with no wait for the GPU.
+    """Multiplies each expert's tokens by its own weight, without synchronising with the GPU.
 
     `x` is `[tokens, in]`, sorted by expert, and `weight` is `[experts, out, in]`. `counts` has each expert's number of
     tokens, on their device, and any may be 0. Tokens after the last expert's get zeros.
@@ -25,7 +25,7 @@ def _multiply(layout: GemmLayout, a: Tensor, b: Matrix, counts: Tensor, out: Ten
     tokens = a.shape[0]
     if not a.is_cuda and (counts.min() < 0 or counts.sum() > tokens):
         raise ValueError(f"counts must be at least 0 and sum to at most the {tokens} tokens, but are {counts.tolist()}")
-    # To check them on a GPU would be to wait for it, so there they are cut off at the last token.
+    # On a GPU the counts are not checked, since that would synchronise. They are clamped to the tokens instead.
     device_of(a).experts(layout, matrix(a), b, matrix(out), signed_column(counts))
     return out
 

@@ -48,6 +48,7 @@ def _operand(values: Tensor, scales: Tensor) -> tuple[Matrix, Matrix]:
 
 
 def _like_results(x: Tensor) -> Tensor:
+    """An empty tensor with the device and dtype that `out` must have."""
     return x.new_empty(0, dtype=torch.bfloat16)
 
 

@@ -123,7 +123,7 @@ def _link(group: ProcessGroup, form: str, timeout_s: float) -> Link:
 
 
 def _form(*, _wait: bool = True, _memcpy: bool = True) -> str:
-    """The two switches of xformers' benchmark. They are not API."""
+    """`Link.form` for the two private switches of xformers' benchmark."""
     if not _memcpy:
         return "no copies"
     return "fused" if _wait else "no waits"
@@ -156,7 +156,7 @@ def _check_out_dtype(x: Tensor, out_dtype: torch.dtype | None, out: object) -> N
 
 
 def _new_outs(x: Tensor, shapes: list[tuple[int, ...]]) -> list[Tensor]:
-    """The results of FP8 GEMMs."""
+    """Allocates the results of FP8 GEMMs, which are bfloat16."""
     return [x.new_empty(shape, dtype=torch.bfloat16) for shape in shapes]
 
 

@@ -33,7 +33,10 @@ class Link(NamedTuple):
     timeout_s: float
 
     def connect(self, x: Tensor, weights: Sequence[Tensor], own: Tensor) -> NativeGroup | None:
-        """`own` is what this rank contributes to an all-gather, or keeps of a reduce-scatter."""
+        """The connection over peer memory, or None if the op must use the process group's collectives.
+
+        `own` is this rank's input to an all-gather, or its output of a reduce-scatter.
+        """
         if self.form == "unfused" or self.size == 1 or own.numel() == 0:
             return None
         cols = own.shape[-1]
@@ -67,7 +70,7 @@ def _multiply(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
 
 
 def writable(out: Tensor) -> Tensor:
-    """The caller's tensor if a kernel can write to it, and otherwise one to copy from."""
+    """`out` itself if a kernel can write to it, and otherwise a temporary that `finish_writing` copies into it."""
     return out if out.is_contiguous() and out.data_ptr() % 16 == 0 else out.new_empty(out.shape)
 
 
@@ -113,7 +116,7 @@ def _run_gather(x: Tensor, weights: Sequence[Tensor], *link: Any) -> list[Tensor
 
 
 def check_gather_outs(like: Tensor, outs: Sequence[Tensor], shapes: list[tuple[int, ...]], size: int) -> None:
-    # xformers wants the ranks as a dimension of their own, and returns them joined with the next. We take both.
+    # xformers takes `out` as [ranks, tokens, ...] and returns [ranks * tokens, ...]. We accept either shape.
     if outs and outs[0].dim() > len(shapes[0]):
         shapes = [(size, shape[0] // size, *shape[1:]) for shape in shapes]
     check_outs("all-gather + linear", like, outs, shapes)
@@ -186,7 +189,8 @@ class _AllGatherLinear(torch.autograd.Function):
         gathered, *weights = ctx.saved_tensors
         dx = None
         if ctx.needs_input_grad[1]:
-            # Side by side, the weights need one reduce-scatter. A result that this rank did not use still takes part.
+            # Concatenating the weights makes this one reduce-scatter. An unused result gets a gradient of zeros,
+            # because every rank must run the same collective.
             dys = [
                 weight.new_zeros((*ctx.tokens, weight.shape[0])) if dy is None else dy
                 for dy, weight in zip(given, weights, strict=True)

@@ -52,7 +52,7 @@ def _run(
 ) -> tuple[Tensor, Tensor, Tensor]:
     loss, dx, dw = _allocate(hidden, weight, labels, ignore_index, reduction, wants_dx, wants_dw)
     vocabulary = weight.shape[0]
-    # To check them on a GPU would be to wait for it, so there such a label gives an infinite loss.
+    # On a GPU the labels are not checked, since that would synchronise. There a wrong label gives an infinite loss.
     if not hidden.is_cuda:
         wrong = labels[(labels != ignore_index) & ((labels < 0) | (labels >= vocabulary))]
         if wrong.numel():
@@ -87,7 +87,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         dx, dw = ctx.saved_tensors
         for index, gradient in enumerate((dx, dw)):
             if d_loss is not None and ctx.needs_input_grad[index]:
-                # With a dimension, d_loss makes the product float32. `out` rounds that once, with no float32 copy.
+                # Unlike a scalar, a 1-D d_loss promotes the multiplication to float32. With `out` the result is rounded
+                # once, and no float32 copy is made.
                 gradients[index] = torch.mul(gradient, d_loss[None], out=dx.new_empty(gradient.shape))
         return tuple(gradients)
 

@@ -1,7 +1,7 @@
 """Defines the custom ops, in `torch.ops.warpweave`.
 
-Each op has a function that checks its arguments and allocates its results. That is its fake form, and the real form
-starts by calling it, so the two agree on errors, shapes and strides.
+Each op has a function that checks its arguments and allocates its results. That is its fake implementation, for
+tracing. The real implementation starts by calling it, so the two agree on errors, shapes and strides.
 """
 
 import functools
@@ -47,6 +47,6 @@ def _real_form_is_next(keys: int) -> bool:
 
 
 def refuse_second_derivatives(name: str) -> None:
-    """For a backward pass that autograd cannot differentiate."""
+    """Raises under `create_graph=True`. Each backward pass that autograd cannot differentiate calls it first."""
     if torch.is_grad_enabled():
         raise NotImplementedError(f"{name} has no second derivatives, so it does not support create_graph=True")

@@ -1,4 +1,4 @@
-"""A linear layer. Its op reads the layout from the strides, so it is also its own two gradients."""
+"""A linear layer. Its op picks the GEMM's layout from the strides, so the same op computes both gradients."""
 
 from typing import Any, Literal
 
@@ -88,8 +88,8 @@ def weight_gradient(dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
     x = _tokens(x).mT
     transposed = is_transposed(weight)
     a, b = (x, dy) if transposed else (dy, x)
-    product: Tensor = linear_op(a, b, None) if a.dtype in FLOATS else a @ b.mT
-    return product.mT if transposed else product
+    dw: Tensor = linear_op(a, b, None) if a.dtype in FLOATS else a @ b.mT
+    return dw.mT if transposed else dw
 
 
 def _gradients(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:

@@ -70,12 +70,18 @@ class NativeDevice:
 
 @final
 class NativeGroup:
-    """This process's rank among those that `all_gather` connects. Making one, and `reserve`, involve every rank."""
+    """This process's rank in the group that `all_gather` connects. The constructor and `reserve` are collective."""
 
     def __new__(cls, ordinal: int, rank: int, size: int, all_gather: Callable[[bytes], list[bytes]]) -> NativeGroup: ...
-    def check(self) -> None: ...
-    def has_room(self, rows: int, cols: int) -> bool: ...
-    def reserve(self, rows: int, cols: int) -> None: ...
+    def check(self) -> None:
+        """Raises `TimeoutError` if an earlier operation timed out. It does not wait for the GPU."""
+
+    def has_room(self, rows: int, cols: int) -> bool:
+        """Whether a workspace exists for a shard of `rows` x `cols` on each rank."""
+
+    def reserve(self, rows: int, cols: int) -> None:
+        """Allocates a workspace for a shard of `rows` x `cols` on each rank."""
+
     def all_gather_linear(
         self,
         device: NativeDevice,

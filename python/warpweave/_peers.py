@@ -23,36 +23,36 @@ class _RankFailedError(Exception):
 
 
 class Peers:
-    """What this rank knows of one group. All ranks come to the same decisions, since a mixture would hang."""
+    """This rank's peer-memory connection to one group. All ranks use it or all fall back, since a mixture hangs."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._native: NativeGroup | None = None
-        # Why peer memory cannot be had, once a rank has found that.
+        # Why peer memory is unavailable, once any rank has failed to set it up.
         self._failure: str | None = None
         # What the group's own collective raised. The extension module passes on only its text.
-        self._broken: BaseException | None = None
+        self._collective_error: BaseException | None = None
         self._warned: set[str] = set()
 
     def connect(self, x: Tensor, weights: Sequence[Tensor], rows: int, cols: int) -> NativeGroup | None:
-        """The connection, with room for `rows` x `cols` on each rank, or None if the group's collectives must serve."""
+        """The connection, with room for `rows` x `cols` on each rank, or None to use the group's collectives."""
         self._check()
         if not x.is_cuda:
-            obstacle: str | None = f"the tensors are on the {x.device.type}"
+            reason: str | None = f"the tensors are on the {x.device.type}"
         elif x.dtype not in (torch.bfloat16, torch.float8_e4m3fn):
-            obstacle = f"the tensors are {x.dtype}, and not torch.bfloat16"
+            reason = f"the tensors are {x.dtype}, and not torch.bfloat16"
         elif any(side % 8 or not side for weight in weights for side in weight.shape):
-            obstacle = "a weight's sides are not both multiples of 8"
+            reason = "a weight's sides are not both multiples of 8"
         else:
             if self._failure is None and (self._native is None or not self._native.has_room(rows, cols)):
                 with torch.cuda.device(x.device):
                     self._reserve(x.device.index, rows, cols)
-            obstacle = self._failure
-        if obstacle is None:
+            reason = self._failure
+        if reason is None:
             return self._native
-        if obstacle not in self._warned:
-            self._warned.add(obstacle)
-            warnings.warn(f"Warpweave uses the group's own collectives, with no overlap: {obstacle}", stacklevel=1)
+        if reason not in self._warned:
+            self._warned.add(reason)
+            warnings.warn(f"Warpweave uses the group's own collectives, with no overlap: {reason}", stacklevel=1)
         return None
 
     def _check(self) -> None:
@@ -76,9 +76,9 @@ class Peers:
                 self._native = NativeGroup(ordinal, group.rank(), group.size(), self.all_gather)
             self._native.reserve(rows, cols)
 
-        self.together(reserve)
+        self.run_on_all_ranks(reserve)
 
-    def together(self, step: Callable[[], None]) -> str | None:
+    def run_on_all_ranks(self, step: Callable[[], None]) -> str | None:
         """Runs a step that calls `all_gather`. If it fails on any rank, every rank returns the same reason.
 
         A rank that fails sends its reason in place of its next message, so no other is left waiting for it.
@@ -87,23 +87,23 @@ class Peers:
             step()
             self.all_gather(b"")
         except (RuntimeError, ValueError, _RankFailedError) as error:
-            if self._broken is not None:
-                raise self._broken from None
+            if self._collective_error is not None:
+                raise self._collective_error from None
             if self._failure is None:
                 with contextlib.suppress(_RankFailedError):
                     self.all_gather(f"peer memory failed on rank {dist.get_rank()}: {error}")
         return self._failure
 
     def all_gather(self, message: bytes | str) -> list[bytes]:
-        """Every rank's bytes. A string says why its rank has failed."""
+        """Gathers every rank's bytes. A rank that has failed sends its reason as a string, and then all ranks raise."""
         group = group_named(self._name)
         messages: list[Any] = [None] * group.size()
-        self._broken = None
+        self._collective_error = None
         try:
             with torch.inference_mode(False):
                 dist.all_gather_object(messages, message, group=group)
         except BaseException as error:
-            self._broken = error
+            self._collective_error = error
             raise
         self._failure = next((message for message in messages if isinstance(message, str)), None)
         if self._failure is not None:
@@ -111,7 +111,7 @@ class Peers:
         return messages
 
 
-# A name can pass to a new group, so the key is the group itself.
+# A destroyed group's name can be reused, so the key is the group itself.
 _PEERS: weakref.WeakKeyDictionary[dist.ProcessGroup, Peers] = weakref.WeakKeyDictionary()
 
 

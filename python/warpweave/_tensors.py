@@ -54,14 +54,14 @@ def column(vector: Tensor) -> Matrix:
 
 
 def signed_column(integers: Tensor) -> Matrix:
-    """Integers of 32 or 64 bits as a dense matrix, with one or two words in each row."""
+    """int32 or int64 values as a dense matrix of 32-bit words, with one value in each row."""
     integers = integers.contiguous()
     words = integers.element_size() // 4
     return integers.data_ptr(), integers.numel(), words, words, ElementType.U32, integers
 
 
 def is_transposed(tensor: Tensor) -> bool:
-    """Whether its last two dimensions are those of a row-major matrix, exchanged."""
+    """Whether its last two dimensions are the transpose of a row-major matrix."""
     return not tensor.is_contiguous() and tensor.stride(-2) == 1 and tensor.stride(-1) > 1
 
 

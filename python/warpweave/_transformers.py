@@ -17,7 +17,7 @@ _NAME = "warpweave"
 
 
 class Documents(NamedTuple):
-    """What a model passes to each layer in place of a mask. The batch's rows count as one run of tokens."""
+    """What a model passes to each layer in place of a mask. The batch is flattened into one packed sequence."""
 
     cu_seqlens: Tensor
     # The permutation that moves padding behind all documents, and its inverse. They are None without padding.
@@ -30,11 +30,12 @@ def _unsupported(what: str) -> NotImplementedError:
 
 
 def _can_read(tensor: Tensor) -> bool:
+    """Whether the host may read a tensor's values, which it cannot while compiling or capturing a CUDA graph."""
     return not (torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _document_starts(sees: Callable[..., Tensor], batch: int, length: int, device: torch.device) -> Tensor:
-    """Finds where documents start, from a function that says whether one token sees another."""
+    """Finds where documents start, from transformers' mask function `sees(batch, head, query, key)`."""
     row = torch.arange(batch, device=device)[:, None]
     head = row.new_zeros(())
     token = torch.arange(length, device=device).expand(batch, length)
@@ -59,23 +60,23 @@ def _mask(**arguments: Any) -> Documents | Tensor | None:
     if arguments.get("use_vmap"):
         raise _unsupported("a custom mask function")
     sees = arguments["mask_function"]
-    real = arguments["attention_mask"]
-    if real is not None and _can_read(real) and real.all():
-        real = None
-    if real is None and sees is causal_mask_function:
+    is_real = arguments["attention_mask"]
+    if is_real is not None and _can_read(is_real) and is_real.all():
+        is_real = None
+    if is_real is None and sees is causal_mask_function:
         return None
 
     starts = _document_starts(sees, arguments["batch_size"], length, arguments["device"]).flatten()
     order = inverse = None
-    if real is None:
-        real = torch.ones_like(starts)
+    if is_real is None:
+        is_real = torch.ones_like(starts)
     else:
-        real = real[:, -length:].flatten()
-        order = (~real).argsort(stable=True)
+        is_real = is_real[:, -length:].flatten()
+        order = (~is_real).argsort(stable=True)
         inverse = order.argsort()
-    # A bound for each token keeps the shape fixed. Those that repeat are documents with no tokens.
-    ends = real.cumsum(0)
-    bounds = ((ends - real.long()) * starts).cummax(0).values
+    # With one bound for each token, the shape does not depend on the data. A repeated bound is an empty document.
+    ends = is_real.cumsum(0)
+    bounds = ((ends - is_real.long()) * starts).cummax(0).values
     return Documents(torch.cat([bounds, ends[-1:]]).int(), order, inverse)
 
 

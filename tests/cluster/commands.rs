@@ -1,6 +1,6 @@
 //! `runtime doctor`, completions and closed pipes, and what a launcher's ranks refuse.
 
-use crate::processes::{PATIENCE, Process, Site};
+use crate::processes::{JobEnv, PATIENCE, Process};
 use crate::ranks::{is_refused, runtime, succeeds};
 use std::cell::RefCell;
 use warpweave::tools::suite::{CONFIGURATIONS, Suite};
@@ -27,8 +27,8 @@ fn the_doctor_says_what_to_do_about_each_thing_that_is_missing() {
 
 #[test]
 fn the_doctor_names_gpus_that_have_no_peer_access() {
-    let site = Site::new();
-    let mut doctor = site.stand_in(runtime("doctor --device cpu"), "4,5");
+    let env = JobEnv::new();
+    let mut doctor = env.stand_in(runtime("doctor --device cpu"), "4,5");
     let report = succeeds(&mut doctor);
     assert!(report.contains("1: Stand-in, sm_90") && report.contains("between all 2 GPUs"), "{report}");
     let report = succeeds(doctor.env("STAND_IN_NO_PEER_ACCESS", "1"));
@@ -37,14 +37,14 @@ fn the_doctor_names_gpus_that_have_no_peer_access() {
 
 #[test]
 fn the_doctor_warns_of_nvls_under_an_older_driver() {
-    let site = Site::new();
+    let env = JobEnv::new();
     for (cuda, gpus, enabled, warns) in [
         ("12060", "0,1,2", "2", true),
         ("12060", "0,1,2", "0", false),
         ("12060", "0,1", "2", false),
         ("12080", "0,1,2", "2", false),
     ] {
-        let mut doctor = site.stand_in(runtime("doctor --device cpu"), gpus);
+        let mut doctor = env.stand_in(runtime("doctor --device cpu"), gpus);
         let report = succeeds(doctor.env("STAND_IN_CUDA", cuda).env("NCCL_NVLS_ENABLE", enabled));
         assert_eq!(report.contains("set NCCL_NVLS_ENABLE=0"), warns, "{report}");
     }
@@ -70,9 +70,9 @@ fn a_launchers_rank_refuses_what_cannot_run_and_says_which_rank_it_is() {
 
 #[test]
 fn a_suites_other_ranks_follow_every_run() {
-    let site = Site::new();
+    let env = JobEnv::new();
     let names = RefCell::new(Vec::new());
-    let suite = Suite::open(site.0.path(), "run", 1).unwrap();
+    let suite = Suite::open(env.0.path(), "run", 1).unwrap();
     let record = |run: &warpweave::tools::suite::SuiteRun| {
         names.borrow_mut().push(run.configuration.name);
         Ok(())

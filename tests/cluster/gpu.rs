@@ -1,6 +1,6 @@
 //! Whole jobs on the GPU over real NCCL: under launchers, with ranks that fail, and for a long time.
 
-use crate::processes::{PATIENCE, Process, Site, actor, role, send};
+use crate::processes::{JobEnv, PATIENCE, Process, rerun_as, role, send};
 use crate::ranks::{NCCL, PEER, job, runtime, settings, turn};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -16,15 +16,15 @@ const SLACK: Duration = Duration::from_secs(5);
 
 fn gives_pytorchs_losses(launcher: &mut Command, name: &str, flags: &str) {
     let _turn = turn(NCCL);
-    let site = Site::new();
+    let env = JobEnv::new();
     let train = runtime(&format!("train {flags} --cycles 6 --timeout 20 --output-dir"));
-    launcher.arg(train.get_program()).args(train.get_args()).arg(site.0.path());
+    launcher.arg(train.get_program()).args(train.get_args()).arg(env.0.path());
     let output = Process::start(launcher).ends(2 * PATIENCE, 0, &["4 processes that", "4 ranks met"]);
     assert_eq!(output.matches("running on").count(), 1, "{output}");
 
     let recorded: serde_json::Value = serde_json::from_str(include_str!("../data/pytorch.json")).unwrap();
     for rank in 0..4 {
-        let file = std::fs::File::open(site.0.path().join(format!("iterations_rank{rank}.csv"))).unwrap();
+        let file = std::fs::File::open(env.0.path().join(format!("iterations_rank{rank}.csv"))).unwrap();
         let ours: Vec<f64> = Row::from_csv(file).unwrap().iter().map(|row| row.number("loss")).collect();
         let theirs: Vec<f64> = serde_json::from_value(recorded[name][rank]["losses"].clone()).unwrap();
         let agree = ours.iter().zip(&theirs).all(|(ours, theirs)| (ours - theirs).abs() <= 1e-5 * theirs);
@@ -39,7 +39,7 @@ fn a_preset_gives_pytorchs_losses_under_torchrun() {
     let mut torchrun = Command::new("python3");
     torchrun
         .args("-m torch.distributed.run --no-python --nproc-per-node 4 --master-addr 127.0.0.1".split(' '));
-    // A Slurm step of one task round it must change nothing.
+    // Running torchrun inside a Slurm step of one task must change nothing.
     torchrun.env("SLURM_PROCID", "0").env("SLURM_NTASKS", "1").env("SLURM_STEP_ID", "0");
     torchrun.arg(format!("--master-port={port}")).env("OMP_NUM_THREADS", "1");
     gives_pytorchs_losses(&mut torchrun, "tp_sp_b128", "--mode tp_sp --batch 128");
@@ -58,21 +58,21 @@ fn a_preset_gives_pytorchs_losses_under_mpirun() {
 #[ignore = "needs a GPU"]
 fn one_ranks_signal_saves_all_and_fusing_over_nccl_has_the_bits_of_peer_memory() {
     let _turn = turn(NCCL);
-    let site = Site::new();
+    let env = JobEnv::new();
     let train = |rank, flags: &str| {
         let model = "--model swiglu --layers 2 --d-model 64 --hidden 128 --batch 64 --tp 2 --sp --dtype bf16";
         let mut command = runtime(&format!("train {model} --timeout 15 {flags}"));
-        Process::start(site.torchrun(&mut command, rank, 2).current_dir(site.0.path()))
+        Process::start(env.torchrun(&mut command, rank, 2).current_dir(env.0.path()))
     };
     let [mut first, mut second] = [0, 1].map(|rank| train(rank, "--steps 1000000 --save peer"));
-    first.says("step 1/");
+    first.wait_for_output("step 1/");
     send(libc::SIGTERM, second.id());
     let output = first.ends(PATIENCE, 0, &["checkpoint.safetensors"]);
     second.ends(SLACK, 0, &[]);
     let step = output.split_once("stopped      at step ").and_then(|(_, rest)| rest.split_once(','));
     let flags = format!("--steps {} --save nccl --no-peer-memory", step.expect(&output).0);
     [0, 1].map(|rank| train(rank, &flags)).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 0, &[])));
-    let weights = |folder: &str| std::fs::read(site.0.path().join(folder).join("model.safetensors")).unwrap();
+    let weights = |folder: &str| std::fs::read(env.0.path().join(folder).join("model.safetensors")).unwrap();
     assert!(weights("peer") == weights("nccl"), "the weights differ after {flags}");
 }
 
@@ -97,24 +97,24 @@ fn train_until(signal: i32) {
             }
         })
     };
-    // It ends as the command does.
+    // Like the `runtime` command, it prints the error and exits with 1.
     if let Err(error) = (Job { timeout: TIMEOUT, ..job(NCCL, 4) }).run(body) {
         eprintln!("error: {error}");
         std::process::exit(1);
     }
 }
 
-/// No launcher is there to end the others, so each must end itself.
+/// Rank 1 sends itself `signal`. There is no launcher to end the other ranks, so each must exit by itself.
 fn the_others_exit_after(signal: i32, parts: &[&str], some_rank_says: &str) {
     if role().is_some() {
         return train_until(signal);
     }
     let _turn = turn(NCCL);
-    let site = Site::new();
+    let env = JobEnv::new();
     let mut ranks =
-        Vec::from([0, 1, 2, 3].map(|rank| Process::start(site.torchrun(&mut actor("rank"), rank, 4))));
+        Vec::from([0, 1, 2, 3].map(|rank| Process::start(env.torchrun(&mut rerun_as("rank"), rank, 4))));
     let victim = ranks.remove(1);
-    victim.says("step 3 is done");
+    victim.wait_for_output("step 3 is done");
     let deadline = Instant::now() + TIMEOUT + SLACK;
     let outputs: Vec<String> = ranks
         .iter_mut()
@@ -175,8 +175,8 @@ fn after_a_captured_step_a_normal_exit_and_an_error_exit_are_prompt() {
     }
     let _turn = turn(NCCL);
     for (role, code, part) in [("ends", 0, "replayed"), ("fails", 101, "rank 1: 0 bytes do not fill")] {
-        let mut parent = Process::start(&mut actor(role));
-        parent.says("replayed");
+        let mut parent = Process::start(&mut rerun_as(role));
+        parent.wait_for_output("replayed");
         parent.ends(SLACK, code, &[part]);
     }
 }
@@ -185,9 +185,9 @@ fn after_a_captured_step_a_normal_exit_and_an_error_exit_are_prompt() {
 #[ignore = "needs a GPU"]
 fn a_rank_that_never_starts_or_has_other_flags_ends_the_others() {
     let _turn = turn(NCCL);
-    let absent = Site::new();
-    let other = Site::new();
-    let start = |site: &Site, rank, flags| Process::start(site.torchrun(&mut runtime(flags), rank, 4));
+    let absent = JobEnv::new();
+    let other = JobEnv::new();
+    let start = |env: &JobEnv, rank, flags| Process::start(env.torchrun(&mut runtime(flags), rank, 4));
     let mut ranks = [0, 1, 3].map(|rank| start(&absent, rank, "train --timeout 2"));
     let deadline = Instant::now() + Duration::from_secs(2) + SLACK;
     for rank in &mut ranks {

@@ -1,6 +1,6 @@
 //! `Ranks::run` and `Communicator::attach`, as a user's program calls them: against the stand-in, and on the GPU.
 
-use crate::processes::{PATIENCE, Process, Site, actor, eventually, role};
+use crate::processes::{JobEnv, PATIENCE, Process, eventually, rerun_as, role};
 use crate::ranks::{NCCL, turn};
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -61,26 +61,26 @@ fn program(role: &str) {
 }
 
 /// Makes the command for a role.
-type Machine<'a> = &'a dyn Fn(&Site, &str) -> Command;
+type Machine<'a> = &'a dyn Fn(&JobEnv, &str) -> Command;
 
-fn gpu(_site: &Site, role: &str) -> Command {
-    actor(role)
+fn gpu(_env: &JobEnv, role: &str) -> Command {
+    rerun_as(role)
 }
 
-fn one_stand_in_gpu(site: &Site, role: &str) -> Command {
-    site.stand_in(actor(role), "0")
+fn one_stand_in_gpu(env: &JobEnv, role: &str) -> Command {
+    env.stand_in(rerun_as(role), "0")
 }
 
 fn threads_return_the_result_and_the_error(machine: Machine) {
-    let run = |role| Process::start(&mut machine(&Site::new(), role));
+    let run = |role| Process::start(&mut machine(&JobEnv::new(), role));
     run("peer succeeds").ends(PATIENCE, 0, &["the program got Some(40)"]);
     run("peer fails").ends(PATIENCE, 0, &[&format!("the program got Input: {USERS_ERROR}")]);
 }
 
 fn processes_return_the_result_and_the_error(machine: Machine) {
     let run = |rank_1, parts: &[&str]| {
-        let site = Site::new();
-        Process::start(&mut machine(&site, &format!("nccl {rank_1}"))).ends(PATIENCE, 0, parts);
+        let env = JobEnv::new();
+        Process::start(&mut machine(&env, &format!("nccl {rank_1}"))).ends(PATIENCE, 0, parts);
     };
     run("succeeds", &["the child got Some(40)", "the child got None", "the program got None"]);
     run(
@@ -90,17 +90,17 @@ fn processes_return_the_result_and_the_error(machine: Machine) {
 }
 
 /// Two ranks on one GPU, as torchrun would start them.
-fn launch(site: &Site, machine: Machine, role: &str) -> [Process; 2] {
-    [0, 1].map(|rank| Process::start(site.torchrun(&mut machine(site, role), rank, 2)))
+fn launch(env: &JobEnv, machine: Machine, role: &str) -> [Process; 2] {
+    [0, 1].map(|rank| Process::start(env.torchrun(&mut machine(env, role), rank, 2)))
 }
 
 fn a_launchers_ranks_return_the_result_and_the_error(machine: Machine) {
-    let site = Site::new();
-    let [mut first, mut second] = launch(&site, machine, "peer succeeds");
+    let env = JobEnv::new();
+    let [mut first, mut second] = launch(&env, machine, "peer succeeds");
     first.ends(PATIENCE, 0, &["the child got Some(40)", "the program got None"]);
     second.ends(PATIENCE, 0, &["the child got None", "the program got None"]);
-    let site = Site::new();
-    let [_first, mut second] = launch(&site, machine, "peer fails");
+    let env = JobEnv::new();
+    let [_first, mut second] = launch(&env, machine, "peer fails");
     second.ends(PATIENCE, 0, &[&format!("the program got Input: {USERS_ERROR}")]);
 }
 
@@ -125,24 +125,24 @@ with_program! {
     }
 
     fn a_launchers_process_is_the_rank_itself_where_the_user_has_set_host_ids() {
-        let site = Site::new();
+        let env = JobEnv::new();
         let [mut first, mut second] = [0, 1].map(|rank| {
-            let mut command = one_stand_in_gpu(&site, "nccl succeeds");
-            Process::start(site.torchrun(&mut command, rank, 2).env("NCCL_HOSTID", format!("mine{rank}")))
+            let mut command = one_stand_in_gpu(&env, "nccl succeeds");
+            Process::start(env.torchrun(&mut command, rank, 2).env("NCCL_HOSTID", format!("mine{rank}")))
         });
         first.ends(PATIENCE, 0, &["the program got Some(40)"]);
         second.ends(PATIENCE, 0, &["the program got None"]);
-        assert_eq!(site.variables(1), "NCCL_HOSTID=mine1\n");
+        assert_eq!(env.variables(1), "NCCL_HOSTID=mine1\n");
     }
 
     fn a_rank_exits_only_where_nccl_is_stuck_and_says_so() {
-        let site = Site::new();
-        let machine = |site: &Site, role: &str| {
-            let mut command = site.stand_in(actor(role), "0,1");
+        let env = JobEnv::new();
+        let machine = |env: &JobEnv, role: &str| {
+            let mut command = env.stand_in(rerun_as(role), "0,1");
             command.env("TIMEOUT", "4");
             command
         };
-        let [mut first, mut second] = launch(&site, &machine, "nccl fails in a collective");
+        let [mut first, mut second] = launch(&env, &machine, "nccl fails in a collective");
         const STUCK: &str = "the process exits, because NCCL or the driver is stuck";
         second.ends(PATIENCE, 2, &[&format!("error: {USERS_ERROR}"), STUCK]);
         first.ends(PATIENCE, 1, &["rank 0: meeting the other ranks did not end", "rank 1's process has ended", STUCK]);
@@ -234,8 +234,8 @@ fn attaching_program(role: &str) {
 }
 
 /// Starts an attaching program, which can find neither NCCL nor another program to start.
-fn start_attaching(site: &Site, mut command: Command) -> Process {
-    Process::start(command.env("FOLDER", site.0.path()).env("WARPWEAVE_NCCL", "/missing").env("PATH", ""))
+fn start_attaching(env: &JobEnv, mut command: Command) -> Process {
+    Process::start(command.env("FOLDER", env.0.path()).env("WARPWEAVE_NCCL", "/missing").env("PATH", ""))
 }
 
 #[test]
@@ -250,8 +250,8 @@ fn attach_needs_no_nccl_and_returns_what_it_cannot_do() {
         (&[("2", "0")], "the bootstrap's rank is 2, which is no rank of 2"),
     ];
     for (processes, ending) in cases {
-        let site = Site::new();
-        let start = |&(ranks, gpus)| start_attaching(&site, site.stand_in(actor(ranks), gpus));
+        let env = JobEnv::new();
+        let start = |&(ranks, gpus)| start_attaching(&env, env.stand_in(rerun_as(ranks), gpus));
         for mut process in Vec::from_iter(processes.iter().map(start)) {
             process.ends(PATIENCE, 0, &[ending]);
         }
@@ -265,8 +265,8 @@ fn attached_processes_sum_and_fuse_over_peer_memory_with_no_nccl() {
         return attaching_program(&role);
     }
     let _turn = turn(NCCL);
-    let site = Site::new();
-    for mut process in ["0", "1"].map(|rank| start_attaching(&site, actor(rank))) {
+    let env = JobEnv::new();
+    for mut process in ["0", "1"].map(|rank| start_attaching(&env, rerun_as(rank))) {
         process.ends(PATIENCE, 0, &["ended with Ok(())"]);
     }
 }

@@ -1,6 +1,6 @@
 //! What a rank asks of NCCL and of the driver, as the stand-in for them sees it.
 
-use crate::processes::{PATIENCE, Process, Site, actor, role};
+use crate::processes::{JobEnv, PATIENCE, Process, rerun_as, role};
 use crate::ranks::{job, runtime, succeeds};
 use warpweave::ErrorKind;
 use warpweave::backend::Rank;
@@ -9,7 +9,7 @@ use warpweave::cuda::window::Window;
 use warpweave::launch::{Device, Job, Placement, Transport};
 use warpweave::program::{Builder, Mesh};
 
-/// Runs two ranks, and ends as the command does.
+/// Runs two ranks. An error ends the process with the exit code that the `runtime` command would have.
 fn on_two_ranks(transport: Transport, body: impl Fn(&CudaRank) -> warpweave::Result<()> + Sync) {
     let backend = Placement::choose(Device::Cuda, transport, 2).unwrap().backend;
     if let Err(error) = (Job { timeout: PATIENCE, ..job(backend, 2) }).run_on_gpus(body) {
@@ -38,20 +38,20 @@ fn nccl_is_kept_to_the_sms_that_a_gemm_leaves_it() {
         ("132", Some(("NCCL_MIN_NCHANNELS", "32")), "16", 100),
         ("58", Some(("NCCL_MAX_CTAS", "64")), "8", 29),
     ] {
-        let site = Site::new();
-        let mut command = site.stand_in(actor("rank"), "0,1");
+        let env = JobEnv::new();
+        let mut command = env.stand_in(rerun_as("rank"), "0,1");
         Process::start(command.env("STAND_IN_SMS", sms).envs(variable)).ends(
             PATIENCE,
             0,
             &[&format!("a GEMM gets {gemm} SMs")],
         );
-        assert_eq!(std::fs::read_to_string(site.0.path().join("max-ctas-1")).unwrap(), cap);
+        assert_eq!(std::fs::read_to_string(env.0.path().join("max-ctas-1")).unwrap(), cap);
     }
 
-    let site = Site::new();
+    let env = JobEnv::new();
     let start = |rank: usize| {
-        let mut command = site.stand_in(actor("rank"), "0,1");
-        Process::start(site.torchrun(&mut command, rank, 2).env("NCCL_MAX_CTAS", ["2", "4"][rank]))
+        let mut command = env.stand_in(rerun_as("rank"), "0,1");
+        Process::start(env.torchrun(&mut command, rank, 2).env("NCCL_MAX_CTAS", ["2", "4"][rank]))
     };
     for mut rank in [0, 1].map(start) {
         rank.ends(PATIENCE, 2, &["(see NCCL_MAX_CTAS) is 2 on rank 0"]);
@@ -63,36 +63,36 @@ fn nccl_blocks_and_registers_no_graph_buffers_wherever_variables_may_be_set() {
     if role().is_some() {
         return print_sms_of_a_gemm();
     }
-    let has = |site: &Site, register: &str| {
-        let variables = site.variables(1);
+    let has = |env: &JobEnv, register: &str| {
+        let variables = env.variables(1);
         let wanted = ["NCCL_COMM_BLOCKING=1\n".into(), format!("NCCL_GRAPH_REGISTER={register}\n")];
         assert!(wanted.iter().all(|line| variables.contains(line)), "{variables}");
     };
     for (chosen, register) in [(None, "0"), (Some(("NCCL_GRAPH_REGISTER", "1")), "1")] {
         // The processes that the library starts.
-        let site = Site::new();
-        succeeds(site.stand_in(actor("rank"), "0,1").env("NCCL_COMM_BLOCKING", "0").envs(chosen));
-        has(&site, register);
+        let env = JobEnv::new();
+        succeeds(env.stand_in(rerun_as("rank"), "0,1").env("NCCL_COMM_BLOCKING", "0").envs(chosen));
+        has(&env, register);
 
         // The command under a launcher. Its ranks differ, which ends them once they have joined NCCL.
-        let site = Site::new();
+        let env = JobEnv::new();
         let start = |rank: usize| {
             let mut command =
-                site.stand_in(runtime(&format!("train --batch {}", 64 << (rank / 3))), &rank.to_string());
-            Process::start(site.node(&mut command, rank, 4).env("NCCL_COMM_BLOCKING", "0").envs(chosen))
+                env.stand_in(runtime(&format!("train --batch {}", 64 << (rank / 3))), &rank.to_string());
+            Process::start(env.node(&mut command, rank, 4).env("NCCL_COMM_BLOCKING", "0").envs(chosen))
         };
         [0, 1, 2, 3]
             .map(start)
             .iter_mut()
             .for_each(|rank| drop(rank.ends(PATIENCE, 2, &["the ranks differ"])));
-        has(&site, register);
+        has(&env, register);
     }
 
-    // The library under a launcher may not, so it says what to set.
-    let site = Site::new();
+    // Under a launcher the library may not change the environment, so it says what to set.
+    let env = JobEnv::new();
     let start = |rank| {
-        let mut command = site.stand_in(actor("rank"), "0,1");
-        Process::start(site.torchrun(&mut command, rank, 2).env("NCCL_COMM_BLOCKING", "0"))
+        let mut command = env.stand_in(rerun_as("rank"), "0,1");
+        Process::start(env.torchrun(&mut command, rank, 2).env("NCCL_COMM_BLOCKING", "0"))
     };
     for mut rank in [0, 1].map(start) {
         rank.ends(PATIENCE, 2, &["start this program with NCCL_COMM_BLOCKING=1"]);
@@ -101,9 +101,9 @@ fn nccl_blocks_and_registers_no_graph_buffers_wherever_variables_may_be_set() {
 
 #[test]
 fn the_wheel_that_is_advised_is_one_that_the_driver_can_run() {
-    let site = Site::new();
+    let env = JobEnv::new();
     for (cuda, wheel) in [("12080", "nvidia-nccl-cu12"), ("13000", "nvidia-nccl-cu13")] {
-        let mut doctor = site.stand_in(runtime("doctor --device cpu"), "0");
+        let mut doctor = env.stand_in(runtime("doctor --device cpu"), "0");
         for name in ["WARPWEAVE_NCCL", "VIRTUAL_ENV", "CONDA_PREFIX"] {
             doctor.env_remove(name);
         }
@@ -134,11 +134,11 @@ fn a_window_is_freed_only_once_a_slow_peer_has_unmapped_it() {
     if role().is_some() {
         return open_windows_and_load();
     }
-    let site = Site::new();
+    let env = JobEnv::new();
     let start = |rank: usize| {
         // On one GPU peer memory is not checked against NCCL, which the stand-in could not pass.
-        let mut command = site.stand_in(actor("rank"), "0");
-        Process::start(site.torchrun(&mut command, rank, 2).env("STAND_IN_UNMAP_MS", ["0", "300"][rank]))
+        let mut command = env.stand_in(rerun_as("rank"), "0");
+        Process::start(env.torchrun(&mut command, rank, 2).env("STAND_IN_UNMAP_MS", ["0", "300"][rank]))
     };
     for mut rank in [0, 1].map(start) {
         let output = rank.ends(PATIENCE, 0, &["loaded"]);
@@ -156,6 +156,6 @@ fn a_graph_keeps_its_streams_priorities() {
         return on_two_ranks(Transport::Nccl, load_an_empty_program);
     }
     // 8 is CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY.
-    let site = Site::new();
-    Process::start(&mut site.stand_in(actor("rank"), "0,1")).ends(PATIENCE, 0, &["a graph with flags 8"]);
+    let env = JobEnv::new();
+    Process::start(&mut env.stand_in(rerun_as("rank"), "0,1")).ends(PATIENCE, 0, &["a graph with flags 8"]);
 }

@@ -9,21 +9,21 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 use tempfile::{NamedTempFile, TempDir};
 
-/// For what should take a moment, on a busy machine.
+/// The time limit for something that should take only a moment. It is long because the machine may be busy.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 /// The port of step 0 of Slurm's job 0. Each later step has the next.
 const FIRST_PORT: u16 = 10_000;
-const ACTOR: &str = "WARPWEAVE_TEST_ACTOR";
+const ROLE: &str = "WARPWEAVE_TEST_ROLE";
 
-/// This test again, in a process for which [`role`] is `role`.
-pub fn actor(role: &str) -> Command {
+/// A command that runs the current test again in a new process, where [`role`] returns `role`.
+pub fn rerun_as(role: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.arg(std::thread::current().name().unwrap());
-    command.args(["--exact", "--include-ignored", "--nocapture", "--quiet"]).env(ACTOR, role);
+    command.args(["--exact", "--include-ignored", "--nocapture", "--quiet"]).env(ROLE, role);
     command
 }
 
-/// A command with a launcher's words in front of it.
+/// Puts a launcher and its arguments in front of a command.
 pub fn under(launcher: &[&str], command: &Command) -> Command {
     let mut outer = Command::new(launcher[0]);
     outer.args(&launcher[1..]).arg(command.get_program()).args(command.get_args());
@@ -36,8 +36,9 @@ pub fn under(launcher: &[&str], command: &Command) -> Command {
     outer
 }
 
+/// The role that [`rerun_as`] gave this process. It is `None` in the original test process.
 pub fn role() -> Option<String> {
-    std::env::var(ACTOR).ok()
+    std::env::var(ROLE).ok()
 }
 
 /// A process whose output is kept, and that ends with the test.
@@ -58,14 +59,14 @@ impl Process {
         self.child.id()
     }
 
-    /// On one line, so that a harness that keeps the first lines of a failure keeps it all.
+    /// Its output so far, joined into one line, because `bundle/test` prints only the first lines of a failure.
     pub fn output(&self) -> String {
         let text = std::fs::read(self.output.path()).unwrap();
         String::from_utf8_lossy(&text).lines().filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" | ")
     }
 
     #[track_caller]
-    pub fn says(&self, part: &str) {
+    pub fn wait_for_output(&self, part: &str) {
         eventually(PATIENCE, || self.output().contains(part) || state(self.id()) == 'Z');
         assert!(self.output().contains(part), "no {part:?} in: {}", self.output());
     }
@@ -77,7 +78,7 @@ impl Process {
         self.child.wait().unwrap()
     }
 
-    /// Checks its exit code and parts of its output, and returns that.
+    /// Waits for it to exit, checks its exit code and that its output has all `parts`, and returns the output.
     #[track_caller]
     pub fn ends(&mut self, limit: Duration, code: i32, parts: &[&str]) -> String {
         let status = self.status(limit);
@@ -112,17 +113,17 @@ pub fn send(signal: i32, process: u32) {
     assert_eq!(unsafe { libc::kill(process as i32, signal) }, 0);
 }
 
-/// Its state as `ps` gives it, or `Z` if it is gone.
+/// A process's state as `ps` gives it, or `Z` if it is gone.
 pub fn state(process: u32) -> char {
     let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").and_then(|(_, rest)| rest.chars().next()).unwrap_or('Z')
 }
 
 /// A job's own folder and port, and the variables that a launcher would give its ranks.
-pub struct Site(pub TempDir, u16);
+pub struct JobEnv(pub TempDir, u16);
 
-impl Site {
-    /// Its port is free, and no other site of this process has it.
+impl JobEnv {
+    /// Picks a port that is free, and that no other `JobEnv` of this process has.
     pub fn new() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
         let next = || (std::process::id() % 190 * 100 + NEXT.fetch_add(1, Ordering::SeqCst)) % 19_000;
@@ -136,15 +137,15 @@ impl Site {
         format!("127.0.0.1:{}", self.1)
     }
 
-    /// As torchrun would on one host.
+    /// Sets a rank's variables as torchrun would on one host.
     pub fn torchrun<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
         command.env_remove(warpweave::launch::HARDWARE_QUEUES);
         command.env("RANK", rank.to_string()).env("WORLD_SIZE", world.to_string());
         command.env("MASTER_ADDR", "127.0.0.1").env("MASTER_PORT", self.1.to_string())
     }
 
-    /// As srun would with a task on each node. The nodes are loopback addresses, and rank 0 listens at
-    /// [`Self::address`].
+    /// Sets a rank's variables as srun would with a task on each node. The nodes are loopback addresses, and rank 0
+    /// listens at [`Self::address`].
     pub fn node<'a>(&self, command: &'a mut Command, rank: usize, world: usize) -> &'a mut Command {
         command.env("SLURM_JOB_ID", "0").env("SLURM_STEP_ID", (self.1 - FIRST_PORT).to_string());
         command.env("SLURM_LOCALID", "0");
@@ -179,6 +180,7 @@ impl Site {
     }
 }
 
+/// The path of `stand_in.rs`, built as a shared library that mocks the driver and NCCL.
 pub static STAND_IN: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("stand-in");
     std::fs::create_dir_all(&folder).unwrap();

@@ -1,6 +1,6 @@
 //! Each launcher's variables.
 
-use crate::processes::{PATIENCE, Process, actor, role, under};
+use crate::processes::{PATIENCE, Process, rerun_as, role, under};
 use std::os::unix::process::CommandExt;
 use warpweave::launch::{LauncherKind, RankEnv};
 
@@ -11,7 +11,7 @@ const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8 OMPI_COMM_
 const TORCHRUN: &str =
     "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=head MASTER_PORT=29500";
 
-/// The last value of a name counts.
+/// Reads a rank's environment from `NAME=value` pairs. If a name repeats, its last value counts.
 fn find(variables: &str) -> warpweave::Result<Option<RankEnv>> {
     let value =
         |name: &str| variables.rsplit(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
@@ -91,7 +91,7 @@ fn a_command_in_the_shell_of_srun_pty_is_no_rank() {
         (false, "+m", "", "Some(Srun)"),
     ] {
         let mut shell =
-            under(&["sh", "-c", &format!("set {options}; \"$@\"; exit"), "sh"], &actor("command"));
+            under(&["sh", "-c", &format!("set {options}; \"$@\"; exit"), "sh"], &rerun_as("command"));
         let variables = format!("{SLURM} SLURM_PTY_PORT=40000 {more}");
         shell.envs(variables.split_whitespace().map(|pair| pair.split_once('=').unwrap()));
         // SAFETY: these calls are safe between fork and exec. The shell keeps both ends of its terminal open.

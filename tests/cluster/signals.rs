@@ -1,6 +1,6 @@
 //! SIGINT and SIGTERM, for a parent and its rank processes.
 
-use crate::processes::{PATIENCE, Process, Site, actor, eventually, role, send, state};
+use crate::processes::{JobEnv, PATIENCE, Process, eventually, rerun_as, role, send, state};
 use crate::ranks::{NCCL, job, runtime};
 use libc::{SIGINT, SIGKILL, SIGTERM};
 use std::os::unix::process::ExitStatusExt;
@@ -24,11 +24,11 @@ fn train(role: &str) {
     job(NCCL, 2).run(body).unwrap();
 }
 
-fn start(site: &Site, role: &str) -> (Process, [u32; 2]) {
-    let parent = Process::start(&mut site.stand_in(actor(role), "0"));
+fn start(env: &JobEnv, role: &str) -> (Process, [u32; 2]) {
+    let parent = Process::start(&mut env.stand_in(rerun_as(role), "0"));
     let ranks = [0, 1].map(|rank| {
         let words = format!("rank {rank} is process ");
-        parent.says(&words);
+        parent.wait_for_output(&words);
         parent.output().split_once(&words).unwrap().1.split(' ').next().unwrap().parse().unwrap()
     });
     (parent, ranks)
@@ -44,10 +44,10 @@ fn the_first_signal_reaches_every_rank_and_counts_once() {
         return train(&role);
     }
     for to_ranks_too in [false, true] {
-        let site = Site::new();
-        let (mut parent, ranks) = start(&site, "quick");
+        let env = JobEnv::new();
+        let (mut parent, ranks) = start(&env, "quick");
         send(SIGINT, parent.id());
-        parent.says("rank 1 saves");
+        parent.wait_for_output("rank 1 saves");
         ranks.into_iter().filter(|_| to_ranks_too).for_each(|rank| send(SIGINT, rank));
         parent.ends(PATIENCE, 0, &["rank 0 has saved", "rank 1 has saved"]);
     }
@@ -58,10 +58,10 @@ fn the_second_signal_ends_all_at_once() {
     if let Some(role) = role() {
         return train(&role);
     }
-    let site = Site::new();
-    let (mut parent, ranks) = start(&site, "slow");
+    let env = JobEnv::new();
+    let (mut parent, ranks) = start(&env, "slow");
     send(SIGTERM, parent.id());
-    parent.says("rank 1 saves");
+    parent.wait_for_output("rank 1 saves");
     std::thread::sleep(Duration::from_millis(100));
     send(SIGTERM, parent.id());
     assert_eq!(parent.status(Duration::from_secs(5)).signal(), Some(SIGTERM));
@@ -74,8 +74,8 @@ fn a_run_with_nothing_to_save_ends_at_the_first_and_leaves_no_rank() {
         return train(&role);
     }
     for signal in [SIGINT, SIGTERM, SIGKILL] {
-        let site = Site::new();
-        let (mut parent, ranks) = start(&site, "nothing to save");
+        let env = JobEnv::new();
+        let (mut parent, ranks) = start(&env, "nothing to save");
         send(signal, parent.id());
         assert_eq!(parent.status(Duration::from_secs(5)).signal(), Some(signal));
         assert!(have_ended(ranks));
@@ -84,8 +84,8 @@ fn a_run_with_nothing_to_save_ends_at_the_first_and_leaves_no_rank() {
 
 #[test]
 fn a_suite_that_is_stopped_takes_its_run_with_it() {
-    let site = Site::new();
-    let mut suite = Process::start(runtime("suite --device cpu --cycles 1000 --root").arg(site.0.path()));
+    let env = JobEnv::new();
+    let mut suite = Process::start(runtime("suite --device cpu --cycles 1000 --root").arg(env.0.path()));
     let is_its_child = |process: &u32| {
         let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
         status.contains(&format!("PPid:\t{}\n", suite.id()))

@@ -36,7 +36,7 @@ fn file(name: String) -> PathBuf {
     PathBuf::from(variable("STAND_IN_FOLDER")).join(name)
 }
 
-/// A GPU's number, and the end of its host's name.
+/// A UUID made of the GPU's number and the last byte of the host's name, so that two hosts' GPUs differ.
 fn uuid(gpu: u8) -> [u8; 16] {
     let mut uuid = [gpu; 16];
     uuid[15] = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap().trim().bytes().last().unwrap_or(0);
@@ -70,7 +70,7 @@ fn gather(own: &[u8]) -> Vec<u8> {
     (0..world).flat_map(read).collect()
 }
 
-/// Functions that succeed.
+/// Exports C functions that return 0 for success, unless their body returns an error code.
 macro_rules! export {
     ($($name:ident($($argument:ident: $type:ty),*) $body:block)*) => {
         $(#[unsafe(no_mangle)]

@@ -1,6 +1,6 @@
 //! How rank processes meet, and fail to, against the stand-in for the driver and NCCL.
 
-use crate::processes::{PATIENCE, Process, STAND_IN, Site, actor, eventually, role, send, state};
+use crate::processes::{JobEnv, PATIENCE, Process, STAND_IN, eventually, rerun_as, role, send, state};
 use crate::ranks::{job, runtime};
 use std::process::Command;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use warpweave::launch::{Device, Job, Placement, Transport};
 
 const SLACK: Duration = Duration::from_secs(5);
 
-/// A job of two ranks that exchange their numbers and leave. A role of `kill` or `stop` does that to rank 1.
+/// A job of two ranks that all-gather some bytes and exit. In the role `kill` or `stop`, rank 1 then sends itself
+/// SIGKILL or SIGSTOP.
 fn meet(role: &str) {
     let placement = Placement::choose(Device::Cuda, Transport::Nccl, 2).unwrap();
     let timeout = if role == "meet" { PATIENCE } else { Duration::from_secs(3) };
@@ -29,7 +30,7 @@ fn meet(role: &str) {
         Ok(result) => {
             println!("result {}, meaningful {}", result.is_some(), placement.times_are_meaningful())
         }
-        // It ends as the command does.
+        // The message and exit code are those of the `runtime` command.
         Err(error) => {
             eprintln!("error: {error}");
             std::process::exit(if error.kind() == warpweave::ErrorKind::Input { 2 } else { 1 });
@@ -38,8 +39,8 @@ fn meet(role: &str) {
 }
 
 /// Two ranks as torchrun would start them, each with its GPUs.
-fn pair(site: &Site, role: &str, gpus: [&str; 2]) -> [Process; 2] {
-    [0, 1].map(|rank| Process::start(site.torchrun(&mut site.stand_in(actor(role), gpus[rank]), rank, 2)))
+fn pair(env: &JobEnv, role: &str, gpus: [&str; 2]) -> [Process; 2] {
+    [0, 1].map(|rank| Process::start(env.torchrun(&mut env.stand_in(rerun_as(role), gpus[rank]), rank, 2)))
 }
 
 #[test]
@@ -53,8 +54,8 @@ fn gpus_are_told_apart_by_uuid_and_nccl_hears_of_sharing_only_where_there_is_som
         (["0"; 2], true, false),
         (["0,1", "1,0"], true, false),
     ] {
-        let site = Site::new();
-        let [mut first, mut second] = pair(&site, "meet", gpus);
+        let env = JobEnv::new();
+        let [mut first, mut second] = pair(&env, "meet", gpus);
         let met = format!("2 ranks met, on {} GPU(s) in 1 host(s)", if shared { 1 } else { 2 });
         let output = first.ends(PATIENCE, 0, &[&met, &format!("result true, meaningful {}", !shared)]);
         assert_eq!(output.matches("ranks met").count(), 1, "{output}");
@@ -64,7 +65,7 @@ fn gpus_are_told_apart_by_uuid_and_nccl_hears_of_sharing_only_where_there_is_som
         for (rank, name) in
             [0, 1].into_iter().flat_map(|rank| ["HOSTID", "IFNAME", "IB_DISABLE"].map(|n| (rank, n)))
         {
-            assert_eq!(site.variables(rank).contains(name), shared, "{gpus:?}: {}", site.variables(rank));
+            assert_eq!(env.variables(rank).contains(name), shared, "{gpus:?}: {}", env.variables(rank));
         }
     }
 }
@@ -75,17 +76,17 @@ fn ranks_on_two_hosts_meet_at_the_first_and_compare_their_data() {
         return meet(&role);
     }
     for (rows, code, part) in [("100", 0, "result"), ("99", 2, "the data's size is 100 on rank 0")] {
-        let site = Site::new();
+        let env = JobEnv::new();
         let start = |rank: usize| {
-            let mut command = site.stand_in(actor("meet"), &rank.to_string());
-            Process::start(site.node(&mut command, rank, 2).env("ROWS", ["100", rows][rank]))
+            let mut command = env.stand_in(rerun_as("meet"), &rank.to_string());
+            Process::start(env.node(&mut command, rank, 2).env("ROWS", ["100", rows][rank]))
         };
         [0, 1].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, code, &[part])));
-        assert_eq!(site.ids_made(), 1);
+        assert_eq!(env.ids_made(), 1);
     }
 }
 
-type SetVariables = for<'a> fn(&Site, &'a mut Command, usize, usize) -> &'a mut Command;
+type SetVariables = for<'a> fn(&JobEnv, &'a mut Command, usize, usize) -> &'a mut Command;
 
 #[test]
 fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
@@ -94,15 +95,15 @@ fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
         ("probe sweep", "", &["the command is `runtime train` on rank 0"]),
         ("train --batch 64", "23000", &["NCCL's version is 2.28.9 on rank 0", "and 2.30.0 on rank 2"]),
     ];
-    for (set_variables, (odd, nccl, parts)) in [Site::torchrun as SetVariables, Site::node]
+    for (set_variables, (odd, nccl, parts)) in [JobEnv::torchrun as SetVariables, JobEnv::node]
         .into_iter()
         .flat_map(|set_variables| differences.map(|one| (set_variables, one)))
     {
-        let site = Site::new();
+        let env = JobEnv::new();
         let start = |rank| {
             let (arguments, nccl) = if rank == 2 { (odd, nccl) } else { ("train --batch 64", "") };
-            let mut command = site.stand_in(runtime(arguments), "0,1,2,3");
-            Process::start(set_variables(&site, &mut command, rank, 4).env("STAND_IN_NCCL", nccl))
+            let mut command = env.stand_in(runtime(arguments), "0,1,2,3");
+            Process::start(set_variables(&env, &mut command, rank, 4).env("STAND_IN_NCCL", nccl))
         };
         [0, 1, 2, 3].map(start).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 2, parts)));
     }
@@ -110,9 +111,9 @@ fn a_rank_with_other_flags_or_another_nccl_is_named_by_all() {
 
 #[test]
 fn a_rank_that_never_starts_ends_the_others_at_the_timeout() {
-    let site = Site::new();
+    let env = JobEnv::new();
     let start =
-        |rank| Process::start(site.torchrun(&mut site.stand_in(runtime("train --timeout 2"), "0"), rank, 4));
+        |rank| Process::start(env.torchrun(&mut env.stand_in(runtime("train --timeout 2"), "0"), rank, 4));
     for (mut process, rank) in [0, 1, 3].map(|rank| (start(rank), rank)) {
         let message = format!("error: rank {rank}: waited 2s at start for rank 2");
         process.ends(Duration::from_secs(2) + SLACK, 1, &[&message]);
@@ -133,10 +134,10 @@ fn rank_processes_have_a_file_for_nccls_log_where_the_job_keeps_it() {
         return job.run(print_log).map(drop).unwrap();
     }
     let logs = ["rank 0: Using network Stand-in", "rank 1: Using network Stand-in"];
-    let site = Site::new();
-    Process::start(&mut site.stand_in(actor("log"), "0,1")).ends(PATIENCE, 0, &logs);
-    let site = Site::new();
-    for (mut rank, log) in pair(&site, "log", ["0,1"; 2]).into_iter().zip(logs) {
+    let env = JobEnv::new();
+    Process::start(&mut env.stand_in(rerun_as("log"), "0,1")).ends(PATIENCE, 0, &logs);
+    let env = JobEnv::new();
+    for (mut rank, log) in pair(&env, "log", ["0,1"; 2]).into_iter().zip(logs) {
         rank.ends(PATIENCE, 0, &[log]);
     }
 }
@@ -146,9 +147,9 @@ fn what_a_killed_job_left_does_not_count_as_a_rank() {
     if let Some(role) = role() {
         return meet(&role);
     }
-    let site = Site::new();
+    let env = JobEnv::new();
     let mut old =
-        Process::start(site.torchrun(&mut site.stand_in(actor("meet"), "0"), 1, 2).env("ROWS", "1"));
+        Process::start(env.torchrun(&mut env.stand_in(rerun_as("meet"), "0"), 1, 2).env("ROWS", "1"));
     let own_file = || {
         let files = std::fs::read_dir(format!("/proc/{}/fd", old.id())).unwrap();
         let mut paths = files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok());
@@ -160,7 +161,7 @@ fn what_a_killed_job_left_does_not_count_as_a_rank() {
     let left = own_file().unwrap();
     send(libc::SIGKILL, old.id());
     old.status(PATIENCE);
-    pair(&site, "meet", ["0,1"; 2]).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 0, &["result"])));
+    pair(&env, "meet", ["0,1"; 2]).iter_mut().for_each(|rank| drop(rank.ends(PATIENCE, 0, &["result"])));
     std::fs::remove_file(left).unwrap();
 }
 
@@ -172,9 +173,9 @@ fn a_killed_or_stopped_rank_is_named_by_its_neighbour() {
     for (role, state_of_rank_1) in
         [("kill", "rank 1's process has ended"), ("stop", "rank 1's process is stopped")]
     {
-        let site = Site::new();
-        let [mut first, second] = pair(&site, role, ["0,1"; 2]);
-        second.says("process");
+        let env = JobEnv::new();
+        let [mut first, second] = pair(&env, role, ["0,1"; 2]);
+        second.wait_for_output("process");
         first.ends(
             Duration::from_secs(3) + SLACK,
             1,
@@ -189,8 +190,8 @@ fn a_parent_leaves_no_rank_running_after_one_has_failed() {
         return meet(&role);
     }
     for (role, cause) in [("kill", "rank 1 ended with signal: 9"), ("stop", "rank 1's process is stopped")] {
-        let site = Site::new();
-        let output = Process::start(&mut site.stand_in(actor(role), "0,1")).ends(PATIENCE, 1, &[cause]);
+        let env = JobEnv::new();
+        let output = Process::start(&mut env.stand_in(rerun_as(role), "0,1")).ends(PATIENCE, 1, &[cause]);
         let ranks = output.split("process ").filter_map(|rest| rest.split(' ').next()?.parse().ok());
         assert_eq!(ranks.map(state).collect::<String>(), "ZZ", "{output}");
     }
@@ -200,11 +201,11 @@ fn a_parent_leaves_no_rank_running_after_one_has_failed() {
 fn peer_memory_that_is_asked_for_and_out_of_reach_is_refused_with_a_way_out() {
     let hidden = ("", "srun --ntasks-per-node=2 --gpus-per-node=2 --gpu-bind=none");
     for (no_access, way_out) in [hidden, ("1", "--transport nccl --no-peer-memory")] {
-        let site = Site::new();
+        let env = JobEnv::new();
         let start = |rank: usize| {
             let gpus = if no_access.is_empty() { ["0", "1"][rank] } else { "0,1" };
-            let mut command = site.stand_in(runtime("probe sweep --transport peer"), gpus);
-            site.node(&mut command, rank, 2).env("SLURM_STEP_TASKS_PER_NODE", "2").env("SLURM_NODEID", "0");
+            let mut command = env.stand_in(runtime("probe sweep --transport peer"), gpus);
+            env.node(&mut command, rank, 2).env("SLURM_STEP_TASKS_PER_NODE", "2").env("SLURM_NODEID", "0");
             Process::start(
                 command.env("SLURM_LOCALID", rank.to_string()).env("STAND_IN_NO_PEER_ACCESS", no_access),
             )
@@ -221,8 +222,8 @@ fn nccl_is_found_on_the_loaders_path_or_in_a_wheel() {
         ("PYTHONPATH", "nvidia/nccl/lib"),
         ("VIRTUAL_ENV", "lib/python3.12/site-packages/nvidia/nccl/lib"),
     ] {
-        let site = Site::new();
-        let root = site.0.path();
+        let env = JobEnv::new();
+        let root = env.0.path();
         let mut doctor = runtime("doctor --device cpu");
         let file = root.join(folder).join("libnccl.so.2");
         std::fs::create_dir_all(root.join(folder)).unwrap();

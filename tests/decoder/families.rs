@@ -52,7 +52,7 @@ fn follows_transformers(rank: &dyn Rank, fixture: &Fixture, words: &str) -> Resu
     })
 }
 
-/// One job for layouts of equally many ranks. Each family takes `each` of the layouts, in turn.
+/// Runs one job, so the layouts must have equally many ranks. Each family takes the next `each` layouts, round-robin.
 fn all_follow_transformers(backend: Backend, layouts: &[&str], each: usize) {
     let fixtures = FAMILIES.map(Fixture::new);
     let runs = fixtures.iter().flat_map(|fixture| std::iter::repeat_n(fixture, each));
@@ -64,7 +64,7 @@ fn all_follow_transformers(backend: Backend, layouts: &[&str], each: usize) {
     });
 }
 
-/// The programs that keep no gradients.
+/// Checks the programs for evaluation and for generation, which have no backward pass.
 fn forward_programs_follow_transformers(rank: &dyn Rank, fixture: &Fixture) -> Result<()> {
     let initial = fixture.open().initial_state()?;
     let text = &batches(fixture)[0];
@@ -100,7 +100,7 @@ fn on_one_rank(backend: Backend) {
     });
 }
 
-/// The order gives each family with experts `ep` when it takes only two of them.
+/// They are ordered so that each family with experts gets a layout with `ep`, even if it takes only two of them.
 const TWO_RANKS: [&str; 5] =
     ["dp=2 ep=2", "tp=2 sp", "pp=2 microbatches=3", "dp=2 ep=2 microbatches=2", "tp=2"];
 const FOUR_RANKS: [&str; 3] = ["tp=4", "tp=2 sp pp=2 gpipe microbatches=2", "pp=2 dp=2 ep=2"];

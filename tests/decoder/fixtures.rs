@@ -23,11 +23,11 @@ macro_rules! embedded {
 
 #[derive(Deserialize)]
 pub struct Figures {
-    /// Those of three steps, one sequence after another.
+    /// The input tokens of three steps, one sequence after another.
     pub tokens: Vec<u32>,
     /// Each step's loss.
     pub losses: Vec<f64>,
-    /// Those of the first sequence's tokens, under the initial weights.
+    /// The logits of the first sequence's tokens, under the initial weights.
     pub logits: Vec<f64>,
 }
 

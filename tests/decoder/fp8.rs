@@ -13,11 +13,12 @@ use warpweave::tools::verify::TestStep;
 everywhere!(steps_agree_with_float64, recomputation_and_evaluation_change_no_bit);
 
 fn fp8_run(model: Value, words: &str) -> Recipe {
-    // The ranks of a sequence-parallel group get unequal rows, and the weight gradients' K is odd.
+    // The ranks of a sequence-parallel group get unequal numbers of tokens, and the weight gradients' K is odd.
     Recipe { fp8: true, batch: 5 * 67, seq_len: 67, ..aligned_run(model, words, Some(1.0)) }
 }
 
-/// The second's MLP is whole blocks of scales wide, so its gradients too are rounded in an epilogue.
+/// The second model's MLP width is a multiple of the scales' 128, so its SwiGLU gradients too are quantised in an
+/// epilogue.
 fn models() -> [Value; 3] {
     let mut models = aligned_models();
     models[1]["intermediate_size"] = 256.into();
@@ -32,8 +33,8 @@ fn runs(backend: Backend, layouts: [&str; 3]) -> Vec<Recipe> {
 
 const FOUR_RANKS: [&str; 3] = ["tp=2 sp dp=2 sharded", "tp=2 pp=2 microbatches=2", "tp=2 sp dp=2 ep=2"];
 
-/// Where each block's output is as large as its input, the blocks magnify each other's rounding until some gradients prove
-/// little. So their outputs are made smaller.
+/// Scales down each block's output projection. If a block's output is as large as its input, the blocks amplify each
+/// other's rounding errors until some gradients' bounds are too loose to prove anything.
 fn with_small_blocks(run: Recipe) -> TestStep {
     let mut case = TestStep::random(Recipe { purpose: Purpose::Train, ..run });
     let ends_a_block = |name: &str| name.contains("o_proj") || name.contains("down_proj");
@@ -64,7 +65,7 @@ fn the_comparison_finds_a_gradient_that_is_counted_twice() {
     assert_eq!(report.mismatches().len(), report.gradients.len());
 }
 
-/// No copy of a weight outlives an update, or is left behind by an evaluation.
+/// This would fail if an FP8 copy of a weight went stale after an update or an evaluation.
 fn recomputation_and_evaluation_change_no_bit(backend: Backend) {
     let variants = |run: Recipe| {
         let [none, selective, full] = Recompute::ALL.map(|level| recomputing(run, level));
@@ -134,17 +135,16 @@ fn swiglu_is_rounded_in_its_gemms_epilogues_where_it_can_be() {
 fn sequence_parallel_blocks_gather_half_the_bytes_and_stay_fused() {
     let wide =
         serde_json::json!({"hidden_size": 4096, "intermediate_size": 64, "head_dim": 8, "vocab_size": 32});
-    let gathers = |fp8| {
+    let [(in_bf16, fused), in_fp8] = [false, true].map(|fp8| {
         let program = Recipe { fp8, ..fp8_run(wide.clone(), "tp=2 sp") }.lower(0).program;
         let ops = Vec::from_iter(program.main().ops.iter().filter(|op| op.tag.layer.is_some()));
         let collectives = ops.iter().filter_map(|op| op.collective());
         let gathers = collectives.filter(|it| it.group.axis == Axis::Tp && it.name() == "AllGather");
         let fused = ops.iter().filter(|op| matches!(op.work, Work::Fused(_))).count();
         (Vec::from_iter(gathers.map(|gather| gather.payload_bytes())), fused)
-    };
-    let (in_bf16, fused) = gathers(false);
+    });
     assert!(fused > 0 && !in_bf16.is_empty());
     // A row of 4,096 values has 32 scales.
     let halved = Vec::from_iter(in_bf16.iter().map(|bytes| bytes / 8192 * (4096 + 4 * 32)));
-    assert_eq!(gathers(true), (halved, fused));
+    assert_eq!(in_fp8, (halved, fused));
 }

@@ -1,4 +1,4 @@
-//! A model with experts trains to the same bits whether its GEMMs and collectives are fused or apart.
+//! A model with experts trains to the same bits whether its GEMMs and collectives are fused or not.
 
 use crate::layouts::aligned_models;
 use crate::lowering::name;
@@ -19,7 +19,7 @@ pub fn unfuse(program: &mut Program) {
     }
 }
 
-/// Its second layer has experts.
+/// A run of a model whose second layer has experts.
 fn expert_run(words: &str) -> Recipe {
     let [.., with_experts] = aligned_models();
     aligned_run(with_experts, words, Some(1.0))
@@ -35,7 +35,8 @@ fn every_all_to_all_is_fused_and_so_are_attentions_collectives() {
         for wanted in ["dispatch + linear", "linear + combine", "all-gather + linear"] {
             assert_eq!(count(wanted), 2 + recomputed, "{wanted} in {fused:?}");
         }
-        // No backward pass reads attention's output, while the router's reads the experts'.
+        // No backward pass reads attention's output, so its reduce-scatter is not recomputed. The router's backward
+        // does read the experts' output, so their combine is.
         assert_eq!(count("linear + reduce-scatter"), 2);
         assert!(
             !of_layer.into_iter().any(|op| matches!(&op.work, Work::Collective(apart) if apart.is_routed()))

@@ -20,7 +20,7 @@ fn case(model: Value, words: &str, text: &Text, seq_len: u64) -> TestStep {
     case
 }
 
-/// Sets each element of the weight whose name ends so.
+/// Sets each element of every weight whose name has this ending.
 fn set(case: &mut TestStep, ending: &str, element: impl Fn(usize, usize) -> f64) {
     for (_, matrix) in case.weights.iter_mut().filter(|(name, _)| name.ends_with(ending)) {
         *matrix = matrix.like(&element);
@@ -125,7 +125,7 @@ fn the_loss_is_a_mean_over_targets_and_not_of_means() {
     }
 }
 
-/// Every holder's copy of each shard, by the weight's name and first row.
+/// Every rank's copy of each shard, by the weight's name and the shard's first row.
 type HeldShards = BTreeMap<(String, u64), Vec<Vec<f32>>>;
 
 /// Three steps from the seed's weights, with an evaluation before each if the recipe has one. Also gives the metrics.

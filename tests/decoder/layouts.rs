@@ -11,8 +11,8 @@ use warpweave::model::{Optimizer, OptimizerKind, Recipe, Recompute};
 use warpweave::program::DType;
 use warpweave::tools::verify::TestStep;
 
-/// Runs on up to 16 ranks, whose widths are multiples of one of the `units`. The fused operations and FP8 take those of 8,
-/// and the rest seldom divide evenly.
+/// Random runs on up to 16 ranks, whose widths are multiples of one of the `units`. The fused operations and FP8 need a
+/// unit of 8. A unit of 1 gives widths that seldom divide evenly.
 fn any_run(least_d_model: u64, units: &'static [u64]) -> impl Strategy<Value = Recipe> {
     let meshes: Vec<[u64; 4]> = (0..7 * 4 * 4 * 4)
         .map(|index| [index % 7, index / 7 % 4, index / 28 % 4, index / 112].map(|size| size + 1))
@@ -83,7 +83,7 @@ fn holds(recipe: Recipe) -> Result<(), TestCaseError> {
     Ok(())
 }
 
-/// `PROPTEST_CASES` asks for more.
+/// A fixed seed and this many cases, unless `PROPTEST_CASES` sets another number.
 fn seeded(cases: u32) -> Config {
     let cases = if std::env::var_os("PROPTEST_CASES").is_some() { Config::default().cases } else { cases };
     Config {
@@ -149,7 +149,7 @@ const TWO_RANKS: [&str; 3] = ["tp=2 sp", "tp=2 sp microbatches=2", "dp=2 ep=2"];
 const FOUR_RANKS: [&str; 3] = ["tp=2 sp pp=2 microbatches=2", "tp=4", "tp=2 sp dp=2 ep=2"];
 const SHARDED: [&str; 3] = ["pp=2 dp=2 sharded", "tp=2 sp dp=2 sharded", "tp=2 dp=2 sharded"];
 
-/// More tokens than the head takes at once.
+/// The batch has more tokens than the LM head takes in one chunk.
 fn the_heads_chunks_agree(backend: Backend) {
     let model = decoder(json!({"num_hidden_layers": 1, "hidden_size": 8, "tie_word_embeddings": true}));
     for words in ["", "tp=2 sp"] {

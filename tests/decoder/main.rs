@@ -1,6 +1,6 @@
 //! Language models: the six families against transformers and against float64, under every layout, and their files.
 
-#[allow(dead_code)] // The presets' tests take the rest.
+#[allow(dead_code)] // Other test crates use the rest.
 #[macro_use]
 #[path = "../training/ranks.rs"]
 mod ranks;

@@ -25,10 +25,10 @@ everywhere!(
     sharded_steps_are_the_unsharded_ones
 );
 
-/// What three steps leave.
+/// The results of three training steps.
 #[derive(Debug, PartialEq)]
 pub struct Outcome {
-    /// Those of each step, and of any evaluation after it.
+    /// The metrics of each step, and of any evaluation after it.
     pub metrics: Vec<Vec<f32>>,
     /// Each whole weight, on rank 0.
     pub weights: Vec<Vec<f32>>,
@@ -58,7 +58,8 @@ fn three_steps(rank: &dyn Rank, recipe: &Recipe, lowered: &LoweredModel) -> Resu
     Ok(Outcome { metrics, weights, expert_load })
 }
 
-/// Each recipe's outcome, in one job, after `change` has had each rank's program. Only rank 0's process gets any.
+/// Runs the recipes in one job, after applying `change` to each rank's program. The list is empty in every process but
+/// rank 0's.
 pub fn outcomes(backend: Backend, recipes: &[Recipe], change: fn(&mut Program)) -> Vec<Outcome> {
     let _turn = turn(backend);
     recipes.iter().for_each(check);
@@ -102,7 +103,7 @@ pub fn most_runs(backend: Backend) -> usize {
     if backend.over_nccl() { 1 } else { usize::MAX }
 }
 
-/// An inspected step keeps its gradients in memory of their own.
+/// With `inspect`, gradients get memory of their own. Without it, they may reuse that of freed activations.
 fn gradients_in_freed_memory_change_no_bit(backend: Backend) {
     let layouts = ["dp=4 sharded", "tp=2 sp pp=2", "tp=2 dp=2 ep=2 sharded"];
     let runs =
@@ -123,7 +124,7 @@ fn a_single_microbatchs_gradients_take_the_memory_of_its_activations() {
         let program = Recipe { batch: microbatches * 8192, seq_len: 1024, ..run }.lower(0).program;
         RankMemory::of(&program, &StreamOrder::of_each(&program)).unwrap()
     });
-    // Both count the gradients as state, of whose 18 bytes a weight they are 4.
+    // Both count the gradients as state: they are 4 of its 18 bytes a weight.
     assert!(one.state_bytes.abs_diff(two.state_bytes) < 1 << 20);
     assert!(one.peak_bytes + one.state_bytes / 18 * 3 < two.peak_bytes, "{one:?} {two:?}");
 }
@@ -157,7 +158,7 @@ fn recomputation_changes_no_bit_on_one_rank_on_the_gpu() {
     recomputation_changes_no_bit(crate::ranks::PEER, ["", "microbatches=2", ""]);
 }
 
-/// A GEMM's split of its sums depends on the SMs that it may take.
+/// A GEMM's split-K, and so its rounding, depends on how many SMs it may take.
 #[test]
 fn a_recomputed_kernel_gets_the_sms_of_its_original_and_no_other_kernels_change() {
     let budgets = |level| {
@@ -217,7 +218,7 @@ fn delay_collectives(program: &mut Program) {
     }
 }
 
-/// Moves each of them as early as those waits allow.
+/// Moves each op of the communication stream as early as the waits between the streams allow.
 fn hasten_collectives(program: &mut Program) {
     let orders = StreamOrder::of_each(program);
     for (routine, order) in program.routines.iter_mut().zip(orders) {

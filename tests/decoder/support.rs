@@ -88,7 +88,7 @@ pub fn check(recipe: &Recipe) {
     checked.unwrap_or_else(|error| panic!("{error}\n{recipe:?}"));
 }
 
-/// One step's columns.
+/// One step's inputs, with an entry for each token. `logits_row` is the token whose logits generation asks for.
 #[derive(Clone, Default)]
 pub struct Text {
     pub tokens: Vec<u32>,
@@ -158,7 +158,8 @@ pub fn with_program<T>(
     body(&mut *executor, &lowered)
 }
 
-/// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
+/// Runs each case's step in one job, so the cases must have equally many ranks. The list is empty in every process but
+/// rank 0's.
 pub fn observe(backend: Backend, cases: &[TestStep]) -> Vec<ObservedStep> {
     let _turn = turn(backend);
     cases.iter().for_each(|case| check(&case.recipe));

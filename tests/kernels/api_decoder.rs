@@ -96,7 +96,7 @@ fn adamw_follows_its_steps() -> TestResult {
     Ok(())
 }
 
-/// The vocabulary is so large that these tokens take two chunks. Tokens weighted 0, 1 and 3 lie in both.
+/// The vocabulary is so large that these tokens take two chunks. Each chunk has tokens with the weights 0, 1 and 3.
 #[test]
 #[ignore = "needs a GPU"]
 fn the_chunked_head_weighs_each_tokens_loss() -> TestResult {

@@ -141,7 +141,7 @@ impl Problem {
         for (((name, view), actual), expected) in
             NAMES.iter().zip(self.outputs()).zip(results).zip(self.float64(rig))
         {
-            // With one key the gradients of q and k are 0, and what is left of them is rounding.
+            // With one key the gradients of q and k are exactly 0, so they get an absolute bound.
             for &[start, end] in self.bounds.array_windows() {
                 let rows = (start * view.mat.cols) as usize..(end * view.mat.cols) as usize;
                 let what = format!("{name} of tokens {start}..{end}, {:?} {}", self.shape, rig.context());
@@ -175,7 +175,7 @@ fn change(rig: &mut Rig, view: View, new: impl Fn(u64, u64, f32) -> f32) {
 fn packed_documents_match_float64(rig: &mut Rig) {
     for_each_kernel(rig, |rig, shape| {
         Problem::of_lengths(rig, shape, &[0, 1, 130, 0]).check(rig);
-        // With three multiprocessors each block takes many tiles, which start at every place in its rings.
+        // With three multiprocessors each block takes many tiles, so a tile starts at every stage of its ring buffers.
         rig.budget = 3;
         let long = if rig.device.is_some() { 1100 } else { 300 };
         Problem::of_lengths(rig, shape, &[128, 3, 64, long, 65, 256, 17, 193, 127]).check(rig);

@@ -1,4 +1,4 @@
-//! The CPU twins share their work among cores, and give the same bits with any number of them.
+//! The kernels' CPU implementations divide their work among cores, and give the same bits with any number of them.
 
 use crate::rig::{FLOATS, Rig};
 use warpweave::program::kernels::{SquaredError, Sum};
@@ -17,7 +17,7 @@ fn results(cores: usize) -> Vec<Vec<f64>> {
             ] {
                 let [a, b] = [a, b].map(|shape| rig.reals(dtype, shape, 1.0));
                 let plain = Epilogue::store(rig.blank(DType::F32, [m, n]));
-                for epilogue in [plain, rig.epilogue(Function::SwiGlu, dtype, [m, n], true)] {
+                for epilogue in [plain, rig.full_epilogue(Function::SwiGlu, dtype, [m, n])] {
                     rig.run(Gemm::new(layout, a, b, epilogue.clone()).into());
                     outputs.push(rig.read(epilogue.out));
                 }

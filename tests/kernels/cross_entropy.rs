@@ -92,7 +92,7 @@ impl Chunk<'_> {
         [losses, gradient]
     }
 
-    /// Every probability is checked to its own size, since most are far below the label's gradient.
+    /// The last check gives each probability a relative bound, since most are far smaller than the label's gradient.
     #[track_caller]
     fn check(&self, rig: &mut Rig, cuts: &[u64]) {
         let [losses, mut gradient] = self.run(rig, cuts);

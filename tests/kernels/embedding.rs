@@ -89,7 +89,7 @@ fn a_token_that_fills_the_batch_always_gets_the_same_bits(rig: &mut Rig) {
     assert_near(rig, out, exact_gradient(rig, &kernel));
 }
 
-/// The CPU twin needs no sort, so this runs the GPU's threads one after another.
+/// The CPU implementation needs no sort, so this runs the GPU kernels' threads one after another on the host.
 #[test]
 fn the_gpus_sort_orders_tokens_and_then_places() {
     for count in [1, 512, 513, 2000] {

@@ -31,6 +31,7 @@ fn blank(rig: &mut Rig, [rows, cols]: [u64; 2], [height, width]: [u64; 2]) -> Qu
     Quantized { values: padded(rig, DType::Fp8, [rows, cols]), scales }
 }
 
+// The rows and columns that share one scale.
 const ROWS: [u64; 2] = [1, 128];
 const BLOCKS: [u64; 2] = [128, 128];
 const WHOLE_ROWS: [u64; 2] = [1, u64::MAX];
@@ -82,18 +83,18 @@ fn every_form_of_copy_has_the_nearest_values(rig: &mut Rig) {
             let expected = rounded(&transpose(source, cols), flipped[1], BLOCKS);
             assert_close(&format!("{shape:?} transposed"), &elements(rig, copy, BLOCKS), &expected, 0.0, 0.0);
         };
-        for (sharing, transposes) in
+        for (scale_block, transposes) in
             [(Some(ROWS), true), (Some(ROWS), false), (Some(BLOCKS), true), (None, true)]
         {
-            let out = sharing.map(|sharing| blank(rig, shape, sharing));
+            let out = scale_block.map(|scale_block| blank(rig, shape, scale_block));
             let transposed = transposes.then(|| blank(rig, flipped, BLOCKS));
             rig.run(Quantize { input, input_scales: None, out, transposed }.into());
             transposed.into_iter().for_each(|copy| check_transposed(rig, copy, &exact));
-            let Some((out, sharing)) = out.zip(sharing) else { continue };
-            let expected = rounded(&exact, cols, sharing);
+            let Some((out, scale_block)) = out.zip(scale_block) else { continue };
+            let expected = rounded(&exact, cols, scale_block);
             assert_close(
-                &format!("{shape:?} by {sharing:?}"),
-                &elements(rig, out, sharing),
+                &format!("{shape:?} by {scale_block:?}"),
+                &elements(rig, out, scale_block),
                 &expected,
                 0.0,
                 0.0,
@@ -150,18 +151,18 @@ struct Operand {
 }
 
 impl Operand {
-    fn new(rig: &mut Rig, shape: [u64; 2], sharing: [u64; 2], value: impl Fn(&mut Rig) -> f32) -> Self {
-        let matrix = blank(rig, shape, sharing);
+    fn new(rig: &mut Rig, shape: [u64; 2], scale_block: [u64; 2], value: impl Fn(&mut Rig) -> f32) -> Self {
+        let matrix = blank(rig, shape, scale_block);
         let values = Vec::from_iter((0..shape[0] * shape[1]).map(|_| value(rig)));
         let Mat { rows, cols, .. } = matrix.scales.mat;
         let scales = Vec::from_iter((0..rows * cols).map(|_| 0.5f32.powi(2 + rig.below(4) as i32)));
         rig.set(matrix.values, &values);
         rig.set(matrix.scales, &scales);
-        Self { matrix, elements: elements(rig, matrix, sharing) }
+        Self { matrix, elements: elements(rig, matrix, scale_block) }
     }
 
-    fn integers(rig: &mut Rig, shape: [u64; 2], sharing: [u64; 2]) -> Self {
-        Self::new(rig, shape, sharing, |rig| rig.below(7) as f32 - 3.0)
+    fn integers(rig: &mut Rig, shape: [u64; 2], scale_block: [u64; 2]) -> Self {
+        Self::new(rig, shape, scale_block, |rig| rig.below(7) as f32 - 3.0)
     }
 
     fn times_transposed(&self, b: &Self) -> Vec<f64> {
@@ -194,7 +195,7 @@ fn gemms_are_exact_in_every_variant_and_form_of_scales(rig: &mut Rig) {
         ([1, 8, 8], ROWS, BLOCKS),
         ([65, 200, 136], ROWS, BLOCKS),
         ([300, 264, 1416], ROWS, BLOCKS),
-        // The scales come in chunks of 16 steps, and this has three.
+        // The kernel loads the scales for 16 K-steps at a time, and this K needs three such loads.
         ([136, 264, 4232], ROWS, BLOCKS),
         ([264, 136, 584], BLOCKS, BLOCKS),
         ([140, 136, 272], WHOLE_ROWS, WHOLE),
@@ -228,7 +229,7 @@ fn epilogues_and_parts_take_their_own_scales(rig: &mut Rig) {
         let a = Operand::integers(rig, [150, 392], ROWS);
         let widths = [200, 8, 328, 64, 72, 136];
         let parts = Vec::from_iter(FUNCTIONS.into_iter().zip(widths).map(|(function, n)| {
-            (Operand::integers(rig, [n, 392], BLOCKS), rig.epilogue(function, DType::Bf16, [150, n], true))
+            (Operand::integers(rig, [n, 392], BLOCKS), rig.full_epilogue(function, DType::Bf16, [150, n]))
         }));
         let [gate, up] = [(); 2].map(|()| Operand::integers(rig, [328, 392], BLOCKS));
         let [kept, gated] = [(); 2].map(|()| rig.blank(DType::Bf16, [150, 328]));
@@ -256,7 +257,7 @@ fn swiglu(
     (Gemm::in_fp8(a.matrix, parts), result, vec![kept_gate, kept_up])
 }
 
-/// The same for SwiGLU's gradients.
+/// A GEMM whose epilogue is SwiGLU's backward, its result, and an empty list, since it writes no other matrix.
 fn swiglu_backward(
     rig: &mut Rig,
     a: &Operand,
@@ -340,8 +341,8 @@ fn rounding_in_the_epilogue_has_the_bits_of_a_separate_kernel(rig: &mut Rig) {
 /// Positive terms are the worst for tensor cores, which truncate.
 fn long_sums_keep_their_accuracy(rig: &mut Rig) {
     rig.tune(Tuning { k_splits: Some(1), ..Tuning::default() });
-    let [a, b] =
-        [ROWS, BLOCKS].map(|sharing| Operand::new(rig, [16, 1 << 16], sharing, |rig| rig.below(449) as f32));
+    let [a, b] = [ROWS, BLOCKS]
+        .map(|scale_block| Operand::new(rig, [16, 1 << 16], scale_block, |rig| rig.below(449) as f32));
     let out = rig.blank(DType::F32, [16, 16]);
     rig.run_repeatedly(Gemm::in_fp8(a.matrix, vec![(b.matrix, Epilogue::store(out))]).into(), 20, &[out]);
     assert_close("sums", &rig.read(out), &a.times_transposed(&b), 1.0 / 512.0, 0.0);
@@ -358,12 +359,13 @@ fn operands_that_the_kernels_cannot_take_are_refused() {
         |input, out| Kernel::from(Quantize { input, input_scales: None, out: Some(out), transposed: None });
     let rounding = |gemm, out| Kernel::from(QuantizingGemm { gemm, out: Some(out), transposed: None });
     let [x, gate, up] = [(200, ROWS), (136, BLOCKS), (136, BLOCKS)]
-        .map(|(rows, sharing)| Operand::integers(rig, [rows, 8], sharing));
+        .map(|(rows, scale_block)| Operand::integers(rig, [rows, 8], scale_block));
     let kept = [rig.blank(DType::Bf16, [200, 136]); 2];
+    let keeps_up = true;
     let cases = [
         (rounding(swiglu_backward(rig, &x, &up, kept).0, a), "cannot round its result"),
         (
-            rounding(swiglu(rig, &x, &[gate, up], true).0, blank(rig, [200, 136], BLOCKS)),
+            rounding(swiglu(rig, &x, &[gate, up], keeps_up).0, blank(rig, [200, 136], BLOCKS)),
             "scales for each row",
         ),
         (gemm(a, blank(rig, [136, 264], ROWS), &out), "Only the first operand may have scales for each row"),

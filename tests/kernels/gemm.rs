@@ -46,14 +46,14 @@ fn tunings(rig: &Rig, dtype: DType) -> Vec<Tuning> {
             let multicasts = [Multicast::None, Multicast::B, Multicast::A].map(Some);
             all.extend(multicasts.map(|multicast| Tuning {
                 width: Some(width),
-                // Each height meets each width, cluster and number of K-splits.
+                // Each tile height is tried with each width, multicast and number of K-splits.
                 height: multicast.zip(k_splits).map(|(multicast, k_splits)| {
                     [128, 128, 64][(multicast as u32 + k_splits + width / 64) as usize % 3]
                 }),
                 multicast,
                 k_splits,
                 band: Some(2),
-                // Each pace of the epilogue meets each width.
+                // Each interval between the epilogue's stores is tried with each width.
                 piece_interval_mask: multicast.map(|multicast| [0, 1, 3][multicast as usize]),
                 ..Tuning::default()
             }));
@@ -121,13 +121,13 @@ fn ragged_shapes_are_exact_in_every_variant(rig: &mut Rig) {
 }
 
 fn every_depth_of_the_pipeline_is_exact(rig: &mut Rig) {
-    // With two multiprocessors each block takes several tiles, so a tile starts at every place in the ring.
+    // With two multiprocessors each block takes several tiles, so a tile starts at every stage of the ring buffer.
     rig.budget = 2;
-    let mut turn = 0;
+    let mut case = 0;
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, _| {
         for steps in 1..=17 {
-            turn += 1;
-            check_exactly(rig, LAYOUTS[turn % 3], [dtype, dtype], [264, 264, steps * 128 / dtype.bytes()]);
+            case += 1;
+            check_exactly(rig, LAYOUTS[case % 3], [dtype, dtype], [264, 264, steps * 128 / dtype.bytes()]);
         }
     });
 }
@@ -167,18 +167,18 @@ fn more_tiles_than_multiprocessors_are_exact(rig: &mut Rig) {
 
 fn epilogues_match_float64_and_the_separate_kernels_bits(rig: &mut Rig) {
     rig.budget = 4;
-    let mut turn = 0;
+    let mut case = 0;
     for_each_variant(rig, &[Layout::Forward], |rig, dtype, _| {
         for function in FUNCTIONS {
-            turn += 1;
+            case += 1;
             rig.clear();
-            rig.placing = if turn % 11 == 0 { Placing::Unaligned } else { Placing::Padded };
-            let layout = LAYOUTS[turn % 5 % 3];
+            rig.placing = if case % 11 == 0 { Placing::Unaligned } else { Placing::Padded };
+            let layout = LAYOUTS[case % 5 % 3];
             let shape = [290, 328];
             let [a, b] = operand_shapes(layout, [290, 328, 200]).map(|shape| rig.integers(dtype, shape));
-            // Sixteenths keep the sums exact, and inside GELU's curve.
+            // Sixteenths keep the sums exact, and small enough for GELU's nonlinear range.
             rig.set(b, &rig.read(b).iter().map(|&value| value as f32 / 16.0).collect::<Vec<_>>());
-            let epilogue = rig.epilogue(function, dtype, shape, turn % 7 < 4);
+            let epilogue = rig.epilogue(function, dtype, shape, case % 7 < 4);
             let values = exact_gemm(rig, layout, a, b);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
             rig.check_epilogue(&epilogue, &values);
@@ -196,11 +196,11 @@ fn thin_gemms_are_exact_with_every_epilogue(rig: &mut Rig) {
     rig.placing = Placing::Padded;
     let few_rows = [[1, 4, 4], [5, 204, 332], [8, 64, 2048]].map(|size| (Layout::Forward, size));
     let short_sums = [[4, 4, 1], [36, 204, 11], [64, 256, 16]].map(|size| (Layout::WeightGradient, size));
-    for (turn, (layout, size)) in few_rows.into_iter().chain(short_sums).enumerate() {
+    for (case, (layout, size)) in few_rows.into_iter().chain(short_sums).enumerate() {
         check_exactly(rig, layout, [DType::F32; 2], size);
         let [a, b] = operand_shapes(layout, size).map(|shape| rig.integers(DType::F32, shape));
         for function in FUNCTIONS {
-            let epilogue = rig.epilogue(function, DType::F32, [size[0], size[1]], turn % 2 == 0);
+            let epilogue = rig.epilogue(function, DType::F32, [size[0], size[1]], case % 2 == 0);
             rig.run(Kernel::Gemm(Gemm::new(layout, a, b, epilogue.clone())));
             rig.check_epilogue(&epilogue, &exact_gemm(rig, layout, a, b));
         }

@@ -30,7 +30,7 @@ fn the_norm_and_its_gradients_match_float64(rig: &mut Rig) {
         assert_near(rig, out, all().map(|i| normed(i) * g[i % n]));
 
         let along = row_means(&|i| dy[i] * g[i % n] * normed(i));
-        // The last count leaves some runs with no tokens.
+        // The gain's gradient is summed in `runs` ranges of tokens. With the last count, some ranges are empty.
         for (residual, runs) in [(Some(residual), NormGradient::runs(rows)), (None, 1), (None, rows / 2 + 3)]
         {
             let out = rig.blank(dtype, shape);

@@ -1,4 +1,4 @@
-//! The step's decision, and the updates that follow it.
+//! The step-control kernel, which sets the learning rate and the clipping, and the updates that follow it.
 
 use crate::rig::{Rig, assert_near, assert_rounded, for_each_shape};
 use gpu_kernels::control::{StepControl, StepState, UpdateExpertLoad, metric, update_param};
@@ -16,7 +16,8 @@ on_both!(
 
 const BETAS: [f32; 2] = [0.9, 0.999];
 
-/// Decides on the step after `done`, at a learning rate of 1/8 with clipping at 1.
+/// Runs the step-control kernel after `done` steps, at a learning rate of 1/8 with clipping at 1. `totals` has the
+/// loss, the balance loss, the gradients' sum of squares and the requests to stop.
 fn decide(rig: &mut Rig, done: u64, totals: [f32; 4], [warmup, decay_steps]: [u64; 2]) -> StepControl<View> {
     let kernel = StepControl {
         totals: rig.given(DType::F32, [1, 4], &totals),
@@ -58,11 +59,11 @@ fn sgd_updates_the_master_and_its_copy(rig: &mut Rig) {
     for_each_shape(rig, |rig, dtype, shape| {
         let master = rig.reals(DType::F32, shape, 1.0);
         let gradient = rig.integers(DType::F32, shape);
-        let rate = rig.given(DType::F32, [1, 1], &[0.125]);
+        let learning_rate = rig.given(DType::F32, [1, 1], &[0.125]);
         let rounded = (dtype == DType::Bf16).then(|| rig.blank(dtype, shape));
         let expected: Vec<f64> =
             rig.read(master).iter().zip(rig.read(gradient)).map(|(w, g)| w - g / 16.0).collect();
-        rig.run(Kernel::Sgd(Sgd { master, gradient, rounded, learning_rate: rate, scale: 0.5 }));
+        rig.run(Kernel::Sgd(Sgd { master, gradient, rounded, learning_rate, scale: 0.5 }));
         [Some(master), rounded]
             .into_iter()
             .flatten()
@@ -109,11 +110,11 @@ fn adamw_sums_the_gradients_squares_on_its_way(rig: &mut Rig) {
 
 fn the_learning_rate_warms_up_and_decays(rig: &mut Rig) {
     let cosine = |past: f64| (1.0 + (past / 10.0 * std::f64::consts::PI).cos()) / 2.0;
-    for (done, share) in
+    for (done, factor) in
         [(0, 0.25), (3, 1.0), (4, 1.0), (7, cosine(3.0)), (13, cosine(9.0)), (14, 0.0), (1 << 32, 0.0)]
     {
         let metrics = decide(rig, done, [2.0, 0.5, 0.25, 0.0], [4, 10]).metrics;
-        assert_near(rig, metrics, [2.0, 0.5, 0.5, 0.125 * share, 0.0]);
+        assert_near(rig, metrics, [2.0, 0.5, 0.5, 0.125 * factor, 0.0]);
     }
 }
 

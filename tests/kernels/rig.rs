@@ -21,7 +21,7 @@ pub const FUNCTIONS: [Function; 6] = [
     Function::SwiGluBackward,
 ];
 
-/// Tests take turns on the GPU.
+/// Locks the GPU, so that only one test of this process uses it at a time.
 pub fn gpu_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
@@ -75,6 +75,7 @@ pub enum Placing {
 pub struct Rig {
     pub device: Option<Device>,
     pub placing: Placing,
+    /// The most multiprocessors that a kernel may use.
     pub budget: u32,
     /// The variants that have run.
     pub launched: BTreeSet<&'static str>,
@@ -85,14 +86,13 @@ pub struct Rig {
 
 impl Rig {
     pub fn cpu() -> Self {
-        let (launched, last, buffers) = Default::default();
         Self {
             device: None,
             placing: Placing::Dense,
             budget: u32::MAX,
-            launched,
-            last,
-            buffers,
+            launched: BTreeSet::new(),
+            last: Vec::new(),
+            buffers: Vec::new(),
             random: rand_mt::Mt::new(1),
         }
     }
@@ -120,6 +120,7 @@ impl Rig {
         )
     }
 
+    /// A random number below `limit`.
     pub fn below(&mut self, limit: u32) -> u32 {
         self.random.next_u32() % limit
     }
@@ -174,7 +175,13 @@ impl Rig {
         self.given(dtype, shape, &values)
     }
 
-    /// An epilogue with everything that its function can take.
+    /// An epilogue with random inputs, a bias and a second output.
+    pub fn full_epilogue(&mut self, function: Function, dtype: DType, shape: [u64; 2]) -> Epilogue<View> {
+        let extras = true;
+        self.epilogue(function, dtype, shape, extras)
+    }
+
+    /// An epilogue with random inputs. With `extras` it also has a bias and a second output.
     pub fn epilogue(
         &mut self,
         function: Function,
@@ -223,7 +230,8 @@ impl Rig {
         }
     }
 
-    /// On the GPU each matrix is an allocation of its own, so that memcheck sees any access outside it.
+    /// Runs a kernel, and checks that it changed only its outputs. On the GPU each matrix is an allocation of its own,
+    /// so that memcheck sees any access outside it.
     pub fn run(&mut self, kernel: Kernel<View>) {
         self.run_repeatedly(kernel, 0, &[]);
     }

@@ -18,7 +18,7 @@ on_both!(
     packing_choices_and_the_backward_of_unpack_are_exact,
 );
 
-/// What outputs start as, where NaN's bits would mean [`NONE`].
+/// The initial value of index outputs. They cannot start as NaN, whose bits would mean [`NONE`].
 const STALE: f32 = 999_999.0;
 
 fn route(rig: &mut Rig, scores: View, k: u64, weighting: ExpertWeighting) -> Route<View> {
@@ -44,7 +44,7 @@ fn ties_and_scores_that_are_no_numbers_give_distinct_experts(rig: &mut Rig) {
     assert_eq!(rig.read(choices), [0.0, 1.0, 0.0, 1.0, 0.0, 1.0, 2.0, 1.0]);
 }
 
-/// A token's weights, and last its load-balancing loss.
+/// A token's routing weights, followed by its load-balancing loss.
 fn routed(scores: &[f64], expert_load: &[f64], chosen: &[usize], weighting: ExpertWeighting) -> Vec<f64> {
     let all: f64 = scores.iter().map(|score| score.exp()).sum();
     let total = match weighting {
@@ -52,7 +52,7 @@ fn routed(scores: &[f64], expert_load: &[f64], chosen: &[usize], weighting: Expe
         ExpertWeighting::Renormalized => chosen.iter().map(|&e| scores[e].exp()).sum(),
     };
     let balance: f64 =
-        scores.iter().zip(expert_load).map(|(score, share)| 0.75 * share * score.exp() / all).sum();
+        scores.iter().zip(expert_load).map(|(score, load)| 0.75 * load * score.exp() / all).sum();
     chosen.iter().map(|&e| scores[e].exp() / total).chain([balance]).collect()
 }
 
@@ -66,7 +66,7 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
         let scores = rig.reals(DType::F32, [tokens, experts], 3.0);
         let forward @ Route { expert_load, choices, weights, balance, .. } = route(rig, scores, k, weighting);
         let gradient = rig.reals(DType::F32, [tokens, k], 1.0);
-        let [all_scores, all_shares, slopes] = [scores, expert_load, gradient].map(|view| rig.read(view));
+        let [all_scores, all_loads, slopes] = [scores, expert_load, gradient].map(|view| rig.read(view));
 
         let mut expected = Vec::new();
         for ((scores, slopes), token) in
@@ -75,7 +75,7 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
             let mut chosen: Vec<usize> = (0..scores.len()).collect();
             chosen.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
             chosen.truncate(k as usize);
-            let results = routed(scores, &all_shares, &chosen, weighting);
+            let results = routed(scores, &all_loads, &chosen, weighting);
             assert_rounded(rig, choices.rows(token, 1), chosen.iter().map(|&expert| expert as f64));
             assert_near(rig, weights.rows(token, 1), results[..chosen.len()].to_vec());
             assert_near(rig, balance.rows(token, 1), [results[chosen.len()]]);
@@ -83,7 +83,7 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
             let loss = |expert: usize, shift: f64| -> f64 {
                 let mut scores = scores.to_vec();
                 scores[expert] += shift;
-                routed(&scores, &all_shares, &chosen, weighting)
+                routed(&scores, &all_loads, &chosen, weighting)
                     .iter()
                     .zip(slopes.iter().chain(&[1.0]))
                     .map(|(y, dy)| y * dy)
@@ -100,7 +100,7 @@ fn routing_and_its_backward_match_float64(rig: &mut Rig) {
     }
 }
 
-/// The places in `experts`, in their stable order by expert, with each expert's padded by [`NONE`].
+/// The indices of `experts`, stably sorted by expert. Each expert's are padded with [`NONE`] to `alignment`.
 fn sorted(experts: &[u32], count: u64, alignment: u32) -> Vec<u32> {
     let mut rows = Vec::new();
     for expert in 0..count as u32 {
@@ -110,7 +110,7 @@ fn sorted(experts: &[u32], count: u64, alignment: u32) -> Vec<u32> {
     rows
 }
 
-/// The row of each place.
+/// The inverse of [`sorted`]: the row to which each index went.
 fn inverse(rows: &[u32]) -> Vec<f64> {
     let mut taken: Vec<usize> = (0..rows.len()).filter(|&row| rows[row] != NONE).collect();
     taken.sort_by_key(|&row| rows[row]);

@@ -88,7 +88,7 @@ impl<S: Streams> Streams for Faulty<'_, S> {
     }
 }
 
-/// What a probe finds with a fault, having passed without it.
+/// Checks that a probe passes without the fault and fails with it, and returns the findings of the failure.
 #[track_caller]
 fn fails(probe: &impl Probe, fault: InjectedFault) -> Findings {
     let run = |fault| probes::run(&job(Backend::Cpu, 4), &Faulty(probe, fault)).unwrap().unwrap();

@@ -40,7 +40,7 @@ pub fn are_the_same(dir: &WorkDir, [a, b]: [&str; 2]) {
     assert!(dir.read(&format!("{a}/model.safetensors")) == dir.read(&format!("{b}/model.safetensors")));
 }
 
-/// Six steps of `run`, against three, a restart and three more.
+/// Checks that six steps of `run` give the same bits as three steps, a restart and three more.
 fn restarts_to_the_bit(run: &str, d_model: usize) {
     let dir = WorkDir::new();
     dir.put_data(47, d_model);
@@ -312,11 +312,11 @@ fn a_checkpoint_of_format_1_resumes() {
     dir.put_data(7, 4);
     dir.put(CHECKPOINT, fixture);
     dir.train(&format!("{run} {DATA} --steps 3 --save out --resume out --dp 2 --ep 2"));
-    // A checkpoint has more keys now, which the first release ignores.
-    let released = dir.put("released", fixture);
+    // The saved checkpoint may add metadata, but must keep every key and value of the fixture.
+    let original = dir.put("original", fixture);
     let keys = all_metadata(&dir.path(CHECKPOINT));
-    assert!(load(&dir.path(CHECKPOINT)) == load(&released));
-    assert!(all_metadata(&released).iter().all(|(key, value)| keys[key] == *value), "{keys:?}");
+    assert!(load(&dir.path(CHECKPOINT)) == load(&original));
+    assert!(all_metadata(&original).iter().all(|(key, value)| keys[key] == *value), "{keys:?}");
     dir.train(&format!("{run} {DATA} --steps 6 --save out --resume out --dp 2 --ep 2"));
     dir.train(&format!("{run} {DATA} --steps 6 --save straight"));
     assert_near_largest("loss", &dir.column("out", "loss"), &dir.column("straight", "loss")[3..], 1e-5);

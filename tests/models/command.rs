@@ -63,8 +63,8 @@ fn a_run_says_when_its_learning_rate_runs_out_before_its_steps() {
         dir.train(&format!("{run} --steps 6 --output-dir out"))
             .contains("the learning rate is 0 after step 5")
     );
-    let rates = dir.column("out", "lr");
-    assert!(rates[4] > 0.0 && rates[5] == 0.0, "{rates:?}");
+    let learning_rates = dir.column("out", "lr");
+    assert!(learning_rates[4] > 0.0 && learning_rates[5] == 0.0, "{learning_rates:?}");
 }
 
 #[test]
@@ -95,7 +95,7 @@ fn verify_takes_trains_flags_and_names_the_worst_tensor() {
 fn verify_fails_where_f32_cannot_hold_the_gradient() {
     let dir = WorkDir::new();
     let huge = [1e30f32; 16];
-    dir.put("x.npy", npy("<f4", false, &[1, 16], bytemuck::cast_slice(&huge)));
+    dir.put("x.npy", npy("<f4", &[1, 16], bytemuck::cast_slice(&huge)));
     for (flags, cause) in [
         ("--layers 1 --data x.npy --targets x.npy", "differs from the float64 model"),
         ("--layers 14 --batch 2", "unproved"),
@@ -138,7 +138,7 @@ fn bad_flags_are_refused_with_their_cause() {
             is_refused(&mut dir.command(&format!("{command} --model {flags}")), cause);
         }
     }
-    dir.put("nan.npy", npy("<f4", false, &[3, 1], bytemuck::cast_slice(&[0.0, 1.0, f32::NAN])));
+    dir.put("nan.npy", npy("<f4", &[3, 1], bytemuck::cast_slice(&[0.0, 1.0, f32::NAN])));
     for (line, cause) in [
         ("verify --model mlp --d-model 1 --data nan.npy --targets nan.npy", "row 2 of nan.npy is not finite"),
         ("train --model mlp --save nan.npy", "it is a file"),
@@ -154,7 +154,7 @@ fn bad_flags_are_refused_with_their_cause() {
     }
 }
 
-/// The most memory that a run had which no file backs, in KiB.
+/// A run's peak anonymous memory in KiB, which leaves out mapped files.
 fn peak_memory(dir: &WorkDir, line: &str) -> u64 {
     let mut child = dir.command(line).stdout(Stdio::null()).spawn().unwrap();
     let mut peak = 0;
@@ -174,7 +174,7 @@ fn peak_memory(dir: &WorkDir, line: &str) -> u64 {
 fn ten_times_the_data_takes_no_more_memory_or_time_a_step() {
     let [(small_memory, small_ms), (large_memory, large_ms)] = [4_000, 40_000].map(|rows| {
         let dir = WorkDir::new();
-        dir.put("x.npy", npy("<f4", false, &[rows, 256], bytemuck::cast_slice(&vec![0.5f32; rows * 256])));
+        dir.put("x.npy", npy("<f4", &[rows, 256], bytemuck::cast_slice(&vec![0.5f32; rows * 256])));
         let run = "train --model mlp --layers 1 --d-model 256 --hidden 4 --batch 200 --steps 200";
         let memory = peak_memory(&dir, &format!("{run} --data x.npy --targets x.npy --output-dir out"));
         // Other work on the machine can only slow a step.

@@ -1,6 +1,6 @@
 //! Every form of a data file gives the same rows, and a bad one is refused with its name and the cause.
 
-use crate::fixtures::{WorkDir, npy, npy_with, safetensors};
+use crate::fixtures::{ArrayOrder, WorkDir, npy, npy_in_order, npy_with, safetensors};
 use crate::ranks::is_refused;
 use safetensors::tensor::Dtype;
 use warpweave::files::{Region, open_array};
@@ -8,7 +8,7 @@ use warpweave::program::DType;
 use warpweave::values::{decode, encode};
 use warpweave::{bf16, f16};
 
-/// Exact in every type.
+/// The test value at an index. It is exact in every type.
 fn value(index: usize) -> f32 {
     (index % 251) as f32 - 125.0
 }
@@ -35,10 +35,11 @@ fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
             let bytes = little_endian(kind, value(in_c_order(at)));
             if order == "<" { bytes } else { bytes.into_iter().rev().collect() }
         });
-        let file = npy(&format!("{order}{kind}"), fortran, &shape, &stored.collect::<Vec<_>>());
+        let array_order = if fortran { ArrayOrder::Fortran } else { ArrayOrder::C };
+        let file = npy_in_order(&format!("{order}{kind}"), array_order, &shape, &stored.collect::<Vec<_>>());
         let array = open_array(&dir.put("x.npy", file)).unwrap();
         assert_eq!((array.rows(), array.cols()), (12, 37));
-        // From row 10, so that the rows run out twice.
+        // It starts at row 10, so that the read wraps round the 12 rows twice.
         let expected: Vec<f32> =
             (10..25).flat_map(|row| (2..37).map(move |col| value(row % 12 * cols + col))).collect();
         for dtype in [DType::F32, DType::Bf16] {
@@ -53,7 +54,7 @@ fn every_type_byte_order_and_layout_of_a_npy_file_gives_the_same_rows() {
 fn a_batch_that_threads_share_keeps_its_order() {
     let dir = WorkDir::new();
     let values = (0..1001 * 300).map(value).collect::<Vec<_>>();
-    let array = open_array(&dir.put("x.npy", npy("<f4", false, &[1001, 300], bytemuck::cast_slice(&values))));
+    let array = open_array(&dir.put("x.npy", npy("<f4", &[1001, 300], bytemuck::cast_slice(&values))));
     let expected: Vec<f32> = values.iter().cycle().skip(7 * 300).take(2500 * 300).copied().collect();
     assert!(array.unwrap().read(Region { first_row: 7, ..Region::whole(2500, 300) }) == expected);
 }
@@ -65,7 +66,7 @@ fn other_writers_headers_are_read() {
     let header = "{\"shape\":(1L,2L),\"fortran_order\":False,\"descr\":\"=f4\"}";
     let version_2 =
         [b"\x93NUMPY\x02\x00", &(header.len() as u32).to_le_bytes()[..], header.as_bytes(), &data].concat();
-    for file in [npy_with(header, &data), version_2, npy("<f4", false, &[2], &data)] {
+    for file in [npy_with(header, &data), version_2, npy("<f4", &[2], &data)] {
         assert_eq!(open_array(&dir.put("a:b", file)).unwrap().read(Region::whole(1, 2)), [1.0, 2.0]);
     }
 }
@@ -89,7 +90,7 @@ fn a_safetensors_file_gives_its_only_tensor_or_the_one_named() {
 fn a_bad_file_is_refused_with_its_name_and_the_cause() {
     let dir = WorkDir::new();
     let data = [0; 96];
-    let good = npy("<f4", false, &[6, 4], &data);
+    let good = npy("<f4", &[6, 4], &data);
     let tensor = |name| (name, Dtype::F32, vec![6, 4], &data[..]);
     let one = safetensors([tensor("x")]);
     let edited =
@@ -99,14 +100,14 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause() {
         (good[..good.len() - 1].to_vec(), "bad: it is truncated, or its header is wrong"),
         (good[..30].to_vec(), "bad: it is truncated: it ends inside its header"),
         ([&good[..], &[0; 16]].concat(), "bad: its header is wrong"),
-        (npy("<f4", false, &[1 << 40, 4], &data), "bad: it is truncated, or its header is wrong"),
-        (npy("<f4", false, &[(1 << 62) + 6, 4], &data), "bad: its header gives the impossible shape"),
-        (npy("<f4", false, &[0, 1 << 62, 1 << 62, 4], &[]), "bad: its header gives the impossible shape"),
-        (npy("<f4", false, &[4, 6], &data), "bad has the wrong width: its shape is [4, 6]"),
-        (npy("<f4", false, &[0, 4], &[]), "bad has no rows"),
-        (npy("<f8", false, &[3, 4], &data), "bad has 3 rows and y.npy has 6"),
-        (npy("<i4", false, &[6, 4], &data), "bad: its type is \"<i4\""),
-        (npy("|O", false, &[6, 4], &data), "bad: its type is \"|O\""),
+        (npy("<f4", &[1 << 40, 4], &data), "bad: it is truncated, or its header is wrong"),
+        (npy("<f4", &[(1 << 62) + 6, 4], &data), "bad: its header gives the impossible shape"),
+        (npy("<f4", &[0, 1 << 62, 1 << 62, 4], &[]), "bad: its header gives the impossible shape"),
+        (npy("<f4", &[4, 6], &data), "bad has the wrong width: its shape is [4, 6]"),
+        (npy("<f4", &[0, 4], &[]), "bad has no rows"),
+        (npy("<f8", &[3, 4], &data), "bad has 3 rows and y.npy has 6"),
+        (npy("<i4", &[6, 4], &data), "bad: its type is \"<i4\""),
+        (npy("|O", &[6, 4], &data), "bad: its type is \"|O\""),
         (
             npy_with("{'descr': [('a', '<f4')], 'fortran_order': False, 'shape': (24,)}", &data),
             "bad: its type is",
@@ -151,7 +152,7 @@ fn a_bad_file_is_refused_with_its_name_and_the_cause() {
 fn a_file_cut_anywhere_is_refused() {
     let dir = WorkDir::new();
     let data = [0; 8];
-    for file in [npy("<f4", false, &[1, 2], &data), safetensors([("x", Dtype::F32, vec![1, 2], &data[..])])] {
+    for file in [npy("<f4", &[1, 2], &data), safetensors([("x", Dtype::F32, vec![1, 2], &data[..])])] {
         for length in 1..file.len() {
             let message = open_array(&dir.put("cut", &file[..length])).unwrap_err().to_string();
             assert!(message.contains("cut: it is truncated"), "{length} bytes: {message}");

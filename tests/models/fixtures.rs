@@ -42,7 +42,7 @@ impl WorkDir {
         String::from_utf8(output.stderr).unwrap()
     }
 
-    /// On the CPU, unless the line names a device.
+    /// A `runtime` command that runs in this folder. It runs on the CPU, unless the line names a device.
     pub fn command(&self, line: &str) -> Command {
         let mut command = runtime(line);
         command.current_dir(self.0.path());
@@ -60,7 +60,7 @@ impl WorkDir {
     pub fn put_data(&self, rows: usize, cols: usize) -> [Vec<f32>; 2] {
         [("x.npy", 1), ("y.npy", 2)].map(|(name, seed)| {
             let values = random(seed, rows * cols);
-            self.put(name, npy("<f4", false, &[rows, cols], bytemuck::cast_slice(&values)));
+            self.put(name, npy("<f4", &[rows, cols], bytemuck::cast_slice(&values)));
             values
         })
     }
@@ -77,8 +77,19 @@ pub fn random(seed: u64, count: usize) -> Vec<f32> {
     (0..count as u64).map(|index| gpu_kernels::random::normal(seed, 0, index)).collect()
 }
 
-pub fn npy(descr: &str, fortran: bool, shape: &[usize], data: &[u8]) -> Vec<u8> {
-    let order = if fortran { "True" } else { "False" };
+/// The bytes of a `.npy` file in C order.
+pub fn npy(descr: &str, shape: &[usize], data: &[u8]) -> Vec<u8> {
+    npy_in_order(descr, ArrayOrder::C, shape, data)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ArrayOrder {
+    C,
+    Fortran,
+}
+
+pub fn npy_in_order(descr: &str, order: ArrayOrder, shape: &[usize], data: &[u8]) -> Vec<u8> {
+    let order = if order == ArrayOrder::Fortran { "True" } else { "False" };
     let shape = shape.iter().map(|length| format!("{length}, "));
     let shape: String = shape.collect();
     npy_with(&format!("{{'descr': '{descr}', 'fortran_order': {order}, 'shape': ({shape}), }}  \n"), data)

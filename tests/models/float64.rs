@@ -22,7 +22,7 @@ fn every_gradient_is_the_slope_of_the_loss() {
     }
 }
 
-/// What a faultless step would bring back.
+/// The results of a step that equals the float64 reference.
 fn faultless(case: &TestStep) -> ObservedStep {
     let reference = case.reference().step(&case.inputs, &case.targets);
     let mut metrics = vec![0.0; metric::STATE + 1];

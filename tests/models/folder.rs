@@ -1,4 +1,4 @@
-//! A run owns its folder: no slip loses the work in it.
+//! A run's output folder: no mistaken command may lose the work in it.
 
 use crate::checkpoints::{are_the_same, fails, running};
 use crate::fixtures::{WorkDir, load, metadata, npy, random};
@@ -10,7 +10,7 @@ use std::time::Duration;
 use warpweave::launch::{Device, Placement, Transport};
 use warpweave::train::{InitialState, RunFiles, TrainingRun};
 
-pub const M: &str = "--model swiglu --layers 1 --d-model 8 --hidden 16 --batch 8";
+pub const MODEL: &str = "--model swiglu --layers 1 --d-model 8 --hidden 16 --batch 8";
 const DATA: &str = "--data x.npy --targets y.npy";
 const CHECKPOINT: &str = "d/checkpoint.safetensors";
 
@@ -28,11 +28,14 @@ fn signal(child: &Child, signal: i32) {
 #[test]
 fn a_resume_without_its_data_is_refused_and_one_without_a_model_takes_all_from_the_checkpoint() {
     let dir = with_data();
-    let run = format!("{M} {DATA} --lr 0.02 --clip 0.5 --dtype bf16 --tp 2 --seed 18446744073709551615");
+    let run = format!("{MODEL} {DATA} --lr 0.02 --clip 0.5 --dtype bf16 --tp 2 --seed 18446744073709551615");
     dir.train(&format!("{run} --steps 9 --save straight"));
     dir.train(&format!("{run} --steps 4 --save d"));
     let before = dir.read(CHECKPOINT);
-    is_refused(&mut dir.command(&format!("train {M} --save d --resume d")), "would go on with random rows");
+    is_refused(
+        &mut dir.command(&format!("train {MODEL} --save d --resume d")),
+        "would go on with random rows",
+    );
     assert!(dir.read(CHECKPOINT) == before);
     assert!(!dir.train("--resume d --steps 9").contains("changed"));
     are_the_same(&dir, ["straight", "d"]);
@@ -52,10 +55,10 @@ fn a_checkpoint_of_the_first_release_resumes_without_a_model() {
 #[test]
 fn moved_data_is_recognised_and_other_data_of_the_same_length_is_named() {
     let dir = with_data();
-    dir.train(&format!("{M} {DATA} --steps 2 --save d"));
+    dir.train(&format!("{MODEL} {DATA} --steps 2 --save d"));
     std::fs::rename(dir.path("x.npy"), dir.path("moved.npy")).unwrap();
     assert!(!dir.train("--resume d --steps 3 --data moved.npy").contains("changed"));
-    dir.put("y.npy", npy("<f4", false, &[50, 8], bytemuck::cast_slice(&random(9, 400))));
+    dir.put("y.npy", npy("<f4", &[50, 8], bytemuck::cast_slice(&random(9, 400))));
     let printed = dir.train("--resume d --steps 4");
     assert!(
         printed.contains("y.npy is not the data that") && !printed.contains("moved.npy is not"),
@@ -66,7 +69,7 @@ fn moved_data_is_recognised_and_other_data_of_the_same_length_is_named() {
 #[test]
 fn a_folder_given_as_a_model_gives_its_newest_weights_and_their_step() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 5 --save d"));
+    dir.train(&format!("{MODEL} --steps 5 --save d"));
     let stale = dir.read("d/model.safetensors");
     assert!(dir.train("--model swiglu --init d --steps 0").contains("d/model.safetensors at step 5"));
     dir.train("--resume d --steps 20");
@@ -81,7 +84,7 @@ fn a_folder_given_as_a_model_gives_its_newest_weights_and_their_step() {
 #[test]
 fn a_preset_replaces_no_models_export_and_sets_its_own_aside() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 2 --save out"));
+    dir.train(&format!("{MODEL} --steps 2 --save out"));
     std::fs::remove_file(dir.path("out/checkpoint.safetensors")).unwrap();
     let trained = dir.read("out/model.safetensors");
     is_refused(&mut dir.command("train --save out"), "With no --model, a preset would run");
@@ -100,7 +103,7 @@ fn a_preset_replaces_no_models_export_and_sets_its_own_aside() {
 #[test]
 fn no_row_of_the_metrics_is_lost() {
     let dir = with_data();
-    dir.train(&format!("{M} {DATA} --steps 30 --save d"));
+    dir.train(&format!("{MODEL} {DATA} --steps 30 --save d"));
     let losses = dir.column("d", "loss");
     let as_a_spreadsheet_saves_it =
         format!("\u{feff}{}", dir.text("d/metrics.csv").trim_end().replace('\n', "\r\n"));
@@ -109,7 +112,7 @@ fn no_row_of_the_metrics_is_lost() {
     assert!(dir.column("d", "loss")[..30] == losses && dir.column("d", "step")[30..] == [31.0]);
 
     let history = dir.text("d/metrics.csv");
-    let evaluation = format!("train {M} {DATA} --init d --steps 1 --lr 0 --output-dir d");
+    let evaluation = format!("train {MODEL} {DATA} --init d --steps 1 --lr 0 --output-dir d");
     let notes = dir.notes(&evaluation);
     assert!(notes.contains("d/metrics.csv is now in d/earlier-2"), "{notes}");
     assert_eq!(dir.text("d/earlier-2/metrics.csv"), history);
@@ -126,8 +129,8 @@ fn no_row_of_the_metrics_is_lost() {
 #[test]
 fn a_branch_from_an_earlier_checkpoint_keeps_the_later_rows() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 6 --save d --save-every 3 --keep 2"));
-    dir.train(&format!("{M} --steps 4 --resume d/checkpoint-00000003.safetensors --output-dir d"));
+    dir.train(&format!("{MODEL} --steps 6 --save d --save-every 3 --keep 2"));
+    dir.train(&format!("{MODEL} --steps 4 --resume d/checkpoint-00000003.safetensors --output-dir d"));
     assert!(dir.column("d", "step").len() == 4 && dir.column("d/earlier-1", "step").len() == 6);
 }
 
@@ -135,8 +138,8 @@ fn a_branch_from_an_earlier_checkpoint_keeps_the_later_rows() {
 fn a_run_that_starts_slowly_does_not_replace_the_checkpoint_of_one_that_overtook_it() {
     let dir = WorkDir::new();
     let files = RunFiles { save: Some(dir.path("d")), ..RunFiles::default() };
-    let slow = TrainingRun::new(crate::support::recipe(M), 1, files, None, InitialState::Fresh).unwrap();
-    dir.train(&format!("{M} --steps 7 --save d"));
+    let slow = TrainingRun::new(crate::support::recipe(MODEL), 1, files, None, InitialState::Fresh).unwrap();
+    dir.train(&format!("{MODEL} --steps 7 --save d"));
     let placement = Placement::choose(Device::Cpu, Transport::Auto, 1).unwrap();
     let error =
         placement.job(Duration::from_secs(9)).run(|rank| slow.train(rank, &placement, &|_| {})).unwrap_err();
@@ -147,7 +150,7 @@ fn a_run_that_starts_slowly_does_not_replace_the_checkpoint_of_one_that_overtook
 #[test]
 fn a_replaced_file_keeps_its_permissions() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 1 --save d"));
+    dir.train(&format!("{MODEL} --steps 1 --save d"));
     let files = ["checkpoint.safetensors", "model.safetensors", "metrics.csv", "run.toml", "report.html"];
     let paths = files.map(|name| dir.path("d").join(name));
     paths.iter().for_each(|path| std::fs::set_permissions(path, PermissionsExt::from_mode(0o640)).unwrap());
@@ -158,7 +161,7 @@ fn a_replaced_file_keeps_its_permissions() {
 #[test]
 fn a_hang_up_saves_the_run() {
     let dir = WorkDir::new();
-    let mut command = dir.command(&format!("train {M} --steps 100000000 --save d"));
+    let mut command = dir.command(&format!("train {MODEL} --steps 100000000 --save d"));
     // SAFETY: the call is safe between fork and exec. The tests themselves may be under `nohup`.
     let heed_hang_ups = || {
         unsafe { libc::signal(libc::SIGHUP, libc::SIG_DFL) };
@@ -174,7 +177,7 @@ fn a_hang_up_saves_the_run() {
 #[test]
 fn a_data_file_that_is_shortened_during_a_run_is_named() {
     let dir = with_data();
-    let mut command = dir.command(&format!("train {M} {DATA} --steps 100000000"));
+    let mut command = dir.command(&format!("train {MODEL} {DATA} --steps 100000000"));
     command.stderr(Stdio::piped());
     let mut child = running(command);
     std::fs::File::create(dir.path("y.npy")).unwrap();
@@ -187,17 +190,17 @@ fn a_data_file_that_is_shortened_during_a_run_is_named() {
 fn targets_whose_dimensions_are_in_another_order_are_refused() {
     let dir = WorkDir::new();
     for (name, shape) in [("x.npy", &[4, 6, 8][..]), ("y.npy", &[6, 4, 8]), ("flat.npy", &[24, 8])] {
-        dir.put(name, npy("<f4", false, shape, bytemuck::cast_slice(&random(1, 192))));
+        dir.put(name, npy("<f4", shape, bytemuck::cast_slice(&random(1, 192))));
     }
-    is_refused(&mut dir.command(&format!("train {M} {DATA}")), "would be paired wrongly");
-    dir.train(&format!("{M} --data x.npy --targets flat.npy --steps 1"));
+    is_refused(&mut dir.command(&format!("train {MODEL} {DATA}")), "would be paired wrongly");
+    dir.train(&format!("{MODEL} --data x.npy --targets flat.npy --steps 1"));
 }
 
 #[test]
 fn a_full_standard_output_fails_the_command_and_a_formula_stays_text() {
     let dir = WorkDir::new();
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-    fails(dir.command(&format!("plan {M} --json")).stdout(full), "standard output cannot be written");
+    fails(dir.command(&format!("plan {MODEL} --json")).stdout(full), "standard output cannot be written");
     succeeds(&mut dir.command("train --d-model 8 --hidden 8 --cycles 1 --config =1+1 --output-dir out"));
     for table in ["out/iterations_rank0.csv", "out/operations_rank0.csv"] {
         assert!(dir.text(table).contains(",'=1+1,") && !dir.text(table).contains(",=1+1"), "{table}");

@@ -45,8 +45,8 @@ fn the_gradient_is_the_same_at_tp_1_2_and_4() {
     }
 }
 
-/// A bare MLP that puts out zeros, so that the output's gradient is -2 / count times the targets.
-pub fn silent(flags: &str) -> TestStep {
+/// A bare MLP whose weights and outputs are 0, so that the output's gradient is -2 / count times the targets.
+pub fn zero_mlp(flags: &str) -> TestStep {
     let mut case = TestStep::random(recipe(&format!("--model mlp --bare --optimizer sgd {flags}")));
     case.weights.values_mut().for_each(|weight| weight.values.fill(0.0));
     case
@@ -55,7 +55,8 @@ pub fn silent(flags: &str) -> TestStep {
 #[test]
 fn bf16_gradients_of_256_1_and_1_add_up_to_258() {
     for layout in ["--dp 3", "--microbatches 3", "--tp 3 --sp"] {
-        let mut case = silent(&format!("--layers 1 --d-model 2 --hidden 3 --batch 3 --dtype bf16 {layout}"));
+        let mut case =
+            zero_mlp(&format!("--layers 1 --d-model 2 --hidden 3 --batch 3 --dtype bf16 {layout}"));
         case.targets = case.targets.like(|row, _| [-768.0, -3.0, -3.0][row]);
         // gelu(16) is 16, so the weight's gradient is 16 times the bias's.
         case.weights.get_mut("layers.0.up_proj.bias").unwrap().values.fill(16.0);
@@ -67,7 +68,7 @@ fn bf16_gradients_of_256_1_and_1_add_up_to_258() {
 
 #[test]
 fn a_sharded_norm_of_3_and_a_replicated_norm_of_4_are_a_global_norm_of_5() {
-    let mut case = silent("--layers 2 --d-model 1 --hidden 2 --batch 1 --tp 2 --pp 2 --clip 1");
+    let mut case = zero_mlp("--layers 2 --d-model 1 --hidden 2 --batch 1 --tp 2 --pp 2 --clip 1");
     case.targets.values = vec![-2.0];
     // The last bias, which both ranks hold, has the gradient 4. At gelu's slope of 1/2, this weight gives the
     // sharded bias before it the gradient (1.8, 2.4). All others are 0.

@@ -58,7 +58,7 @@ fn holds(line: &str) -> Result<(), TestCaseError> {
     Ok(())
 }
 
-/// `PROPTEST_CASES` asks for more.
+/// A fixed seed and this many cases, unless `PROPTEST_CASES` sets another number.
 fn seeded(cases: u32) -> Config {
     let cases = if std::env::var_os("PROPTEST_CASES").is_some() { Config::default().cases } else { cases };
     Config {

@@ -1,6 +1,6 @@
 //! Users' models: their gradients on every layout, their data, and their checkpoints.
 
-#[allow(dead_code)] // The presets' tests take the rest.
+#[allow(dead_code)] // Other test crates use the rest.
 #[macro_use]
 #[path = "../training/ranks.rs"]
 mod ranks;

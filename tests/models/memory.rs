@@ -1,7 +1,7 @@
 //! A stack's sharded optimiser and its recomputation.
 
 use crate::fixtures::{WorkDir, load};
-use crate::hazards::silent;
+use crate::hazards::zero_mlp;
 use crate::ranks::{is_refused, succeeds};
 use crate::support::{agrees, recipe};
 use warpweave::launch::Backend;
@@ -9,7 +9,7 @@ use warpweave::tools::verify::TestStep;
 
 everywhere!(a_replica_whose_part_is_empty_still_takes_part);
 
-/// The weights have 5 elements, 5, 5 and 1, so all of them are the first replica's.
+/// The weights have only 5, 5, 5 and 1 elements, so all of them fall in the first replica's shard.
 fn a_replica_whose_part_is_empty_still_takes_part(backend: Backend) {
     let line =
         "--model mlp --bare --layers 1 --d-model 1 --hidden 5 --batch 8 --dp 4 --shard-optimizer --clip 0.1";
@@ -21,7 +21,7 @@ fn a_replica_whose_part_is_empty_still_takes_part(backend: Backend) {
 #[test]
 fn microbatches_with_gradients_of_1_2_and_4_add_up_to_7_in_every_shard() {
     let mut case =
-        silent("--layers 1 --d-model 128 --hidden 3 --batch 6 --dp 2 --microbatches 3 --shard-optimizer");
+        zero_mlp("--layers 1 --d-model 128 --hidden 3 --batch 6 --dp 2 --microbatches 3 --shard-optimizer");
     case.targets = case.targets.like(|row, _| -192.0 * [1.0, 2.0, 4.0][row % 3]);
     let gradients = agrees(Backend::Cpu, "three microbatches", &case).unwrap().gradients;
     assert_eq!(gradients["layers.0.down_proj.bias"].values, [7.0; 128]);

@@ -26,7 +26,7 @@ fn run(dir: &WorkDir, line: &str, steps: u64, folder: &str) -> TrainingRun {
     TrainingRun::new(recipe, steps, files, data, initial).unwrap()
 }
 
-/// Trains with a run for each rank, as ranks that are processes have, and returns how each ended.
+/// Gives each rank its own `TrainingRun`, as separate processes would have, and returns how each ended.
 fn train(backend: Backend, runs: &[TrainingRun], listener: impl Fn(RunEvent) + Sync) -> Vec<Result<Ending>> {
     let device = if backend == Backend::Cpu { Device::Cpu } else { Device::Cuda };
     let placement = Placement::choose(device, Transport::Auto, runs.len()).unwrap();

@@ -2,7 +2,7 @@
 
 use crate::checkpoints::are_the_same;
 use crate::fixtures::{WorkDir, assert_near_largest};
-use crate::folder::M;
+use crate::folder::MODEL;
 use crate::ranks::{is_refused, runtime, succeeds};
 
 const SETTINGS: &str = "model = \"swiglu\"\nlayers = 1\nd-model = 8 # a comment\nhidden = 16\nbatch = 8\nsteps = 4\n\
@@ -11,7 +11,7 @@ const SETTINGS: &str = "model = \"swiglu\"\nlayers = 1\nd-model = 8 # a comment\
 #[test]
 fn a_file_gives_the_run_of_its_flags_and_so_does_the_runs_own() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 4 --lr 0.02 --betas 0.8,0.9 --bare --tp 2 --seed 3 --save flags"));
+    dir.train(&format!("{MODEL} --steps 4 --lr 0.02 --betas 0.8,0.9 --bare --tp 2 --seed 3 --save flags"));
     dir.put("clean.toml", SETTINGS);
     dir.put("notepad.toml", format!("\u{feff}{}", SETTINGS.replace('\n', "\r\n")));
     dir.put("other.toml", SETTINGS.replace("2e-2", "0.5"));
@@ -56,17 +56,17 @@ fn a_wrong_file_is_refused_with_its_cause() {
 #[test]
 fn a_flag_that_has_no_effect_is_named() {
     let dir = WorkDir::new();
-    assert_eq!(dir.notes(&format!("train {M} --steps 1 --save d")), "");
-    assert!(dir.train(&format!("{M} --steps 2 --resume d")).contains("there is no --save"));
+    assert_eq!(dir.notes(&format!("train {MODEL} --steps 1 --save d")), "");
+    assert!(dir.train(&format!("{MODEL} --steps 2 --resume d")).contains("there is no --save"));
     let preset = "train --d-model 8 --cycles 1";
     let probe = "--cycles 1 --output-dir probed";
     for (line, flags) in [
-        (format!("train {M} --steps 1 --sp"), "--sp has"),
-        (format!("train {M} --steps 1 --min-lr 1e-5"), "--min-lr has"),
-        (format!("train {M} --steps 1 --bare --norm-eps 1"), "--norm-eps has"),
-        (format!("train {M} --steps 1 --resume d --init d"), "--init has"),
-        (format!("verify {M} --steps 3 --save e"), "--steps, --save have"),
-        (format!("plan {M} --lr 1 --resume d"), "--lr, --device, --resume have"),
+        (format!("train {MODEL} --steps 1 --sp"), "--sp has"),
+        (format!("train {MODEL} --steps 1 --min-lr 1e-5"), "--min-lr has"),
+        (format!("train {MODEL} --steps 1 --bare --norm-eps 1"), "--norm-eps has"),
+        (format!("train {MODEL} --steps 1 --resume d --init d"), "--init has"),
+        (format!("verify {MODEL} --steps 3 --save e"), "--steps, --save have"),
+        (format!("plan {MODEL} --lr 1 --resume d"), "--lr, --device, --resume have"),
         (format!("{preset} --config mine"), "--config has"),
         (format!("{preset} --microbatches 2"), "--microbatches has"),
         (format!("{preset} --mode ep_balanced --hidden 8"), "--hidden has"),
@@ -78,14 +78,14 @@ fn a_flag_that_has_no_effect_is_named() {
     }
     is_refused(&mut dir.command("plan --init d"), "--model");
     let planned = |flags: &str| succeeds(&mut dir.command(&format!("plan --json {flags}")));
-    assert_eq!(planned("--model swiglu --init d --batch 8"), planned(M));
-    assert_eq!(planned("--resume d"), planned(M));
+    assert_eq!(planned("--model swiglu --init d --batch 8"), planned(MODEL));
+    assert_eq!(planned("--resume d"), planned(MODEL));
 }
 
 #[test]
 fn the_learning_rate_stays_at_its_peak_and_falls_to_its_minimum() {
     let dir = WorkDir::new();
-    let run = format!("{M} --lr 1 --min-lr 0.2 --lr-warmup 2 --steps 10 --optimizer sgd --clip 0.01");
+    let run = format!("{MODEL} --lr 1 --min-lr 0.2 --lr-warmup 2 --steps 10 --optimizer sgd --clip 0.01");
     let cosine = |part: f64| 0.2 + 0.4 * (1.0 + (std::f64::consts::PI * part / 4.0).cos());
     let [a, b, c] = [1.0, 2.0, 3.0].map(cosine);
     dir.train(&format!("{run} --lr-decay-steps 4 --save cosine"));
@@ -99,14 +99,14 @@ fn the_learning_rate_stays_at_its_peak_and_falls_to_its_minimum() {
     assert_near_largest("wsd", &dir.column("wsd", "lr"), &[0.5, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, a, b, c], 1e-6);
     dir.train("--resume wsd --steps 16");
     assert_near_largest("longer", &dir.column("wsd", "lr")[10..], &[1.0, 1.0, 1.0, a, b, c], 1e-6);
-    is_refused(&mut dir.command(&format!("train {M} --lr 0.1 --min-lr 0.2")), "--min-lr 0.2 is more");
+    is_refused(&mut dir.command(&format!("train {MODEL} --lr 0.1 --min-lr 0.2")), "--min-lr 0.2 is more");
 }
 
 #[test]
 fn the_report_has_the_whole_history_and_a_users_text_stays_text() {
     let dir = WorkDir::new();
     dir.put("<b>&/report.html", "mine");
-    dir.train(&format!("{M} --steps 3 --save <b>&"));
+    dir.train(&format!("{MODEL} --steps 3 --save <b>&"));
     dir.train("--resume <b>& --steps 7");
     let page = dir.text("<b>&/report.html");
     assert!(page.contains("<h1>&lt;b&gt;&amp;</h1>") && page.contains("Finished at step 7 of 7"), "{page}");
@@ -121,7 +121,7 @@ fn the_report_has_the_whole_history_and_a_users_text_stays_text() {
 #[test]
 fn the_event_file_has_each_steps_loss_in_sound_frames() {
     let dir = WorkDir::new();
-    dir.train(&format!("{M} --steps 3 --save d"));
+    dir.train(&format!("{MODEL} --steps 3 --save d"));
     let mut names =
         dir.path("d").read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let file =

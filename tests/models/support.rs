@@ -22,7 +22,8 @@ pub fn recipe(line: &str) -> Recipe {
     flags(line).recipe().unwrap_or_else(|error| panic!("{line}: {error}"))
 }
 
-/// Each case's step, in one job, so they must have equally many ranks. Only rank 0's process gets any result.
+/// Runs each case's step in one job, so the cases must have equally many ranks. The list is empty in every process but
+/// rank 0's.
 pub fn observe(backend: Backend, cases: &[&TestStep]) -> Vec<ObservedStep> {
     let _turn = turn(backend);
     let world = cases[0].recipe.mesh().world();

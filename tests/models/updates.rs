@@ -78,7 +78,7 @@ fn follows_float64(backend: Backend, line: &str, mut case: TestStep, steps: u64)
         ),
     );
     for (name, rows) in [("x.npy", &case.inputs), ("y.npy", &case.targets)] {
-        dir.put(name, npy("<f8", false, &[rows.rows, rows.cols], bytemuck::cast_slice(&rows.values)));
+        dir.put(name, npy("<f8", &[rows.rows, rows.cols], bytemuck::cast_slice(&rows.values)));
     }
     dir.train(&format!(
         "{line} --init first --data x.npy --targets y.npy --steps {steps} --save out {}",

@@ -1,4 +1,4 @@
-//! The command's answers, against sums done by hand.
+//! The command's answers, against closed-form expressions.
 
 use crate::ranks::{is_refused, runtime, succeeds};
 use serde_json::{Value, json};
@@ -52,14 +52,15 @@ fn a_first_stage_keeps_a_microbatch_for_each_stage_under_1f1b_and_all_under_gpip
     assert_near(&json!(kept("gpipe") / kept("1f1b")), 16.0 / 4.0, 0.15);
 }
 
-/// Only GEMMs take time.
+/// Hardware whose memory and links are so fast that only GEMMs take time.
 const IDEAL: &str = "--gpu-tflops 1 --gpu-bandwidth 1e6 --link-bandwidth 1e6 --network-bandwidth 1e6";
 
 #[test]
 fn with_free_links_time_is_arithmetic_and_the_bubble_is_the_fill_and_drain() {
     let flops = 6.0 * 65536.0 * 32.0 * 3.0 * 4096.0 * 14336.0;
-    // A chunk has three equal passes for each microbatch. The stages wait for all but the weight gradients of its first
-    // block, which is one of 8 or of 4. So stages - 1 times that much joins 3 x microbatches x chunks busy passes.
+    // For each microbatch a chunk runs three equal passes: forward, dgrad and wgrad. The next stage waits for all of
+    // them but the wgrad of the chunk's first block, which is one of 8 blocks or of 4. A stage is idle for that time
+    // once for each of the 3 other stages, and busy for 3 x microbatches x chunks passes.
     let bubble = |chunks: f64| {
         let idle = 3.0 * (3.0 - chunks / 8.0);
         idle / (idle + 3.0 * 8.0 * chunks)

@@ -3,7 +3,7 @@
 use crate::ranks::{runtime, succeeds};
 use serde_json::{Value, json};
 
-/// From the layers, the width, the query heads and the hidden width.
+/// A config with Llama 3's vocabulary and 8 KV heads.
 pub fn llama(layers: u64, width: u64, heads: u64, hidden: u64) -> Value {
     json!({"model_type": "llama", "num_hidden_layers": layers, "hidden_size": width, "intermediate_size": hidden,
         "vocab_size": 128256, "num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 8192})

@@ -6,7 +6,7 @@ use std::process::Command;
 
 const GIB: u64 = 1 << 30;
 
-/// As under `ulimit -v`.
+/// A `runtime` command whose address space is limited, as under `ulimit -v`.
 fn capped(bytes: u64, arguments: &str) -> Command {
     let mut command = runtime(arguments);
     let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
@@ -76,7 +76,7 @@ fn what_the_host_cannot_hold_is_refused_before_it_starts() {
     ] {
         is_refused(&mut capped(GIB, &format!("train --device cpu {flags}")), cause);
     }
-    // Their stacks alone are 2 GiB.
+    // The stacks of 1,024 threads alone take 2 GiB.
     let output = capped(GIB, &format!("train --device cpu {tiny} --dp 1024")).output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.code() == Some(2) && message.contains("do not allow 1024 threads"), "{message}");

@@ -20,7 +20,7 @@ type TrafficLog = BTreeMap<(String, String), [u64; 2]>;
 struct ObservedRun<T> {
     /// By rank.
     logs: Vec<TrafficLog>,
-    /// The last step's, on the slowest rank.
+    /// The last step's time, on the slowest rank.
     seconds: f64,
     /// What was sampled after that step, with every rank still loaded.
     sample: T,
@@ -120,7 +120,8 @@ fn planned(plan: &LayoutPlan, load: Load) -> Vec<TrafficLog> {
     logs.collect()
 }
 
-/// What those ranks logged. However the tokens are routed, an expert group's mean is that of balanced experts.
+/// What each stage's first rank logged. Under a spread load, an all-to-all's bytes are averaged over the expert group,
+/// because that mean equals the plan's figure for balanced experts whatever the routing.
 fn logged(recipe: &Recipe, logs: &[TrafficLog], load: Load) -> Vec<TrafficLog> {
     let mesh = recipe.mesh();
     let of_stage = |stage: usize| {
@@ -169,7 +170,7 @@ fn the_worst_case_is_what_a_rank_sends_when_every_token_picks_its_experts() {
     }
 }
 
-/// Their bytes are nearly all activations, so the host has little to make.
+/// Layouts whose memory is nearly all activations, so the host has few weights to initialise.
 const LARGE: [&str; 5] = [
     "swiglu --hidden 4096 --batch 262144",
     "swiglu --hidden 4096 --batch 262144 --tp 4 --sp",
@@ -178,8 +179,8 @@ const LARGE: [&str; 5] = [
     "moe --hidden 1024 --batch 131072 --experts 4 --dp 4 --ep 4",
 ];
 
-/// Ranks that share an H100 share its multiprocessors and its memory's bandwidth, and a message is a read and a write
-/// of that.
+/// The hardware of one of several ranks that share an H100. They divide its FLOP/s and its memory bandwidth, and a
+/// message costs one read and one write of that memory.
 pub fn part_of_an_h100(recipe: &Recipe) -> Hardware {
     let h100 = Hardware::h100(recipe.dtype);
     let ranks = recipe.mesh().world() as f64;
@@ -195,7 +196,8 @@ fn large(flags: &str) -> Recipe {
     recipe(&format!("--layers 2 --d-model 1024 --dtype bf16 --optimizer sgd --model {flags}"))
 }
 
-/// What all ranks allocate. Threads have no NCCL, and their one context is there before them.
+/// The bytes that all ranks allocate. The allowance for NCCL and the CUDA context is left out: ranks that are threads
+/// use no NCCL, and their context exists before they start.
 pub fn allocated(plan: &LayoutPlan) -> u64 {
     let each = plan.stages.iter().map(|kind| kind.memory.peak_bytes - kind.memory.allowance_bytes);
     each.sum::<u64>() * (plan.world / plan.stages.len()) as u64
@@ -224,16 +226,16 @@ fn five_large_layouts_have_the_planned_traffic_and_memory() {
         let before = used();
         let ObservedRun { logs, seconds, sample } = observe(PEER, &recipe, Load::Spread, used);
         let bytes = allocated(&plan) as f64 / 1e9;
-        let fall = sample - before;
+        let observed = sample - before;
         let modelled = 1e3 * plan.modelled_step_seconds;
         let measured = 1e3 * seconds;
-        let [memory, time] = [bytes / fall, modelled / measured].map(|ratio| 100.0 * (ratio - 1.0));
+        let [memory, time] = [bytes / observed, modelled / measured].map(|ratio| 100.0 * (ratio - 1.0));
         let exact = planned(&plan, Load::Spread) == logged(&recipe, &logs, Load::Spread);
         let traffic = if exact { "exact" } else { "WRONG" };
         println!(
-            "{bytes:>10.2} {fall:>12.2} {memory:>+6.1}% {modelled:>12.1} {measured:>12.1} {time:>+6.1}% {traffic:>8}  {flags}"
+            "{bytes:>10.2} {observed:>12.2} {memory:>+6.1}% {modelled:>12.1} {measured:>12.1} {time:>+6.1}% {traffic:>8}  {flags}"
         );
-        exact && fall > 8.0 && memory.abs() <= 5.0
+        exact && observed > 8.0 && memory.abs() <= 5.0
     });
     assert_eq!(holds, [true; 5]);
 }

@@ -4,7 +4,8 @@ use warpweave::tools::verify::{NamedMatrices, ReferenceModel, TestStep};
 
 const STEP: f64 = 1e-5;
 
-/// Moves each element of each weight both ways. The routing is held, since the loss jumps where a choice changes.
+/// Checks each element of each gradient against a central difference. The routing is held fixed, since the loss jumps
+/// where a token's choice of experts changes.
 pub fn assert_gradients_are_slopes(what: &str, case: &TestStep) {
     let reference = case.reference().step(&case.inputs, &case.targets);
     assert!(reference.gradients.keys().eq(case.weights.keys()), "{what}");

@@ -76,7 +76,7 @@ fn the_fewest_microbatches_that_fit_are_chosen() {
     let bytes = |recipe: &Recipe| device_bytes(&recipe.lower(0).program, recipe.dtype, Backend::SharedGpu);
     let with =
         |microbatches| Recipe { parallelism: Parallelism { microbatches, ..recipe.parallelism }, ..recipe };
-    // Each of these counts is the first at which the largest of a replica's microbatches has its number of sequences.
+    // A replica has 11 sequences. Each of these counts makes its largest microbatch smaller than any lower count does.
     for count in [1, 2, 3, 4, 6, 11] {
         let memory = (bytes(&with(count)) as f64 * 1.02) as u64;
         assert_eq!(fewest_that_fit(&recipe, |recipe| bytes(recipe) <= memory), Some(count));
@@ -84,7 +84,7 @@ fn the_fewest_microbatches_that_fit_are_chosen() {
     assert_eq!(fewest_that_fit(&recipe, |_| false), None);
 }
 
-/// The most memory that a command had which no file backs, in KiB.
+/// A command's peak anonymous memory in KiB, which leaves out mapped files.
 fn peak_memory(command: &mut Command) -> u64 {
     let mut child = command.env("RAYON_NUM_THREADS", "1").stdout(Stdio::null()).spawn().unwrap();
     let mut peak = 0;

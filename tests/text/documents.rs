@@ -8,8 +8,8 @@ use warpweave::model::IGNORED_LABEL as NONE;
 #[test]
 fn a_token_is_not_trained_to_predict_the_next_document() {
     let dir = work_dir();
-    dir.put("a.npy", npy("|u1", false, &[3], &[5, 6, 7]));
-    dir.put("b.npy", npy("|u1", false, &[2], &[8, 9]));
+    dir.put("a.npy", npy("|u1", &[3], &[5, 6, 7]));
+    dir.put("b.npy", npy("|u1", &[2], &[8, 9]));
     let batch = packed(&dir, &["a.npy", "b.npy"], 8);
     assert_eq!(batch.tokens[..5], [5, 6, 7, 8, 9]);
     assert_eq!(batch.labels, [6, 7, NONE, 9, NONE, NONE, NONE, NONE]);
@@ -44,7 +44,7 @@ fn every_format_of_text_gives_the_same_documents() {
         assert_eq!(documents(&dir, &[file]), expected, "{file}");
     }
     dir.put("windows.txt", "\u{feff}a\r\nb\r");
-    dir.put("row.npy", npy("|u1", false, &[2], &[8, 9]));
+    dir.put("row.npy", npy("|u1", &[2], &[8, 9]));
     assert_eq!(
         documents(&dir, &["windows.txt", "row.npy", "folder/1.txt"]),
         [ids("a\nb\n"), vec![8, 9], ids("ab")]

@@ -12,7 +12,7 @@ fn numbered(dir: &WorkDir, shards: &[usize], epochs: Option<u64>) -> OrderedSequ
     let mut numbers = 1..;
     for (shard, &size) in shards.iter().enumerate() {
         let ids = Vec::from_iter(numbers.by_ref().take(size).flat_map(|number: u8| [number; 2]));
-        dir.put(&format!("shards/{shard}.npy"), npy("|u1", false, &[size, 2], &ids));
+        dir.put(&format!("shards/{shard}.npy"), npy("|u1", &[size, 2], &ids));
     }
     let sequences = sequences(dir, &["shards"], 2).unwrap();
     OrderedSequences { order: SampleOrder { count: sequences.count(), seed: Some(7), epochs }, sequences }

@@ -14,7 +14,7 @@ pub const END_OF_TURN: u32 = 130;
 const SPECIAL: [&str; 3] = ["<s>", "</s>", "<end>"];
 const MERGES: [[&str; 2]; 4] = [["t", "h"], ["th", "e"], [" ", "the"], [" ", "w"]];
 
-/// It writes its own beginning-of-text token, and does not mark the assistant's text.
+/// A chat template that writes its own beginning-of-text token, and does not mark the assistant's text.
 pub const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>\n{% endfor %}\
                             {% if add_generation_prompt %}a:{% endif %}";
 

@@ -1,6 +1,6 @@
 //! llm.c's, Megatron's and NumPy's files of token ids.
 
-use crate::fixtures::{WorkDir, npy};
+use crate::fixtures::{ArrayOrder, WorkDir, npy, npy_in_order};
 use crate::support::*;
 use bytemuck::cast_slice;
 use std::os::unix::fs::FileExt;
@@ -31,9 +31,12 @@ fn every_format_of_tokens_gives_the_same_documents() {
     let narrow = wide.map(|id| id as u16);
     dir.put("gpt2.bin", llm_c(20240520, 1, 6, cast_slice(&narrow)));
     dir.put("llama.bin", llm_c(20240801, 7, 6, cast_slice(&wide)));
-    dir.put("rows.npy", npy("<i8", false, &[2, 3], cast_slice(&wide.map(i64::from))));
-    dir.put("swapped.npy", npy(">u2", false, &[2, 3], cast_slice(&narrow.map(u16::swap_bytes))));
-    dir.put("columns.npy", npy("<i4", true, &[2, 3], cast_slice(&[1, 3, 2, 4, EOS, EOS])));
+    dir.put("rows.npy", npy("<i8", &[2, 3], cast_slice(&wide.map(i64::from))));
+    dir.put("swapped.npy", npy(">u2", &[2, 3], cast_slice(&narrow.map(u16::swap_bytes))));
+    dir.put(
+        "columns.npy",
+        npy_in_order("<i4", ArrayOrder::Fortran, &[2, 3], cast_slice(&[1, 3, 2, 4, EOS, EOS])),
+    );
     // The first document has two sequences, and the second has none.
     dir.put("pair/a.v1.bin", cast_slice(&narrow));
     dir.put("pair/a.v1.idx", megatron_index(8, &[1, 2, 3], &[0, 2, 6], &[0, 2, 2, 3]));
@@ -95,13 +98,13 @@ fn bad_token_files_are_refused_with_their_file_and_place() {
     let dir = work_dir();
     let three = cast_slice(&[1u16, 2, 3]);
     for (name, content, cause) in [
-        ("large.npy", npy("|u1", false, &[2, 2], &[1, 2, 135, 3]), "index [1, 0]: the token 135 is outside"),
-        ("labels.npy", npy("<i8", false, &[2], cast_slice(&[1i64, -100])), "index 1: the token -100"),
-        ("wrapping.npy", npy("<u8", false, &[1], cast_slice(&[1u64 << 32])), "the token 4294967296"),
-        ("floats.npy", npy("<f4", false, &[1], &[0; 4]), "must be integers"),
-        ("cube.npy", npy("|u1", false, &[1, 1, 1], &[0]), "one or two dimensions"),
-        ("short.npy", npy("<u2", false, &[4], three), "truncated"),
-        ("huge.npy", npy("<u2", false, &[1 << 62, 8], three), "truncated"),
+        ("large.npy", npy("|u1", &[2, 2], &[1, 2, 135, 3]), "index [1, 0]: the token 135 is outside"),
+        ("labels.npy", npy("<i8", &[2], cast_slice(&[1i64, -100])), "index 1: the token -100"),
+        ("wrapping.npy", npy("<u8", &[1], cast_slice(&[1u64 << 32])), "the token 4294967296"),
+        ("floats.npy", npy("<f4", &[1], &[0; 4]), "must be integers"),
+        ("cube.npy", npy("|u1", &[1, 1, 1], &[0]), "one or two dimensions"),
+        ("short.npy", npy("<u2", &[4], three), "truncated"),
+        ("huge.npy", npy("<u2", &[1 << 62, 8], three), "truncated"),
         ("short.bin", llm_c(20240520, 1, 4, three), "truncated"),
         ("long.bin", llm_c(20240520, 1, 2, three), "too long"),
         ("version.bin", llm_c(20240520, 2, 3, three), "version 2"),

@@ -40,9 +40,14 @@ fn default_flags_take_one_epoch_and_lower_the_held_out_loss() {
         assert!(printed.contains(words), "{words}: {printed}");
     }
     let count = sequences(&dir, &["train.jsonl"], 256).unwrap().count();
-    let rates = dir.column("base", "lr");
-    assert!(rates.len() as u64 == count && rates[0] == 2e-3 && rates[rates.len() - 1] < 4e-4, "{rates:?}");
-    assert!(rates.iter().all(|&rate| rate > 0.0), "{rates:?}");
+    let learning_rates = dir.column("base", "lr");
+    assert!(
+        learning_rates.len() as u64 == count
+            && learning_rates[0] == 2e-3
+            && learning_rates[learning_rates.len() - 1] < 4e-4,
+        "{learning_rates:?}"
+    );
+    assert!(learning_rates.iter().all(|&lr| lr > 0.0), "{learning_rates:?}");
 
     // The export is a model in its own right, with its tokenizer and its chat template.
     dir.put("chat.jsonl", conversation(&["the warp", "the weft"]).repeat(40));
@@ -168,7 +173,7 @@ fn more_epochs_go_on_after_the_padding_and_other_data_starts_at_its_beginning() 
     assert_eq!(progress(), [2, count]);
     dir.train("--resume out --epochs 2");
     assert_eq!(progress(), [4, 2 * count]);
-    assert_eq!(dir.column("log", "lr").iter().filter(|&&rate| rate > 0.0).count(), 4);
+    assert_eq!(dir.column("log", "lr").iter().filter(|&&lr| lr > 0.0).count(), 4);
     assert!(
         dir.train("--resume out --data held.jsonl --epochs 1").contains("starts at the data's beginning")
     );
@@ -202,7 +207,7 @@ fn a_runs_settings_make_it_again_and_its_folder_gives_its_newest_weights() {
 #[test]
 fn flags_that_do_not_apply_are_refused() {
     let dir = with_data();
-    dir.put("one.npy", crate::fixtures::npy("|u1", false, &[3, 1], &[1, 2, 3]));
+    dir.put("one.npy", crate::fixtures::npy("|u1", &[3, 1], &[1, 2, 3]));
     dir.put("empty.txt", "");
     dir.train("--model mlp --d-model 2 --hidden 2 --steps 1 --save stack");
     let language = |flags: &str| format!("{RANDOM} --data train.jsonl {flags}");

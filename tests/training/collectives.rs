@@ -24,7 +24,7 @@ fn pattern(rank: usize, count: u64) -> Vec<f32> {
     (0..count).map(|index| ((index * 7 + index / 251 + rank as u64 * 13) % 31) as f32 - 15.0).collect()
 }
 
-/// A program in the making, and what some of its matrices must hold afterwards.
+/// A program being built, and the values that some of its matrices must have after it has run.
 struct CheckedProgram {
     builder: Builder,
     expected: Vec<(View, Vec<f32>)>,
@@ -143,7 +143,8 @@ fn every_collective_is_exact_through_cuda_ipc() {
     on_ranks(IPC, 3, |rank| every_collective(rank, IPC));
 }
 
-/// Each step multiplies fresh random rows while the rows before are summed in two groups. The host repeats the last.
+/// Keeps both streams busy: each step all-reduces fresh random matrices in several groups, with a GEMM beside each
+/// all-reduce. The host computes the last step's sums to check them.
 fn busy_streams(rank: &dyn Rank, steps: u64) -> Result<()> {
     let mesh = Mesh::new(4, 1, 2);
     let me = rank.rank();

@@ -196,8 +196,9 @@ fn any_budget_of_sms_gives_the_unfused_bits() {
             let experts = step.is_of_experts().then_some(ExpertShape { experts: 8, top_k: 2, skewed: true });
             let case =
                 FusedCase { step, set_up, world: 4, rows: 1024, weights: 1, n: 2048, k: 1024, experts };
+            let with_allclose = true;
             job(PEER, case.running())
-                .run_on_gpus(|rank| Benchmark::new(rank, case, budget)?.check(true))
+                .run_on_gpus(|rank| Benchmark::new(rank, case, budget)?.check(with_allclose))
                 .unwrap();
         }
     }

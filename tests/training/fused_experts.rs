@@ -9,12 +9,12 @@ use warpweave::{Matrix, MatrixMut, Pass, Result, bf16};
 
 everywhere!(any_routing_has_the_unfused_bits_in_both_layouts);
 
-/// How many rows each of three ranks routes to each expert. A rank has two experts.
+/// How many tokens each of three ranks routes to each expert. A rank has two experts.
 type RoutedRows = [[u32; 6]; 3];
 
-/// The second expert gets no row.
+/// The second expert gets no token.
 const UNEVEN: RoutedRows = [[129, 0, 5, 64, 1, 30], [0, 0, 63, 0, 2, 200], [7, 0, 0, 64, 0, 31]];
-/// The second rank gets every row, and routes none.
+/// The second rank gets every token, and routes none.
 const ALL_TO_ONE_RANK: RoutedRows = [[0, 0, 70, 1, 0, 0], [0; 6], [0, 0, 0, 300, 0, 0]];
 const ALL_STAY: RoutedRows = [[1, 65, 0, 0, 0, 0], [0, 0, 64, 0, 0, 0], [0, 0, 0, 0, 3, 3]];
 const MANY_TILES: RoutedRows = [[1500; 6]; 3];
@@ -53,7 +53,7 @@ fn dispatch_then_combine(comparison: &mut Comparison, table: RoutedRows, layout:
         for (direction, routed, gemm) in halves {
             let arrivals = comparison.temporary(routes.arrivals(), cols);
             if !fuses {
-                // A fused op would not write them.
+                // Keeping the arrivals prevents fusion, because a fused op would not write them.
                 comparison.builder.keep(arrivals);
             }
             for work in routes.fused(direction, routed, arrivals, gemm).apart() {

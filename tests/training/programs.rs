@@ -12,12 +12,12 @@ use warpweave::tools::presets::{Mode, Preset, Settings, Training};
 
 everywhere!(loading_refuses_a_view_outside_its_buffer, two_routines_share_weights_and_count_their_own_steps);
 
-/// What the checker says about a preset's programs after `damage` has changed them.
 /// A preset's program with nothing fused.
 fn as_written(preset: Preset, rank: usize) -> Program {
     preset.as_written(rank, Backend::Cpu).program.without_dead_ops()
 }
 
+/// What the checker says about a preset's programs after `damage` has changed them.
 fn checker_error(mode: Mode, damage: impl Fn(&mut Vec<Program>)) -> String {
     let mut programs: Vec<Program> =
         (0..4).map(|rank| as_written(settings(mode, 8, 2).preset, rank)).collect();
@@ -242,7 +242,8 @@ fn assert_one_collective_in_flight(program: &Program) -> usize {
     crossings
 }
 
-/// The same for a program as it was lowered, and after each rewrite that moves collectives to the compute stream.
+/// Runs [`assert_one_collective_in_flight`] on a program as it was lowered, and after each rewrite that moves
+/// collectives to the compute stream.
 fn assert_one_in_flight_on_every_transport(program: Program) -> usize {
     let policies = [CollectivePolicy::AsWritten, CollectivePolicy::Unfused, CollectivePolicy::Fused];
     let variants = policies.map(|policy| program.clone().with_collective_policy(policy));

@@ -12,7 +12,7 @@ use warpweave::program::DType;
 use warpweave::tools::presets::Settings;
 use warpweave::tools::presets::{Mode, Preset};
 
-/// Makes each function of a `Backend` a test on each of them.
+/// Turns each function that takes a `Backend` into three tests: on the CPU, over peer memory and over NCCL.
 macro_rules! everywhere {
     ($($name:ident),* $(,)?) => {
         mod cpu { $(#[test] fn $name() { super::$name(warpweave::launch::Backend::Cpu) })* }
@@ -29,7 +29,7 @@ pub const NCCL: Backend = Backend::Processes { gpus: 1, over_nccl: true };
 /// Peer memory between processes.
 pub const IPC: Backend = Backend::Processes { gpus: 1, over_nccl: false };
 
-/// Tests take turns on the GPU.
+/// Locks the GPU unless the backend is the CPU, so that only one test of this process uses it at a time.
 pub fn turn(backend: Backend) -> Option<MutexGuard<'static, ()>> {
     static TURN: Mutex<()> = Mutex::new(());
     (backend != Backend::Cpu).then(|| TURN.lock().unwrap_or_else(PoisonError::into_inner))
@@ -39,7 +39,7 @@ pub fn turn(backend: Backend) -> Option<MutexGuard<'static, ()>> {
 pub fn job(backend: Backend, world: usize) -> Job {
     let test = std::thread::current().name().unwrap().to_owned();
     let arguments = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"].map(Into::into).into();
-    // Over NCCL they fuse in pieces, and `IPC` covers the one kernel between processes.
+    // With `NCCL` the fused operations run in pieces over NCCL. `IPC` covers the single kernel over peer memory.
     Job { arguments, peer_memory: backend != NCCL, ..Job::new(backend, world, Duration::from_secs(40)) }
 }
 

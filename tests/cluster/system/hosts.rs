@@ -1,6 +1,6 @@
 //! Two hosts on different subnets, made of Linux namespaces. The test's own namespace is the router between them.
 
-use crate::processes::{PATIENCE, Process, actor, under};
+use crate::processes::{PATIENCE, Process, rerun_as, under};
 use crate::ranks::succeeds;
 use std::process::Command;
 use tempfile::TempDir;
@@ -34,7 +34,7 @@ pub fn run_inside(programs: &[&str]) {
 
     // The shell is the first process there, and collects the orphans.
     unshare.extend(["sh", "-c", "\"$@\"; exit", "sh"]);
-    let mut command = under(&unshare, &actor(INSIDE));
+    let mut command = under(&unshare, &rerun_as(INSIDE));
     // The tests may themselves run in a Slurm job.
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"SLURM_")) {
         command.env_remove(name);
@@ -79,7 +79,7 @@ impl Hosts {
                 format!("hostname {name}; mount -t tmpfs none /dev/shm; echo ready; exec sleep infinity");
             let keeper =
                 Process::start(&mut under(&["unshare", "--net", "--uts", "--mount"], &shell(&script)));
-            keeper.says("ready");
+            keeper.wait_for_output("ready");
             keeper
         });
         let this = Self { keepers, folder };
@@ -95,12 +95,12 @@ impl Hosts {
             );
             succeeds(&mut this.on(host, &shell(&script)));
         }
-        this.route(true);
+        this.set_ip_forwarding(true);
         this
     }
 
     /// Turns forwarding between the subnets on or off.
-    pub fn route(&self, forwards: bool) {
+    pub fn set_ip_forwarding(&self, forwards: bool) {
         std::fs::write("/proc/sys/net/ipv4/ip_forward", if forwards { "1" } else { "0" }).unwrap();
     }
 

@@ -1,10 +1,10 @@
-//! Starts across a real network and under real launchers, against the stand-in for the driver and NCCL. These tests
+//! Start-up across a real network and under real launchers, against the stand-in for the driver and NCCL. These tests
 //! need programs besides Rust, and the right to make namespaces: `cargo test --test cluster -- --ignored system::`.
 
 mod hosts;
 mod slurm;
 
-use crate::processes::{PATIENCE, Process, Site, actor, role, under};
+use crate::processes::{JobEnv, PATIENCE, Process, rerun_as, role, under};
 use crate::ranks::job;
 use hosts::{ADDRESSES, Hosts, INSIDE, NAMES, ROUTER};
 use slurm::Slurm;
@@ -22,8 +22,8 @@ fn with_hosts(programs: &[&str], test: impl FnOnce(&Hosts)) {
 }
 
 /// A program for `world` ranks, on hosts that have eight GPUs.
-fn rank(site: &Site, world: usize) -> Command {
-    site.stand_in(actor(&world.to_string()), "0,1,2,3,4,5,6,7")
+fn rank(env: &JobEnv, world: usize) -> Command {
+    env.stand_in(rerun_as(&world.to_string()), "0,1,2,3,4,5,6,7")
 }
 
 fn gather_numbers(world: usize) {
@@ -54,16 +54,16 @@ fn words(line: &str) -> Vec<&str> {
 #[ignore = "needs iproute2 and namespaces"]
 fn ranks_start_across_two_routed_subnets() {
     with_hosts(&[], |hosts| {
-        let start = |site: &Site, number: usize, variables: &[(&str, &str)]| {
-            let mut command = hosts.on(number / 2, &rank(site, 4));
-            site.torchrun(&mut command, number, 4).env("MASTER_ADDR", NAMES[0]).env("LOCAL_WORLD_SIZE", "2");
+        let start = |env: &JobEnv, number: usize, variables: &[(&str, &str)]| {
+            let mut command = hosts.on(number / 2, &rank(env, 4));
+            env.torchrun(&mut command, number, 4).env("MASTER_ADDR", NAMES[0]).env("LOCAL_WORLD_SIZE", "2");
             Process::start(
                 command.env("LOCAL_RANK", (number % 2).to_string()).envs(variables.iter().copied()),
             )
         };
         for variables in [&[][..], &[("NCCL_SOCKET_IFNAME", "eth")]] {
-            let site = Site::new();
-            let [mut first, others @ ..] = [0, 1, 2, 3].map(|number| start(&site, number, variables));
+            let env = JobEnv::new();
+            let [mut first, others @ ..] = [0, 1, 2, 3].map(|number| start(&env, number, variables));
             first.ends(
                 PATIENCE,
                 0,
@@ -72,20 +72,20 @@ fn ranks_start_across_two_routed_subnets() {
             others.into_iter().for_each(|mut rank| drop(rank.ends(PATIENCE, 0, &[])));
         }
 
-        // The stand-in does apply NCCL's rule, which is why we do not use this variable to meet.
-        let site = Site::new();
+        // With NCCL_COMM_ID, NCCL needs an interface in rank 0's subnet, which is why our rendezvous does not use it.
+        let env = JobEnv::new();
         let root = format!("{}:20000", ADDRESSES[0]);
         for mut rank in [2, 3]
-            .map(|number| start(&site, number, &[("NCCL_COMM_ID", &root), ("NCCL_SOCKET_IFNAME", "eth")]))
+            .map(|number| start(&env, number, &[("NCCL_COMM_ID", &root), ("NCCL_SOCKET_IFNAME", "eth")]))
         {
             rank.ends(PATIENCE, 1, &["No usable listening interface found"]);
         }
 
-        // And the ranks do need the router.
-        hosts.route(false);
-        let site = Site::new();
+        // Without the router the ranks cannot meet, which shows that the runs above crossed it.
+        hosts.set_ip_forwarding(false);
+        let env = JobEnv::new();
         let [mut first, _second, mut third, _fourth] =
-            [0, 1, 2, 3].map(|number| start(&site, number, &[("TIMEOUT", "4")]));
+            [0, 1, 2, 3].map(|number| start(&env, number, &[("TIMEOUT", "4")]));
         first.ends(PATIENCE, 1, &["waited 4s at start for rank 2, rank 3"]);
         third.ends(PATIENCE, 1, &["waited 4s at start for rank 0 at gpu1:"]);
     });
@@ -102,8 +102,8 @@ fn ranks_start_under_mpich_on_one_host_and_on_two() {
             ("mpiexec.hydra -np 4".into(), "0", "on 1 GPU(s) in 1 host(s)"),
             (format!("mpiexec.hydra -np 4 {wrapper}"), "0,1,2,3", "on 4 GPU(s) in 1 host(s)"),
         ] {
-            let site = Site::new();
-            let mut command = hosts.on(0, &under(&words(&launcher), &rank(&site, 4)));
+            let env = JobEnv::new();
+            let mut command = hosts.on(0, &under(&words(&launcher), &rank(&env, 4)));
             Process::start(command.env("CUDA_VISIBLE_DEVICES", gpus)).ends(
                 PATIENCE,
                 0,
@@ -122,8 +122,8 @@ fn ranks_start_under_mpich_on_one_host_and_on_two() {
             "mpiexec.hydra -launcher rsh -launcher-exec {remote_shell} -localhost {ROUTER} -hosts gpu1,gpu2 -np 4 -ppn 2"
         );
         let run = |launcher: &str, code, parts: &[&str]| {
-            let site = Site::new();
-            Process::start(&mut under(&words(launcher), &rank(&site, 4))).ends(PATIENCE, code, parts);
+            let env = JobEnv::new();
+            Process::start(&mut under(&words(launcher), &rank(&env, 4))).ends(PATIENCE, code, parts);
         };
         run(&launcher, 1, &["use `mpirun -genv MASTER_ADDR THAT_HOST"]);
         run(
@@ -140,8 +140,8 @@ fn ranks_start_under_slurm_on_one_node() {
     with_hosts(&slurm::PROGRAMS, |hosts| {
         let slurm = Slurm::start(hosts, 1);
         let run = |launcher: &[&str], parts: &[&str]| {
-            let site = Site::new();
-            slurm.run(under(launcher, &rank(&site, 4))).ends(PATIENCE, 0, parts);
+            let env = JobEnv::new();
+            slurm.run(under(launcher, &rank(&env, 4))).ends(PATIENCE, 0, parts);
         };
         const TASKS: &str = "srun started 4 ranks, 4 a host";
         run(&words("srun --ntasks=4 --gpus-per-node=4"), &[TASKS, "on 4 GPU(s) in 1 host(s)"]);
@@ -169,8 +169,8 @@ fn the_example_job_starts_under_slurm_on_two_subnets_and_resumes() {
         let folder = hosts.folder.path();
         let submit = || {
             // The stand-in runs no kernel, so this `runtime` prints its arguments, and its ranks only meet.
-            let site = Site::new();
-            let rank = rank(&site, 16);
+            let env = JobEnv::new();
+            let rank = rank(&env, 16);
             let test = rank.get_args().map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
             let text = format!(
                 "echo \"runtime $*\"; export STAND_IN_FOLDER=$STAND_IN_FOLDER/$SLURM_STEP_ID; mkdir -p $STAND_IN_FOLDER

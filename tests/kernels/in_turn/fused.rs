@@ -1,4 +1,4 @@
-//! The fused kernels, for three ranks in turn.
+//! The fused kernels of three ranks, run one after another on one stream.
 
 use super::{Allocations, RANKS, added, collective, pattern, rows_of_rank};
 use std::time::Duration;
@@ -34,8 +34,8 @@ const OF_EXPERTS: [FusedOp; 2] = [FusedOp::Dispatch, FusedOp::Combine];
 /// A rank's operation, its result, and the values that the result should have.
 type Part = (Fused<Mat>, Mat, Vec<f32>);
 
-/// With their waits left out, one round of fused kernels tells the other ranks where its rows are, the next moves them,
-/// and a third finds all its operands in place.
+/// Runs each rank's kernel three times, with its waits left out. The first round tells the other ranks where the rows
+/// are, the second moves them, and the third finds all its operands in place.
 fn three_rounds(gpu: &mut Allocations, op: FusedOp, parts: [Part; 3]) {
     let windows = fused_windows(gpu, op, &parts[0].0);
     let launcher = &gpu.device.launcher;
@@ -71,7 +71,7 @@ fn dense_parts(gpu: &mut Allocations, op: FusedOp, layout: Layout, counts: [u64;
     })
 }
 
-/// How many rows each rank routes to each expert. A rank has two experts.
+/// How many tokens each rank routes to each expert. A rank has two experts.
 type RoutedRows = [[usize; 6]; 3];
 
 fn expert_parts(gpu: &mut Allocations, op: FusedOp, layout: Layout, table: RoutedRows) -> [Part; 3] {
@@ -79,7 +79,7 @@ fn expert_parts(gpu: &mut Allocations, op: FusedOp, layout: Layout, table: Route
     let rows_for =
         |sender: usize, expert: usize| pattern(100 + 6 * sender + expert, table[sender][expert] as u64 * K);
     let weight = |expert| pattern(10 + expert, N * K);
-    let product = |expert, rows: &[f32]| gemm(layout, rows, &weight(expert));
+    let expert_gemm = |expert, rows: &[f32]| gemm(layout, rows, &weight(expert));
     let view = |mat| View { buffer: 0, mat };
     let most_arrivals = table.as_flattened().iter().sum::<usize>() as u64;
     RANKS.map(|rank| {
@@ -104,12 +104,13 @@ fn expert_parts(gpu: &mut Allocations, op: FusedOp, layout: Layout, table: Route
             let routed =
                 gpu.given(Bf16, K, &Vec::from_iter((0..6).flat_map(|expert| rows_for(rank, expert))));
             let a = gpu.blank(Bf16, out.rows, K);
-            let expected = held.map(|expert| product(expert, &grouped(expert))).concat();
+            let expected = held.map(|expert| expert_gemm(expert, &grouped(expert))).concat();
             (Direction::ToExperts, routed, a, out.slice_rows(0, expected.len() as u64 / N), expected)
         } else {
             let mut rows = held.map(grouped).concat();
             rows.resize((out.rows * K) as usize, f32::NAN);
-            let expected = Vec::from_iter((0..6).flat_map(|expert| product(expert, &rows_for(rank, expert))));
+            let expected =
+                Vec::from_iter((0..6).flat_map(|expert| expert_gemm(expert, &rows_for(rank, expert))));
             let routed = gpu.blank(Bf16, expected.len() as u64 / N, N);
             (Direction::ToTokens, routed, gpu.given(Bf16, K, &rows), routed, expected)
         };

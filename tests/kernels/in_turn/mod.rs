@@ -89,8 +89,8 @@ impl Allocations {
         launcher.expired(stream).unwrap()
     }
 
-    /// The other ranks send and soon give up waiting. Then `last` finds their messages, and must end with the values
-    /// that `part` gives beside its operation and output.
+    /// Runs a collective one rank at a time. The other ranks send their data and time out, and then rank `last` finds
+    /// all of it. `part` gives a rank's operation, its output, and the values that the output must have.
     fn arrive_last(
         &mut self,
         last: usize,
@@ -150,7 +150,7 @@ fn a_rank_that_comes_last_to_a_collective_finds_every_message() {
         });
     }
 
-    // Round a ring, rows 1 and 2 of the sender: chosen by an index, or routed by an extent.
+    // Each rank sends its rows 1 and 2 to the next in a ring. They are given as a list of indices, or as an extent.
     for (cols, routed) in [(5, false), (8200, false), (5, true), (8200, true)] {
         gpu.arrive_last(0, |gpu, rank| {
             let next = (rank + 1) % 3;
