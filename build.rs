@@ -39,17 +39,21 @@ fn main() {
 
 /// Writes `ptx.rs`, which embeds each kernel's file in the order of [`ALL`].
 fn provide_ptx() -> Result<()> {
+    let mode = env::var("WARPWEAVE_PTX").unwrap_or_default();
+    if !["", "check", "update"].contains(&mode.as_str()) {
+        return Err(format!("WARPWEAVE_PTX is {mode:?}, not `check` or `update`").into());
+    }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let mut folder = std::path::absolute(COMMITTED)?;
     // A packaged crate has the PTX and not the sources.
     let current = Path::new(SOURCES).exists().then(hash_sources).transpose()?;
     let committed = fs::read_to_string(folder.join(SOURCES_HASH)).unwrap_or_default();
     if let Some(hash) = current.filter(|hash| *hash != committed) {
-        match env::var("WARPWEAVE_PTX").as_deref() {
-            Ok("check") => {
+        match mode.as_str() {
+            "check" => {
                 return Err(format!("{COMMITTED} is stale: run `WARPWEAVE_PTX=update cargo build`").into());
             }
-            Ok("update") => {}
+            "update" => {}
             _ => folder = out.join("ptx"),
         }
         write_kernels(&compile(&out)?, &folder)?;

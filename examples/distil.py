@@ -24,6 +24,8 @@ def record(model_name: str, layer: int, text: str, tokens: int, folder: Path) ->
     if len(windows) < 10:
         raise SystemExit(f"the text has {len(ids)} tokens, and needs {10 * WINDOW}")
     model = AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32).model
+    if not 0 <= layer < len(model.layers):
+        raise SystemExit(f"--layer is {layer}, and the model has layers 0 to {len(model.layers) - 1}")
     model.layers = model.layers[: layer + 1]
     seen: list[torch.Tensor] = []
     model.layers[layer].mlp.register_forward_hook(lambda _, inputs, out: seen.append(torch.stack([inputs[0], out])))

@@ -77,6 +77,9 @@ def faults(tools: Path, name: str, target: str, text: str) -> list[str]:
 
 
 def main() -> int:
+    if len(sys.argv) < 2:
+        print(__doc__, file=sys.stderr)
+        return 2
     tools = Path(sys.argv[1])
     files = [Path(name) for name in sys.argv[2:]] or sorted(COMMITTED.glob("*.ptx"))
     builds = [(ptx.stem, target, text) for ptx in files for target, text in modules(ptx).items()]

@@ -169,7 +169,7 @@ def train_transformers(arguments: argparse.Namespace) -> None:
             total = torch.zeros((), device=device)
             for microbatch in torch.from_numpy(batch).to(device).chunk(arguments.microbatches, dim=1):
                 ids, labels, positions = microbatch.contiguous()
-                with torch.autocast(device, torch.bfloat16, enabled=settings.dtype == "bf16"):
+                with torch.autocast(device, torch.bfloat16, enabled=settings.dtype != "f32"):
                     # With no mask and no cache, transformers keeps documents apart where the positions start again.
                     hidden = model.model(ids, position_ids=positions, use_cache=False).last_hidden_state
                     loss = head(hidden, labels) / targets

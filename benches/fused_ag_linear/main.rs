@@ -180,8 +180,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     // A run of some of the cases does not replace the table of all.
     let has_every_case = groups
         .iter()
-        .flat_map(|(_, cases)| cases)
-        .all(|(label, _)| results.iter().any(|result| result.case == *label));
+        .flat_map(|(group, cases)| cases.iter().map(move |(label, _)| (group, label)))
+        .all(|(group, label)| results.iter().any(|result| result.set_up == *group && result.case == *label));
     let path =
         std::env::var_os("WARPWEAVE_RESULTS").map(PathBuf::from).or(has_every_case.then(|| "results".into()));
     if let Some(path) = path.filter(|_| !results.is_empty()) {

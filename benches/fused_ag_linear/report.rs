@@ -9,7 +9,7 @@ use warpweave::tools::statistics::{geometric_mean, quantile};
 /// A case's times in microseconds, and the fused time divided by the others.
 #[derive(serde::Serialize)]
 pub struct CaseResult {
-    set_up: String,
+    pub set_up: String,
     pub case: String,
     fused_us: f64,
     cublas_alone_us: Option<f64>,

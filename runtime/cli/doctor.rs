@@ -1,5 +1,6 @@
 //! `runtime doctor`.
 
+use super::unused::note_unused;
 use super::{PlacementFlags, say};
 use crate::Result;
 use crate::cuda::driver::{Properties, gpu_count};
@@ -38,6 +39,9 @@ impl DoctorFlags {
         }
         let PlacementFlags { transport, timeout, no_peer_memory, .. } = self.placement;
         if let Some(rank_env) = rank_env {
+            if transport == Transport::Peer {
+                note_unused(&["transport"], "a launcher's ranks check both NCCL and peer memory");
+            }
             over_nccl(rank_env.world)?;
         } else {
             report(doctor::on_threads(Backend::Cpu, timeout));

@@ -236,7 +236,8 @@ impl Rig {
         self.run_repeatedly(kernel, 0, &[]);
     }
 
-    /// Runs a kernel, and then `repeats` more times on the GPU. Each time it must leave the same bits in `watched`.
+    /// Runs a kernel, and then `repeats` more times, or at most two on the CPU.
+    /// Each time it must leave the same bits in `watched`.
     pub fn run_repeatedly(&mut self, kernel: Kernel<View>, repeats: usize, watched: &[View]) {
         let mut views = Vec::new();
         kernel.map(|view, access| views.push((view, access)));
@@ -286,6 +287,13 @@ impl Rig {
             (placed(&bases)).run_on_cpu(&mut memory).unwrap();
             used.iter()
                 .for_each(|&b| self.buffers[b] = memory.bytes(bases[b], before[b].len() as u64).to_vec());
+            for repeat in 0..repeats.min(2) {
+                placed(&bases).run_on_cpu(&mut memory).unwrap();
+                for &View { buffer, .. } in watched {
+                    let bytes = memory.bytes(bases[buffer], before[buffer].len() as u64);
+                    assert!(*bytes == self.buffers[buffer], "repeat {repeat} differs: {}", self.context());
+                }
+            }
         }
 
         for (View { buffer, mat }, _) in

@@ -92,6 +92,7 @@ fn a_conversation_whose_answers_cannot_be_told_is_refused() {
     let longer = conversation(&["q", "r", "s", "u"]);
     for (template, line, cause) in [
         (TEMPLATE, conversation(&["q"]), "no message has the role"),
+        (TEMPLATE, conversation(&["\u{fdd0}q\u{fdd1}", "r"]), "the noncharacter \\u{fdd0}"),
         (TEMPLATE, parts, "message 1 has no \"content\""),
         (TEMPLATE, r#"{"messages": [{"from": "gpt", "value": "r"}]}"#.into(), "message 1 has no \"role\""),
         (

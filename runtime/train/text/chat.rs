@@ -49,6 +49,10 @@ impl Conversation {
             );
             turns.extend((field("role").as_str() == Some("assistant")).then_some(index));
         }
+        let json = serde_json::to_string(&(&self.messages, &self.tools)).unwrap_or_default();
+        if let Some(mark) = [BEGIN_MARK, END_MARK].into_iter().find(|&mark| json.contains(mark)) {
+            return Err(error!(Input, "the conversation has the noncharacter {}", mark.escape_unicode()));
+        }
         require!(!turns.is_empty(), "no message has the role \"assistant\", so there is nothing to learn");
         Ok(turns)
     }
@@ -207,7 +211,7 @@ fn take_marks(marked: &str) -> Result<(String, Vec<Range<usize>>)> {
     let mut ranges = Vec::new();
     for piece in pieces {
         let (inside, after) = piece.split_once(END_MARK).ok_or_else(|| {
-            error!(Input, "the conversation has the noncharacter {}", BEGIN_MARK.escape_unicode())
+            error!(Input, "the chat template has the noncharacter {}", BEGIN_MARK.escape_unicode())
         })?;
         ranges.push(text.len()..text.len() + inside.len());
         text.extend([inside, after]);
