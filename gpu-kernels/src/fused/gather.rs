@@ -73,21 +73,22 @@ impl Gather {
     /// Copies this rank's rows into A, and unless they are pulled in place also into its window.
     #[inline(always)]
     unsafe fn publish(self, round: u32) {
-        let args = self.0.read();
-        let rows = self.0.member(args.me).rows;
-        let slot = if self.0.is_in_place() { 0 } else { self.0.window() + args.plan.slot(0) };
-        let slices = args.pull_order.slices.max(1);
         loop {
-            let (flag, piece) = self.claim(PIECES_PUBLISHED);
-            if flag >= self.own_slices() {
+            let this = Self(self.0.reload());
+            let args = this.0.read();
+            let rows = this.0.member(args.me).rows;
+            let slot = if this.0.is_in_place() { 0 } else { this.0.window() + args.plan.slot(0) };
+            let slices = args.pull_order.slices.max(1);
+            let (flag, piece) = this.claim(PIECES_PUBLISHED);
+            if flag >= this.own_slices() {
                 return;
             }
             let slice = Slice { member: args.me, row_block: flag / slices, slice: flag % slices };
-            if self.copy_piece(slice, piece, (args.own, rows), slot)
+            if this.copy_piece(slice, piece, (args.own, rows), slot)
                 && slot != 0
-                && let Some(peer) = self.0.peer_of_lane()
+                && let Some(peer) = this.0.peer_of_lane()
             {
-                store_release(self.0.member(peer).window + args.plan.ready(args.me, flag), round);
+                store_release(this.0.member(peer).window + args.plan.ready(args.me, flag), round);
             }
         }
     }

@@ -66,7 +66,7 @@ pub struct GemmArgs {
     pub parts: [GemmPart; MAX_PARTS],
     /// At least one.
     pub part_count: u32,
-    /// Who computes what.
+    /// The tile schedule.
     pub schedule: TileSchedule,
     /// For tiles that are split along `k`.
     pub scratch: Scratch,

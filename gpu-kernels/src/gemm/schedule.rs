@@ -85,7 +85,7 @@ impl GroupCursor {
 }
 
 impl TileSchedule {
-    /// The tile row and column of the `index`th of `rows` x `columns` tiles. Bands run to and fro.
+    /// The tile row and column of the `index`th of `rows` x `columns` tiles. Every other band takes its columns in reverse.
     #[inline(always)]
     pub fn position(&self, index: u32, rows: u32) -> (u32, u32) {
         let per_band = (self.band * self.columns).max(1);

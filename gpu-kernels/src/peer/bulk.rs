@@ -1,6 +1,6 @@
 //! The protocol for messages of any size, and its two kernels: one copies what arrives, and one sums it.
 
-use super::channel::{Channel, Chunk, Progress};
+use super::channel::{Channel, Chunk, Progress, Protocol};
 use super::{Exchange, THREADS, counter};
 use crate::deadline::reached;
 use crate::element::{Bf16, F16, F32, Scalar, add};
@@ -65,10 +65,13 @@ impl Channel {
     unsafe fn run(parameter: KernelParam<Exchange>, receive: impl Fn(&Self, u32)) {
         let this = Self::new(parameter);
         let Exchange { channels, me, deadline, .. } = this.args;
-        let mut counters = this.open();
-        let mut emptied = false;
+        let mut counters = this.open(Protocol::Bulk);
+        // An earlier launch may have left a slot for this one to release.
+        let (mut sends, mut emptied) = counters.traffic(&this, 0);
+        emptied |= sends;
         for round in 0..this.args.rounds {
-            let (sends, receives) = counters.traffic(&this, round);
+            let receives;
+            (sends, receives) = counters.traffic(&this, round);
             let keeps = || Chunk::of(this.route(me).send, &this.args, round).bytes > 0;
             if this.args.routed != 0 && !sync_block_any(sends || receives || keeps()) {
                 break;
@@ -91,7 +94,8 @@ impl Channel {
             receive(&this, round);
             emptied = receives;
         }
-        counters.release(Progress { emptied, delivered: false });
+        // Peers that exchange chunks keep in step, so the next launch is soon enough, and this one saves a fence.
+        counters.release(Progress { emptied: emptied && !sends, delivered: false });
         counters.close();
     }
 

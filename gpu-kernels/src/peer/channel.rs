@@ -54,6 +54,15 @@ impl Chunk {
     }
 }
 
+/// Whose slots a launch writes.
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    /// Its sender must acquire *consumed* before it writes a slot again.
+    Bulk,
+    /// Its slots are freed with no fence, so there is nothing to acquire.
+    LowLatency,
+}
+
 /// One block's view of a launch.
 pub struct Channel {
     parameter: KernelParam<Exchange>,
@@ -95,14 +104,18 @@ impl Channel {
 
     /// Loads the counters. Thread `m` keeps those of member `m`.
     #[inline(always)]
-    pub unsafe fn open(&self) -> PeerCounters {
+    pub unsafe fn open(&self, protocol: Protocol) -> PeerCounters {
         let Exchange { channels, me, deadline, .. } = self.args;
         let peer = Some(thread()).filter(|&member| member < channels.members && member != me);
         let ours = self.window + channels.counters(peer.unwrap_or(me), block());
         let theirs = self.route(peer.unwrap_or(me)).window + channels.counters(me, block());
-        // The acquire comes second, so that both loads are in flight at once.
+        let load = || match protocol {
+            Protocol::Bulk => load_acquire_pairs(ours),
+            Protocol::LowLatency => load_relaxed_pairs(ours),
+        };
+        // An acquire comes second, so that both loads are in flight at once.
         let (failed, [_, consumed, sent, received]) =
-            if peer.is_some() { (deadline.has_expired(), load_acquire_pairs(ours)) } else { (false, [0; 4]) };
+            if peer.is_some() { (deadline.has_expired(), load()) } else { (false, [0; 4]) };
         if peer.is_some() {
             store_shared(shared() + 8 * thread(), 8, [sent, received, 0, 0]);
         }

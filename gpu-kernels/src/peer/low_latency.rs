@@ -5,7 +5,7 @@
 //! goes on only once it holds words with the right count, and no later write can change what it holds.
 
 use super::Exchange;
-use super::channel::{Channel, Chunk, Progress};
+use super::channel::{Channel, Chunk, Progress, Protocol};
 use crate::element::{Bf16, F16, F32, Scalar, add};
 use crate::matrix::DType;
 use crate::ptx::*;
@@ -73,7 +73,7 @@ pub unsafe fn peer_quick(parameter: KernelParam<Exchange>) {
     let channel = Channel::new(parameter);
     let Exchange { me, channels, sums, dtype, .. } = channel.args;
     let own = channel.own_chunk(channel.route(me).send).map_or([0; 4], |chunk| read(chunk));
-    let mut counters = channel.open();
+    let mut counters = channel.open(Protocol::LowLatency);
     let (sends, receives) = counters.traffic(&channel, 0);
     if sync_block_any(!counters.reserve(&channel, sends)) {
         return;

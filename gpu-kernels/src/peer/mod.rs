@@ -6,7 +6,8 @@
 //!
 //! 1. It waits until the receiver has *consumed* enough chunks to free a slot.
 //! 2. It writes the chunk into the receiver's window and raises the receiver's *ready* counter.
-//! 3. It waits for its own chunks, copies or sums them out, and raises each sender's *consumed* counter.
+//! 3. It waits for its own chunks, copies or sums them out, and raises each sender's *consumed* counter. Where it has also
+//!    sent to that peer, this may wait until the next chunk passes between the two.
 //!
 //! The counters only grow and live on the device, so a launch can be replayed from a graph, and a window of fixed size
 //! carries a message of any size. Small messages take a low-latency protocol like NCCL's LL, with slots of its own. The

@@ -94,19 +94,20 @@ pub unsafe fn prefetch_tensor_map(map: u64) {
     asm!("prefetch.tensormap [{}];", in(reg64) map);
 }
 
-/// Starts copying the box at `at` (innermost first) to shared memory, with zeros where it leaves the tensor.
-/// With `both`, it lands at the same place in both blocks of the cluster and counts at each one's barrier.
+/// Starts copying the box at `at` (innermost first) to shared memory if it is `wanted`, with zeros where it leaves the tensor.
+/// With `multicast`, it lands at the same place in both blocks of the cluster and counts at each one's barrier.
 #[inline(always)]
-pub unsafe fn tma_load(to: u32, map: u64, at: [u32; 3], barrier: MBarrier, both: bool) {
-    if both {
-        asm!("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster",
-            "[{}], [{}, {{{}, {}, {}}}], [{}], {};", in(reg32) to, in(reg64) map,
-            in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) barrier.0, in(reg16) 3u16);
-    } else {
-        asm!("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes",
-            "[{}], [{}, {{{}, {}, {}}}], [{}];", in(reg32) to, in(reg64) map,
-            in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) barrier.0);
+pub unsafe fn tma_load_if(wanted: bool, to: u32, map: u64, at: [u32; 3], barrier: MBarrier, multicast: bool) {
+    macro_rules! issue {
+        ($suffix:literal, $mask:literal) => {
+            asm!(concat!("{{ .reg .pred p; setp.ne.u32 p, {}, 0; ",
+                    "@p cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes", $suffix,
+                    " [{}], [{}, {{{}, {}, {}}}], [{}]", $mask, "; }}"),
+                in(reg32) u32::from(wanted), in(reg32) to, in(reg64) map,
+                in(reg32) at[0], in(reg32) at[1], in(reg32) at[2], in(reg32) barrier.0)
+        };
     }
+    if multicast { issue!(".multicast::cluster", ", 3") } else { issue!("", "") }
 }
 
 /// True in one lane, in a form that lets ptxas issue uniform instructions directly. The whole warp calls it.

@@ -165,6 +165,18 @@ pub unsafe fn sync_named_if<const BARRIER: u32, const THREADS: u32>(wanted: bool
         in(reg32) u32::from(wanted), const BARRIER, const THREADS);
 }
 
+/// [`sync_named_if`] that no warp skips, at a barrier that is known only at run time.
+#[inline(always)]
+pub unsafe fn sync_named<const THREADS: u32>(barrier: u32) {
+    asm!("bar.sync {}, {};", in(reg32) barrier, const THREADS);
+}
+
+/// Counts at the barrier of [`sync_named`], and goes on without waiting for the others.
+#[inline(always)]
+pub unsafe fn arrive_named<const THREADS: u32>(barrier: u32) {
+    asm!("bar.arrive {}, {};", in(reg32) barrier, const THREADS);
+}
+
 /// [`sync_named_if`] that no warp skips, which also tells each of its threads whether any passed `true`.
 #[inline(always)]
 pub unsafe fn sync_named_any<const BARRIER: u32, const THREADS: u32>(flag: bool) -> bool {

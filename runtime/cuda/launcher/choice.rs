@@ -98,9 +98,9 @@ struct Candidate {
     fixed_cycles: f64,
     /// Scratch counters that a split tile takes, and copies of itself for each K-split.
     counters: u32,
-    copies: u32,
+    partial_copies: u32,
     /// A half-height tile takes the room of a whole one.
-    spread: u32,
+    scratch_factor: u32,
     /// Multiprocessors in a worker.
     blocks: u32,
     block_tile: [u32; 2],
@@ -148,10 +148,11 @@ impl Problem {
             TilePlan { schedule, units: most * u64::from(c.columns), block_tile: c.block_tile, cycles };
 
         let last_wave = tiles % workers;
-        let tile_bytes = u64::from(c.tile[0] * c.tile[1] * 4 * c.copies);
+        let tile_bytes = u64::from(c.tile[0] * c.tile[1] * 4 * c.partial_copies);
         let split = |k_splits: u32| {
             let units = last_wave * u64::from(k_splits);
-            let fits = units * tile_bytes * u64::from(c.spread) <= Scratch::partial_bytes(self.budget)
+            let fits = units * tile_bytes * u64::from(c.scratch_factor)
+                <= Scratch::partial_bytes(self.budget)
                 && last_wave * u64::from(c.counters) <= Scratch::COUNTERS.into();
             // A multiprocessor moves about 32 bytes of partial sums a cycle, and a hand-over has a latency too.
             let transfer = tile_bytes as f64 * (f64::from(m) / f64::from(c.tile[0] / c.blocks)).min(1.0)
@@ -238,8 +239,8 @@ impl Problem {
                 unit_cycles,
                 fixed_cycles: f64::from(12 * width + 300 * multicast.blocks()),
                 counters: CONSUMER_WARPS * multicast.blocks(),
-                copies: 1,
-                spread: TILE_ROWS / height,
+                partial_copies: 1,
+                scratch_factor: TILE_ROWS / height,
                 blocks: multicast.blocks(),
                 block_tile: [height, width],
                 k_splits_in_kernel: K_SPLITS_IN_KERNEL,
@@ -297,8 +298,8 @@ impl Problem {
                 unit_cycles: f64::from(parts * (1000 + tiling.rows() * tiling.cols() / 4)),
                 fixed_cycles: 0.0,
                 counters: parts * tiling.passes(),
-                copies: parts,
-                spread: 1,
+                partial_copies: parts,
+                scratch_factor: 1,
                 blocks: 1,
                 block_tile: [tiling.rows(), tiling.cols()],
                 k_splits_in_kernel: MAX_K_SPLITS,

@@ -1,4 +1,4 @@
-//! Launches of the matrix GEMMs.
+//! Launches of GEMMs.
 
 use super::choice::{Problem, TilePlan, Tuning};
 use super::{Launch, Launcher};
@@ -10,8 +10,8 @@ use cudarc::driver::sys;
 use gpu_kernels::fp8::Fp8Copies;
 use gpu_kernels::gemm::schedule::{Grouping, TileSchedule};
 use gpu_kernels::gemm::wgmma::{
-    BOX, EpilogueInputs, GemmScales, K_SPLITS_IN_KERNEL, Multicast, QuantizingArgs, SUM_COLUMNS, Slabs,
-    TILE_ROWS, TensorMap, WgmmaArgs, WithScales, fp8_stages, stages,
+    BOX, EpilogueInputs, EpilogueWork, GemmScales, K_SPLITS_IN_KERNEL, Multicast, QuantizingArgs,
+    SUM_COLUMNS, Slabs, TILE_ROWS, TensorMap, WgmmaArgs, WithScales, fp8_stages, stages,
 };
 use gpu_kernels::gemm::{GemmArgs, GemmPart, MAX_PARTS};
 use gpu_kernels::table::{self, Entry};
@@ -31,7 +31,7 @@ pub(super) fn prepare(
     if let Some(launch) = super::thin::prepare(launcher, gemm, tuning) {
         return Ok(vec![launch?]);
     }
-    // A result has the same bits whether or not its GEMM's epilogue rounds it, and such a GEMM has no split tiles.
+    // The epilogue that rounds to FP8 has no split-K. To give the same bits, a GEMM that could have had it has none either.
     let tuning = Tuning { k_splits: tuning.k_splits.or(gemm.roundable_result().map(|_| 1)), ..tuning };
     let wanted: Vec<_> = gemm.parts.iter().filter(|(_, epilogue)| !epilogue.out.is_empty()).collect();
     // Only a launch of its own puts a gate and the part that reads it in the same threads.
@@ -204,7 +204,17 @@ impl<'a> GemmLaunch<'a> {
             tile_rows,
             tile_columns,
             inputs,
+            work: self.epilogue_work(),
         })
+    }
+
+    fn epilogue_work(&self) -> EpilogueWork {
+        let work = |epilogue: &Epilogue<Mat>| match (epilogue.function, epilogue.bias, epilogue.second) {
+            (Function::Store, None, None) => EpilogueWork::Stores,
+            (Function::Store | Function::Add, _, None) => EpilogueWork::Adds,
+            _ => EpilogueWork::Other,
+        };
+        self.parts.iter().map(|(_, epilogue)| work(epilogue)).max().unwrap_or(EpilogueWork::Stores)
     }
 
     fn epilogue_inputs(&self) -> EpilogueInputs {
@@ -225,9 +235,8 @@ impl<'a> GemmLaunch<'a> {
 
     /// An epilogue that does more than store bf16 spreads its 8 pieces over the next tile's steps.
     fn piece_interval_mask(&self) -> u32 {
-        let works = self.parts.iter().any(|(_, epilogue)| {
-            *epilogue != Epilogue::store(epilogue.out) || epilogue.out.dtype == DType::F32
-        });
+        let is_f32 = self.parts.iter().any(|(_, epilogue)| epilogue.out.dtype == DType::F32);
+        let works = is_f32 || self.epilogue_work() != EpilogueWork::Stores;
         self.problem.tuning.piece_interval_mask.unwrap_or(match self.problem.base.k / BOX {
             32.. if works => 3,
             16.. if works => 1,

@@ -23,7 +23,7 @@ type Param = KernelParam<WithMaps<AttentionBackwardArgs>>;
 const CONSUMERS: u32 = 1;
 const CONSUMER_THREADS: u32 = 32 * CONSUMER_WARPS;
 
-/// The numbers that each query brings, in the order that a stage holds them.
+/// Per-query values, in the order that a stage holds them.
 #[derive(Clone, Copy)]
 enum PerQuery {
     LogSum,

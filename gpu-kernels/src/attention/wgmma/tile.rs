@@ -67,7 +67,7 @@ impl SharedTile {
                 tokens - document.length + first,
                 document.start + document.length,
             ];
-            tma_load(self.slabs_from(slab).address, map, at, barrier, false);
+            tma_load_if(true, self.slabs_from(slab).address, map, at, barrier, false);
         }
     }
 

@@ -1,10 +1,11 @@
 //! The arithmetic of the main loop's steps in FP8.
 //!
 //! The tensor cores keep only about 14 bits of a sum of FP8 products. So each step starts from 0, and its result is scaled
-//! and added in f32 (the *promotion* of DeepSeek's DeepGEMM). Meanwhile the other warpgroup has the tensor cores.
+//! and added in f32 (the *promotion* of DeepSeek's DeepGEMM). Meanwhile the other warpgroup has its turn on the tensor cores.
 
 use super::fp8_scales::WarpScales;
-use super::product::{Product, descriptor};
+use super::ping_pong::{end_turn, wait_for_turn};
+use super::product::{Product, descriptors};
 use super::ring::{Ring, TileInfo};
 use super::{GemmScales, WgmmaArgs};
 use crate::ptx::*;
@@ -41,20 +42,22 @@ impl<const N: u32> Fp8Product<N> {
 
     #[inline(always)]
     unsafe fn start_pass(&mut self, stage: Ring<N>, warp: u32, pass: u32) {
-        let operands =
-            |slice| [warp / 4, 2 + 2 * pass].map(|index| descriptor(stage.operand(index), false, slice));
+        let a = descriptors(stage, warp / 4, false);
+        let b = descriptors(stage, 2 + 2 * pass, false);
+        wait_for_turn(warp);
         wgmma_fence();
-        let [a, b] = operands(0);
-        wgmma_fp8::<PASS_COLUMNS, false>(&mut self.unscaled, a, b);
-        for [a, b] in [1, 2, 3].map(operands) {
-            wgmma_fp8::<PASS_COLUMNS, true>(&mut self.unscaled, a, b);
+        wgmma_fp8::<PASS_COLUMNS, false>(&mut self.unscaled, a(0), b(0));
+        for slice in 1..4 {
+            wgmma_fp8::<PASS_COLUMNS, true>(&mut self.unscaled, a(slice), b(slice));
         }
         wgmma_commit();
+        end_turn(warp);
     }
 }
 
 impl<const N: u32> Product<N> for Fp8Product<N> {
     const DEFERS_EPILOGUE: bool = N == PASS_COLUMNS;
+    const TAKES_TURNS: bool = true;
 
     #[inline(always)]
     unsafe fn begin(&mut self, args: &WgmmaArgs, info: &TileInfo, warp: u32, sums: &mut Accumulators) {
@@ -68,7 +71,6 @@ impl<const N: u32> Product<N> for Fp8Product<N> {
     #[inline(always)]
     unsafe fn start_step(
         &mut self,
-        args: &WgmmaArgs,
         stage: Ring<N>,
         warp: u32,
         step: u32,
@@ -77,10 +79,18 @@ impl<const N: u32> Product<N> for Fp8Product<N> {
     ) {
         self.promote(N / PASS_COLUMNS - 1, sums, release);
         self.start_pass(stage, warp, 0);
-        self.factors = self.scales.factors(args, step);
+        self.factors = self.scales.factors(step);
         if N > PASS_COLUMNS {
             self.promote(0, sums, || {});
             self.start_pass(stage, warp, 1);
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn skip_step(&self, warp: u32) {
+        for _ in 0..N / PASS_COLUMNS {
+            wait_for_turn(warp);
+            end_turn(warp);
         }
     }
 

@@ -3,7 +3,7 @@
 //! A block has three warpgroups. One warp of the first is the *producer*: it loads operands, in boxes of 64 x 64,
 //! while a second finds the next tile. The other two warpgroups are *consumers*, each with 64 of the tile's 128 rows. A finished
 //! tile goes to the warp's `EpilogueStage`, and its epilogue runs piece by piece while the tensor cores work on the next.
-//! It runs at once only for a wide FP8 tile, and for the first tile of a link that sends its results.
+//! It runs at once only for a block's last tile, for a wide FP8 tile, and for the first tile of a link that sends its results.
 //!
 //! Only the consumers' `Product` knows of FP8. To TMA and to the schedule, two FP8 elements are one of bf16.
 
@@ -17,6 +17,8 @@ mod fp8_product;
 mod fp8_scales;
 #[cfg(target_arch = "nvptx64")]
 mod link;
+#[cfg(target_arch = "nvptx64")]
+mod ping_pong;
 #[cfg(target_arch = "nvptx64")]
 mod producer;
 #[cfg(target_arch = "nvptx64")]
@@ -164,6 +166,18 @@ pub enum EpilogueInputs {
     Gate,
 }
 
+/// The most that any epilogue of a launch does.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum EpilogueWork {
+    /// It stores the sums.
+    Stores,
+    /// It adds a bias or another matrix first.
+    Adds,
+    /// It has an activation function, or a second result.
+    Other,
+}
+
 /// The argument of the `wgmma` kernels. Each map is `[group, row, column]`, with boxes of one group.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
@@ -194,6 +208,8 @@ pub struct WgmmaArgs {
     pub tile_columns: u32,
     /// Where the epilogues' functions find their other operands.
     pub inputs: EpilogueInputs,
+    /// The most that they do.
+    pub work: EpilogueWork,
 }
 
 /// The operands of an FP8 GEMM, for their scales.

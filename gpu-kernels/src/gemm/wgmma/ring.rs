@@ -29,6 +29,13 @@ pub struct Ring<const N: u32> {
 }
 
 impl<const N: u32> Ring<N> {
+    pub const STAGE_BYTES: u32 = (TILE_ROWS + N) / BOX * BOX_BYTES;
+
+    #[inline(always)]
+    pub fn stage(self) -> u32 {
+        self.stage
+    }
+
     #[inline(always)]
     fn control(self) -> u32 {
         shared() + CONTROL_OFFSET + 64 * self.stage
@@ -56,7 +63,7 @@ impl<const N: u32> Ring<N> {
     /// One of the stage's boxes: two of A, then those of B.
     #[inline(always)]
     pub fn operand(self, index: u32) -> u32 {
-        shared() + (self.stage * ((TILE_ROWS + N) / BOX) + index) * BOX_BYTES
+        shared() + self.stage * Self::STAGE_BYTES + index * BOX_BYTES
     }
 
     #[inline(always)]

@@ -1,4 +1,4 @@
-//! How a block comes by its tiles.
+//! The tile scheduler: dynamic for plain GEMMs, and static for fused ones.
 //!
 //! A plain GEMM's clusters *claim* their units from a counter as they go. So one that starts late, because another kernel
 //! holds its multiprocessors, leaves its share to the others. A link's units are *dealt* in advance, because its own warps

@@ -5,7 +5,7 @@
 
 use super::{EpilogueStage, WarpRows, area};
 use crate::element::{Bf16, Scalar};
-use crate::gemm::wgmma::{BOX, EpilogueInputs, Link};
+use crate::gemm::wgmma::{BOX, EpilogueInputs, EpilogueWork, Link};
 use crate::matrix::Mat;
 use crate::pointwise::{EpilogueArgs, Function};
 use crate::ptx::*;
@@ -171,6 +171,53 @@ impl<const N: u32, L: Link> Bf16Stage<N, L> {
         }
     }
 
+    /// Stores a whole tile, for a launch whose work is [`EpilogueWork::Stores`] or, with `ADDS`, [`EpilogueWork::Adds`].
+    #[inline(always)]
+    unsafe fn store_slabs<const ADDS: bool>(&self) {
+        let parameter = self.link.core().reload();
+        let slabs = [0, 1, 2, 3].map(|slab| {
+            let (output, first_col) = self.warp_rows.slab(parameter, slab);
+            (output, [0, 8].map(|row| Place::new(&self.warp_rows, row + lane() / 8, first_col, &output.out)))
+        });
+        // The thread's vector `nth` of a slab is in row `4 * nth + lane / 8`.
+        let mut residuals = [[[0; 4]; 4]; 4];
+        let mut biases = [[0; 4]; 4];
+        for slab in 0..if ADDS { Self::SLABS as usize } else { 0 } {
+            let (output, places) = &slabs[slab];
+            biases[slab] =
+                load_if(output.bias.is_present() && places[0].exists[0], places[0].bias_address(output));
+            residuals[slab] = from_fn(|nth| {
+                let place = &places[nth / 2];
+                let wanted = output.function == Function::Add && place.exists[nth % 2];
+                load_if(wanted, place.address(nth % 2, &output.inputs[0]))
+            });
+        }
+        for slab in 0..Self::SLABS {
+            let (output, places) = &slabs[slab as usize];
+            let nth_area = slab % Self::FIRST_HELD;
+            if let Some(held) = slab.checked_sub(Self::FIRST_HELD) {
+                stage(self.warp, nth_area, &self.held[held as usize]);
+            }
+            for nth in 0..4 {
+                let row = 4 * nth as u32 + lane() / 8;
+                let mut values = load_shared(staged_at(self.warp, nth_area, row, lane() % 8));
+                if ADDS && output.bias.is_present() {
+                    values = add_packed(values, biases[slab as usize]);
+                }
+                if ADDS && output.function == Function::Add {
+                    values = add_packed(values, residuals[slab as usize][nth]);
+                }
+                places[nth / 2].store(nth % 2, &output.out, values);
+            }
+            sync_warp();
+        }
+        if ADDS {
+            // The first piece's inputs are on their way to the second area, which must not change hands before they land.
+            cp_async_wait::<0>();
+            sync_warp();
+        }
+    }
+
     /// A piece is four rows of both areas, which hold a slab of the gate and of its up projection.
     #[inline(always)]
     unsafe fn store_gate_and_up(&self) {
@@ -236,6 +283,20 @@ impl<const N: u32, L: Link> EpilogueStage for Bf16Stage<N, L> {
         self.fetch_inputs();
         self.stage_held();
     }
+
+    #[inline(always)]
+    unsafe fn store_in_one_burst(&mut self) {
+        if self.is_empty() {
+            return;
+        }
+        // Each arm is straight code, so that all its loads are in flight together.
+        match self.link.core().reload().read().work {
+            EpilogueWork::Stores => self.store_slabs::<false>(),
+            EpilogueWork::Adds => self.store_slabs::<true>(),
+            EpilogueWork::Other => return,
+        }
+        self.piece = Self::PIECES;
+    }
 }
 
 /// Where a thread's two vectors of a piece lie in every matrix of the epilogue. The second is four rows below the first.
@@ -266,8 +327,13 @@ impl Place {
     }
 
     #[inline(always)]
+    fn bias_address(&self, output: &EpilogueArgs) -> u64 {
+        Bf16::at(&output.bias, 0, self.col.into())
+    }
+
+    #[inline(always)]
     unsafe fn load_bias(&self, output: &EpilogueArgs) -> Raw {
-        load_if(self.exists[0], Bf16::at(&output.bias, 0, self.col.into()))
+        load_if(self.exists[0], self.bias_address(output))
     }
 }
 

@@ -52,12 +52,12 @@ impl<const N: u32> F32Stage<N> {
 
     /// Moves a piece from its area to the output, two rows at a time.
     #[inline(always)]
-    unsafe fn store_staged(&self, piece: u32) {
+    unsafe fn store_staged(&self, parameter: KernelParam<WgmmaArgs>, piece: u32) {
         let chunk = lane() % 16;
         let staged: [Raw; 4] = from_fn(|nth| {
             load_shared(self.at(piece, 2 * nth as u32 + lane() / 16, chunk / 2) + chunk % 2 * 16)
         });
-        let (output, first_col) = self.warp_rows.slab(self.parameter.reload(), piece / 2);
+        let (output, first_col) = self.warp_rows.slab(parameter, piece / 2);
         let col = first_col + 4 * chunk;
         let row = piece % 2 * 8 + lane() / 16;
         let first = F32::at(&output.out, (self.warp_rows.row + row).into(), col.into());
@@ -67,6 +67,17 @@ impl<const N: u32> F32Stage<N> {
             store_or_add_f32x4(exists, output.function == Function::Add, address, staged[nth as usize]);
         }
         sync_warp();
+    }
+
+    /// Stores a staged piece, and gives its area to the next one that is held in registers.
+    #[inline(always)]
+    unsafe fn store_and_restage(&self, parameter: KernelParam<WgmmaArgs>, piece: u32) {
+        self.store_staged(parameter, piece);
+        for held in Self::FIRST_HELD..Self::PIECES {
+            if piece + Self::AREAS == held {
+                self.stage(held, &self.held[(held - Self::FIRST_HELD) as usize]);
+            }
+        }
     }
 }
 
@@ -87,7 +98,7 @@ impl<const N: u32> EpilogueStage for F32Stage<N> {
                 Some(held) => self.held[held as usize] = values,
             }
             if piece < Self::AT_ONCE {
-                self.store_staged(piece);
+                self.store_staged(self.parameter.reload(), piece);
             }
         }
         self.piece = broadcast(if wanted { Self::AT_ONCE } else { Self::PIECES });
@@ -95,12 +106,16 @@ impl<const N: u32> EpilogueStage for F32Stage<N> {
 
     #[inline(always)]
     unsafe fn store_piece(&mut self) {
-        self.store_staged(self.piece);
-        for piece in Self::FIRST_HELD..Self::PIECES {
-            if self.piece + Self::AREAS == piece {
-                self.stage(piece, &self.held[(piece - Self::FIRST_HELD) as usize]);
-            }
-        }
+        self.store_and_restage(self.parameter.reload(), self.piece);
         self.piece = broadcast(self.piece + 1);
+    }
+
+    #[inline(always)]
+    unsafe fn store_in_one_burst(&mut self) {
+        if !self.is_empty() {
+            let parameter = self.parameter.reload();
+            (Self::AT_ONCE..Self::PIECES).for_each(|piece| self.store_and_restage(parameter, piece));
+            self.piece = Self::PIECES;
+        }
     }
 }

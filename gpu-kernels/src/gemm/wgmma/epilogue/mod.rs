@@ -19,7 +19,7 @@ use crate::ptx::*;
 pub trait EpilogueStage {
     fn is_empty(&self) -> bool;
 
-    /// Is told of the rows that it will be filled with in a few steps.
+    /// Comes a few steps before [`Self::fill`], to prefetch what the epilogue will read.
     #[inline(always)]
     unsafe fn expect(&self, _warp_rows: WarpRows) {}
 
@@ -28,6 +28,11 @@ pub trait EpilogueStage {
 
     /// Finishes and stores the next piece.
     unsafe fn store_piece(&mut self);
+
+    /// Comes straight after [`Self::fill`] if no main loop will hide the pieces. It stores them all in straight code, which is
+    /// several times faster than piece by piece. It does nothing if the epilogue has an activation function.
+    #[inline(always)]
+    unsafe fn store_in_one_burst(&mut self) {}
 
     /// Stores all the pieces that are left.
     #[inline(always)]
