@@ -14,7 +14,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const SOURCES: &str = "gpu-kernels/src";
 /// The folder of committed PTX. It holds a file for each kernel, and [`SOURCES_HASH`].
 const COMMITTED: &str = "runtime/cuda/ptx";
-/// The hash of the sources and flags that the files beside it were built from.
+/// The hash of the sources that the files beside it were built from.
 const SOURCES_HASH: &str = "sources.sha256";
 const TRIPLE: &str = "nvptx64-nvidia-cuda";
 
@@ -70,9 +70,10 @@ fn provide_ptx() -> Result<()> {
     Ok(fs::write(out.join("ptx.rs"), code)?)
 }
 
-/// A hash of the flags and of the sources' tokens, which comments and formatting do not change.
+/// A hash of the sources' tokens, which comments and formatting do not change.
 fn hash_sources() -> Result<String> {
-    let mut files = Vec::new();
+    // This file counts too, since it holds the compiler's flags and edits the PTX.
+    let mut files = vec![PathBuf::from("build.rs")];
     let mut folders = vec![PathBuf::from(SOURCES)];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {
@@ -85,7 +86,7 @@ fn hash_sources() -> Result<String> {
         }
     }
     files.sort();
-    let mut hash = Sha256::new_with_prefix(KERNEL_FLAGS);
+    let mut hash = Sha256::new();
     for file in files {
         let text = fs::read_to_string(&file)?;
         // Comment lines are removed first, because the lexer would turn doc comments into attributes and so hash them.
