@@ -83,8 +83,9 @@ impl Placement {
             return Self::under_launcher(device, transport, world, rank_env);
         }
         let on_cpu = |reason: &dyn std::fmt::Display| {
-            let threads = if world == 1 { "thread" } else { "threads" };
-            let description = format!("{world} {threads} on the CPU ({reason})");
+            // A single rank still computes on all cores, so "1 thread" would mislead.
+            let ranks = if world == 1 { String::new() } else { format!("{world} threads on ") };
+            let description = format!("{ranks}the CPU ({reason})");
             Ok(Self::new(Backend::Cpu, world, None, description))
         };
         if device == Device::Cpu {
@@ -182,7 +183,8 @@ impl Placement {
 
     /// Refuses a run whose ranks' arenas, beside `host_bytes` in each process, cannot fit.
     pub fn check_memory(&self, arenas: &[u64], host_bytes: u64) -> Result<()> {
-        let gib = |bytes: u64| bytes as f64 / f64::from(1 << 30);
+        // A need is rounded up and a supply down, so that a refusal never prints two equal figures.
+        let gib = |bytes: u64, round: fn(f64) -> f64| round(10.0 * bytes as f64 / f64::from(1 << 30)) / 10.0;
         let fullest_gpu =
             |gpus: usize| (0..gpus).map(|gpu| arenas.iter().skip(gpu).step_by(gpus).sum()).max().unwrap_or(0);
         let (on_gpu, on_host): (u64, u64) = match self.backend {
@@ -194,10 +196,10 @@ impl Placement {
                 (fullest_gpu(gpus), host_bytes * self.local_size() as u64)
             }
         };
-        let needed = gib(on_gpu);
-        let available = gib(self.gpu_bytes);
+        let needed = gib(on_gpu, f64::ceil);
+        let available = gib(self.gpu_bytes, f64::floor);
         require!(
-            needed <= available,
+            on_gpu <= self.gpu_bytes,
             "these sizes do not fit in memory: they need {needed:.1} GiB, and the {} has {available:.1}",
             self.device
         );
@@ -207,10 +209,11 @@ impl Placement {
         let limit =
             system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
         let cap = if self.backend == Backend::Cpu { address_space() } else { u64::MAX };
-        let needed = gib(on_host);
-        let available = gib(system.available_memory().min(limit).min(cap));
+        let free_bytes = system.available_memory().min(limit).min(cap);
+        let needed = gib(on_host, f64::ceil);
+        let available = gib(free_bytes, f64::floor);
         require!(
-            needed <= available,
+            on_host <= free_bytes,
             "these sizes do not fit in memory: they need {needed:.1} GiB, and the host has {available:.1} free"
         );
         Ok(())

@@ -234,8 +234,9 @@ fn nccl_is_found_on_the_loaders_path_or_in_a_wheel() {
             .env_remove("VIRTUAL_ENV")
             .env_remove("CONDA_PREFIX");
         let output = Process::start(doctor.env(variable, root)).ends(PATIENCE, 0, &["ok       NCCL"]);
-        // One that is installed for the whole system comes before a wheel's.
-        let of_system = ["from /usr/lib", "from /lib"].iter().any(|place| output.contains(place));
-        assert!(output.contains(&format!("2.28.9, from {}", file.display())) || of_system, "{output}");
+        let is_stand_in = output.contains(&format!("2.28.9, from {}", file.display()));
+        // One that is installed for the whole system comes after the loader's path, and before a wheel's.
+        let is_systems = ["from /usr/lib", "from /lib"].iter().any(|place| output.contains(place));
+        assert!(is_stand_in || (is_systems && variable != "LD_LIBRARY_PATH"), "{output}");
     }
 }

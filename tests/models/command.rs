@@ -55,6 +55,12 @@ fn a_pipe_gets_plain_lines_and_the_metrics_have_their_columns() {
 }
 
 #[test]
+fn a_single_rank_on_the_cpu_claims_no_count_of_threads() {
+    let printed = WorkDir::new().train(&format!("--model mlp {SMALL} --steps 1"));
+    assert!(printed.contains("running on   the CPU ("), "{printed}");
+}
+
+#[test]
 fn a_run_says_when_its_learning_rate_runs_out_before_its_steps() {
     let dir = WorkDir::new();
     let run = format!("--model mlp {SMALL} --lr-warmup 2 --lr-decay-steps 3");

@@ -1,4 +1,4 @@
-//! The limits in the manual. Every command here runs under a cap of 1 GiB.
+//! The limits in the manual. Every command here runs under a cap of at most 1 GiB.
 
 use crate::ranks::{is_refused, runtime, succeeds};
 use std::os::unix::process::CommandExt;
@@ -72,6 +72,10 @@ fn what_the_host_cannot_hold_is_refused_before_it_starts() {
             "--model mlp --layers 4096 --microbatches 4 --batch 4294967296 --d-model 8 --hidden 8",
             "do not fit",
         ),
+        (
+            "--model swiglu --layers 1 --d-model 1024 --hidden 13000 --batch 2",
+            "they need 1.1 GiB, and the host has 1.0 free",
+        ),
         (&format!("{tiny} --dp 1025"), "the limit is 1024"),
     ] {
         is_refused(&mut capped(GIB, &format!("train --device cpu {flags}")), cause);
@@ -95,14 +99,18 @@ fn a_run_that_does_not_fit_is_refused_with_flags_that_do() {
 
 #[test]
 fn memory_that_runs_out_where_no_check_foresaw_it_is_an_error_and_no_abort() {
-    for line in [
-        "train --device cpu --model swiglu --d-model 1024 --hidden 12208 --layers 1 --batch 2 --steps 1",
-        "plan --model moe --d-model 4 --hidden 4 --microbatches 4096 --batch 32768 --dp 8 --ep 8",
-    ] {
-        let output = capped(GIB, line).output().unwrap();
-        let is_explained = String::from_utf8_lossy(&output.stderr).contains("fit in memory");
-        assert!(output.status.success() || (output.status.code() == Some(2) && is_explained), "{output:?}");
-    }
+    let line = "plan --model moe --d-model 4 --hidden 4 --microbatches 4096 --batch 32768 --dp 8 --ep 8";
+    is_refused(&mut capped(GIB / 2, line), "refused an allocation");
+}
+
+/// Which of the two happens depends on the host, whose threads take part of the address space.
+#[test]
+fn a_run_that_barely_fits_either_ends_well_or_is_refused() {
+    let line =
+        "train --device cpu --model swiglu --d-model 1024 --hidden 12208 --layers 1 --batch 2 --steps 1";
+    let output = capped(GIB, line).output().unwrap();
+    let is_explained = String::from_utf8_lossy(&output.stderr).contains("fit in memory");
+    assert!(output.status.success() || (output.status.code() == Some(2) && is_explained), "{output:?}");
 }
 
 #[test]
