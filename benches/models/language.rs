@@ -71,7 +71,27 @@ pub fn accumulating(scale: Scale) -> Vec<Case> {
 /// The largest models of [`whole_batches`] and of [`accumulating`], with our side in FP8.
 pub fn in_fp8(scale: Scale) -> Vec<Case> {
     let largest = [whole_batches(scale), accumulating(scale)].into_iter().filter_map(|mut cases| cases.pop());
-    largest.map(|case| Case { recipe: Recipe { fp8: true, ..case.recipe }, ..case }).collect()
+    largest.map(with_fp8).collect()
+}
+
+/// Models of growing width on the same tokens, which show from what size FP8 pays. Only our bf16 is their baseline.
+pub fn widths_in_fp8(scale: Scale) -> Vec<Case> {
+    let models = [
+        ("SmolLM2-135M", include_str!("configs/smol135.json")),
+        ("Qwen2.5 0.5B", include_str!("configs/qwen05b.json")),
+        ("Qwen2.5 1.5B", include_str!("configs/qwen15b.json")),
+        ("Llama 3.2 1B", include_str!("configs/llama1b.json")),
+    ];
+    let turns = Turns { count: 2, untimed: 3, timed: 5 };
+    let case = |(name, config)| {
+        let model = LanguageModel { name, config, sequences: 8, seq_len: 2048, microbatches: 1, turns };
+        Case { baseline: None, ..with_fp8(model.case(scale)) }
+    };
+    models.map(case).into()
+}
+
+fn with_fp8(case: Case) -> Case {
+    Case { recipe: Recipe { fp8: true, ..case.recipe }, ..case }
 }
 
 impl LanguageModel {
@@ -111,7 +131,7 @@ impl LanguageModel {
             name: format!("{name}, {sequences} x {seq_len}"),
             recipe,
             turns,
-            baseline: ("torch.compile", model),
+            baseline: Some(("torch.compile", model)),
             batches: Some((batches, file)),
         }
     }

@@ -23,6 +23,7 @@ In `language`, `accumulation` and `expert_layers` the two sides take turns on th
 rows for SGD. The expert layers are two blocks on 24,576 tokens. Memory is the peak of each side's tensors.
 
 In `fp8`, which needs Hopper, ours runs with `--dtype fp8`, and takes turns with PyTorch in bf16 and with itself in bf16.
+In `widths_in_fp8` it takes turns only with itself.
 
 In `dense`, `experts` and `sharded` a step has 8,192 tokens, and AdamW with no clipping. Ours also takes the gradients' norm,
 which PyTorch is spared. Sharded ranks share the GPU.
@@ -77,6 +78,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     taker.compare_all(&mut harness, "accumulation", language::accumulating(scale));
     if backend == Backend::Cpu || Gpu::open(0)?.is_hopper() {
         taker.compare_all(&mut harness, "fp8", language::in_fp8(scale));
+        taker.compare_all(&mut harness, "widths_in_fp8", language::widths_in_fp8(scale));
     }
     taker.compare_all(&mut harness, "expert_layers", stacks::expert_layers(scale));
     if scale == Scale::Real {

@@ -51,7 +51,7 @@ pub fn expert_layers(scale: Scale) -> Vec<Case> {
             name: format!("{experts} experts of {d_model} x {hidden}, top {top_k}, {optimizer}"),
             recipe,
             turns: Turns { count: 2, untimed: 15, timed: 30 },
-            baseline: (GROUPED, describe(stack, "grouped")),
+            baseline: Some((GROUPED, describe(stack, "grouped"))),
             batches: None,
         }));
     }

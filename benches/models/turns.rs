@@ -32,8 +32,8 @@ pub struct Case {
     pub name: String,
     pub recipe: Recipe,
     pub turns: Turns,
-    /// The baseline's name, and what its script needs to know beside the recipe.
-    pub baseline: (&'static str, Value),
+    /// The PyTorch baseline's name, and what its script needs to know beside the recipe.
+    pub baseline: Option<(&'static str, Value)>,
     /// A language model's batches, which its steps take in turn, and the file from which PyTorch reads the same ones.
     pub batches: Option<(Vec<TokenBatch>, NamedTempFile)>,
 }
@@ -143,7 +143,7 @@ impl TurnTaker {
     }
 
     fn start_baselines(&self, case: &Case) -> Vec<Baseline> {
-        let (name, model) = &case.baseline;
+        let Some((name, model)) = &case.baseline else { return Vec::new() };
         let applies = |options: &&Vec<&str>| {
             case.batches.is_some() || options.iter().all(|option| !OPTIONS[..2].contains(option))
         };
